@@ -1,0 +1,44 @@
+"""Uncertainty and calibration for nnU-Net. Each name is imported on first use, so that commands start at once."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "CasesFailedError": "errors",
+    "Ensemble": "inference.network.ensemble",
+    "Moments": "inference.moments",
+    "Prediction": "inference.prediction",
+    "Reliability": "calibration.reliability",
+    "UserError": "errors",
+    "combine": "workflows.combine",
+    "configure": "workflows.configure",
+    "ensemble_moments": "inference.moments",
+    "model_folder": "io.nnunet",
+    "predict": "workflows.predict",
+    "reliability": "calibration.reliability",
+    "write_report": "workflows.report",
+}
+__all__ = list(_HOMES)
+
+if TYPE_CHECKING:
+    from nnunet_unc.calibration.reliability import Reliability as Reliability
+    from nnunet_unc.calibration.reliability import reliability as reliability
+    from nnunet_unc.errors import CasesFailedError as CasesFailedError
+    from nnunet_unc.errors import UserError as UserError
+    from nnunet_unc.inference.moments import Moments as Moments
+    from nnunet_unc.inference.moments import ensemble_moments as ensemble_moments
+    from nnunet_unc.inference.network.ensemble import Ensemble as Ensemble
+    from nnunet_unc.inference.prediction import Prediction as Prediction
+    from nnunet_unc.io.nnunet import model_folder as model_folder
+    from nnunet_unc.workflows.combine import combine as combine
+    from nnunet_unc.workflows.configure import configure as configure
+    from nnunet_unc.workflows.predict import predict as predict
+    from nnunet_unc.workflows.report import write_report as write_report
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,44 @@
+"""The `nnunet-unc` command. Each module parses, calls a workflow and prints; heavy imports wait until then."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+
+from nnunet_unc import __version__
+from nnunet_unc.cli import combine, configure, demo, predict, report
+from nnunet_unc.cli.terminal import showing_log
+from nnunet_unc.errors import CasesFailedError, UserError
+
+COMMANDS = {"demo": demo, "configure": configure, "predict": predict, "combine": combine, "report": report}
+logger = logging.getLogger(__name__)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="nnunet-unc",
+        description="Uncertainty and calibration for nnU-Net. For research use; not a medical device.",
+        epilog="Exit status: 0 all done; 1 some cases failed and the others are finished; 2 nothing could start.",
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in COMMANDS.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.add_argument("--verbose", action="store_true", help="say more, and show tracebacks")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = build_parser().parse_args(argv)
+    with showing_log(verbose=arguments.verbose):
+        try:
+            COMMANDS[arguments.command].run(arguments)
+        except (CasesFailedError, UserError, OSError) as error:
+            logger.debug("Traceback:", exc_info=True)
+            print(f"nnunet-unc {arguments.command}: {error}", file=sys.stderr)
+            return 1 if isinstance(error, CasesFailedError) else 2
+        except KeyboardInterrupt:
+            print("Stopped. Run the same command again to finish.", file=sys.stderr)
+            return 130
+    return 0

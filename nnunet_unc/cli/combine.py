@@ -1,0 +1,27 @@
+"""Make the result folder from stock --save_probabilities folders, one a member."""
+
+import argparse
+
+from nnunet_unc.cli import options
+from nnunet_unc.cli.terminal import progress_bar
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-i", required=True, nargs="+", metavar="DIR", help="the members' output folders")
+    options.add_workers(parser)
+    options.add_result_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from nnunet_unc.workflows.combine import combine
+
+    with progress_bar("Combining", disable=arguments.disable_progress_bar) as progress:
+        combine(
+            arguments.i,
+            arguments.o,
+            average=arguments.average,
+            **options.result_options(arguments),
+            workers=arguments.np,
+            progress=progress,
+        )
+    print(f"The results are in {arguments.o}")

@@ -1,0 +1,32 @@
+"""Report calibration and accuracy against reference masks, and compare runs."""
+
+import argparse
+
+from nnunet_unc.cli import options
+from nnunet_unc.cli.terminal import progress_bar
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-i", required=True, nargs="+", metavar="DIR", help="result folders, or stock --save_probabilities folders")
+    add("--reference", required=True, metavar="DIR", help="the reference masks")
+    add("-o", required=True, metavar="DIR", help="where report.html, its figures and its tables go")
+    add("--images", metavar="DIR", help="the images for the example rows (default: where they were when predicted)")
+    add("--note", metavar="TEXT", help="a line for the top of the page")
+    options.add_workers(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from nnunet_unc.workflows.report import write_report
+
+    with progress_bar("Scoring") as progress:
+        page = write_report(
+            arguments.i,
+            arguments.reference,
+            arguments.o,
+            images=arguments.images,
+            note=arguments.note,
+            workers=arguments.np,
+            progress=progress,
+        )
+    print(f"Open {page}")

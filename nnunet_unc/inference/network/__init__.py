@@ -1,0 +1,1 @@
+"""Members that are checkpoints: finding, building, tuning and running their networks."""

@@ -1,0 +1,270 @@
+"""An ensemble that is loaded once and predicts many cases."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from nnunet_unc.errors import UserError
+from nnunet_unc.inference.network import device as devices
+from nnunet_unc.inference.network.members import Member, find_checkpoints
+from nnunet_unc.inference.network.model import Model, Preprocessed
+from nnunet_unc.inference.network.resampling import resample
+from nnunet_unc.inference.network.runner import Runner
+from nnunet_unc.inference.network.tiles import TiledImage
+from nnunet_unc.inference.network.tuning import reusing_memory
+from nnunet_unc.inference.prediction import Average, Prediction
+from nnunet_unc.inference.storage import Workspace
+from nnunet_unc.io.files import StrPath, digest
+from nnunet_unc.io.grid import Frame, Grid, check_size
+from nnunet_unc.io.readers import Scan
+from nnunet_unc.parallel import Progress, no_progress
+
+logger = logging.getLogger(__name__)
+_SLAB_VALUES = {"cpu": 2**20, "cuda": 2**25, "mps": 2**24}
+
+
+@dataclass(frozen=True)
+class PreparedCase:
+    """A case, preprocessed once for each kind of preprocessing among the models."""
+
+    inputs: dict[str, Preprocessed]
+    scan: Scan
+    """As the first model reads it, without the voxels."""
+
+
+class Ensemble:
+    """The members of one or more nnU-Net model folders, each with the same weight.
+
+    A fold's members are its snapshots if it has any, else `checkpoint_final.pth`.
+
+    Args:
+        models: folders that hold plans.json and fold_N; see `model_folder`.
+        folds: by default, all numbered folds that are there.
+        checkpoint: a file name or glob that chooses each fold's members instead.
+        device: "cuda", "cuda:N", "mps" or "cpu"; by default the best there is.
+        precision: "auto", "fp32", "bf16" or "fp16".
+        step_size: the distance between tiles, as a share of the patch.
+        mirror: average each tile over the mirrors that the model was trained with.
+        average: "logits" takes the probability and the mask from the mean logits, as stock nnU-Net does.
+        on_device: False keeps everything but the network in main memory.
+        trust: packages besides torch.nn and dynamic_network_architectures whose network classes the plans may name.
+    """
+
+    def __init__(
+        self,
+        models: StrPath | Sequence[StrPath],
+        *,
+        folds: Sequence[int | str] | None = None,
+        checkpoint: str | None = None,
+        device: str | torch.device | None = None,
+        precision: str = "auto",
+        step_size: float = 0.5,
+        mirror: bool = True,
+        average: Average = "probabilities",
+        on_device: bool = True,
+        trust: Collection[str] = (),
+    ) -> None:
+        if not 0.01 <= step_size <= 1:
+            raise UserError(f"The step size must be between 0.01 and 1, not {step_size}.")
+        self.device = devices.choose_device(device)
+        self.precision = devices.choose_precision(precision, self.device)
+        self._step_size, self._mirror, self._average = step_size, mirror, average
+        self._load = devices.Load(moments=on_device, volumes=on_device)
+        self.settings: dict[str, Any] = {
+            "step_size": step_size,
+            "mirror": mirror,
+            "average": average,
+            "precision": precision,
+        }
+        self.members: list[Member] = []
+        self._models: dict[Member, Model] = {}
+        self._runners: dict[str, Runner] = {}
+        for folder in [models] if isinstance(models, str | os.PathLike) else models:
+            self._add_model(Path(folder).absolute(), [folds] if isinstance(folds, str) else folds, checkpoint, trust)
+        if not self.members:
+            raise UserError("Give at least one model folder.")
+        self.cascade = any(model.cascade for model in self._models.values())
+
+    def _add_model(
+        self, folder: Path, folds: Sequence[int | str] | None, pattern: str | None, trust: Collection[str]
+    ) -> None:
+        checkpoints = find_checkpoints(folder, folds, pattern)
+        first = checkpoints[0]
+        model = Model(folder, first, trust)
+        if self.members:
+            self._require_compatible(model)
+        else:
+            self.dataset, self._first_folder = model.dataset, folder
+        for checkpoint in checkpoints:
+            if (checkpoint.trainer, checkpoint.configuration) != (first.trainer, first.configuration):
+                raise UserError(
+                    f"{checkpoint.path} comes from another trainer or configuration than {first.path}. "
+                    "Give each model a folder of its own."
+                )
+            if not set(checkpoint.mirror_axes) <= set(range(len(model.patch))):
+                raise UserError(f"{checkpoint.path} mirrors axes that the patches of plans.json lack. Restore the plans.")
+            if twin := next((m for m in self.members if m.checkpoint.path.samefile(checkpoint.path)), None):
+                raise UserError(f"{twin.checkpoint.path} is given twice, which would double its weight. Give it once.")
+            member = Member(checkpoint)
+            self.members.append(member)
+            self._models[member] = model
+        if model.network_key not in self._runners:
+            self._runners[model.network_key] = Runner(model, self.device, devices.PRECISIONS[self.precision])
+        self._runners[model.network_key].use(Member(first), keep=False)  # weights that do not fit fail now
+
+    def _require_compatible(self, model: Model) -> None:
+        self.dataset.require_same_labels(model.dataset, self._first_folder, model.folder)
+        mine, theirs = self.dataset.channels, model.dataset.channels
+        if len(mine) != len(theirs) or (mine != theirs and sorted(mine) == sorted(theirs)):
+            raise UserError(
+                f"{model.folder} takes the channels {list(theirs)}, but {self._first_folder} takes {list(mine)}. "
+                "Predict with each on its own inputs, then use `nnunet-unc combine`."
+            )
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the members, their grouping and their plans, wherever the files lie."""
+        runs = list(dict.fromkeys(member.fold_folder for member in self.members))
+        return digest(
+            [
+                (member.checkpoint.sha256, runs.index(member.fold_folder), model.preprocessing_key, model.network_key)
+                for member, model in self._models.items()
+            ]
+        )
+
+    def predict_files(self, files: StrPath | Sequence[StrPath], *, previous_stage: StrPath | None = None) -> Prediction:
+        """Predict one case from its files, in channel order. Maps are (z, y, x) as the first file stores its voxels."""
+        paths = [Path(file) for file in ([files] if isinstance(files, str | os.PathLike) else files)]
+        return self.run(self.prepare(paths, Path(previous_stage) if previous_stage else None))
+
+    def predict_array(
+        self, image: np.ndarray, spacing: Sequence[float], *, previous_stage: np.ndarray | None = None
+    ) -> Prediction:
+        """Predict an image (channels, z, y, x) with `spacing` (z, y, x), both as the model's reader would give them."""
+        if image.ndim != 4 or len(spacing) != 3 or not all(0 < step < np.inf for step in spacing):
+            raise UserError(
+                f"The image must be (channels, z, y, x) with three positive spacings, not {image.shape} with "
+                f"{tuple(spacing)}. A 2D image is (channels, 1, y, x)."
+            )
+        check_size(image.shape[1:], "The image")
+        if not np.isfinite(image).all():
+            raise UserError("The image holds NaN or infinite values. Replace them, usually by 0.")
+        grid = Grid(image.shape[1:], np.eye(4), False, Path("the image"))
+        if previous_stage is not None:
+            if previous_stage.shape != grid.shape:
+                raise UserError(f"previous_stage has shape {previous_stage.shape}, but the image has {grid.shape}.")
+            previous_stage = self.dataset.labels.validated(previous_stage, Path("previous_stage"))
+        scan = Scan(image, {"spacing": list(spacing)}, grid, Frame(grid.shape))
+        return self.run(self._prepare(lambda model: scan, previous_stage))
+
+    def prepare(self, files: Sequence[Path], previous_stage: Path | None) -> PreparedCase:
+        """Read and preprocess a case. Other threads may call this while `run` works."""
+        mask = None
+        if previous_stage is not None:
+            image_format = self.dataset.reader.format
+            mask = image_format.read(previous_stage, image_format.grid(files[0]))
+            mask = self.dataset.labels.validated(mask, previous_stage)
+        return self._prepare(lambda model: model.dataset.reader.read(files), mask)
+
+    def check_previous_stage(self, *, given: bool) -> None:
+        if self.cascade and not given:
+            raise UserError("A cascade needs its previous stage's masks. Pass them with -prev_stage_predictions.")
+        if given and not self.cascade:
+            raise UserError("This model is no cascade, so it takes no previous stage. Leave that option out.")
+
+    def _prepare(self, read: Callable[[Model], Scan], previous_stage: np.ndarray | None) -> PreparedCase:
+        self.check_previous_stage(given=previous_stage is not None)
+        inputs, scans = {}, []
+        for model in self._models.values():
+            if model.preprocessing_key not in inputs:
+                scan = read(model)
+                inputs[model.preprocessing_key] = model.preprocess(scan, previous_stage)
+                scans.append(dataclasses.replace(scan, channels=np.empty(0)))
+        return PreparedCase(inputs, scans[0])
+
+    def run(
+        self,
+        case: PreparedCase,
+        members: Sequence[Member] | None = None,
+        *,
+        scratch: Path | None = None,
+        progress: Progress = no_progress,
+    ) -> Prediction:
+        """Run the members. If the device runs out of memory, start the case again with less on it."""
+        load = self._load
+        while True:
+            try:
+                with torch.inference_mode(), reusing_memory() if self.device.type == "cpu" else contextlib.nullcontext():
+                    return self._run(case, members or self.members, load, scratch, progress)
+            except RuntimeError as error:
+                if not devices.is_out_of_memory(error):
+                    raise
+                if (lighter := load.lighter()) is None:
+                    raise UserError(f"Even one tile does not fit on {self.device}. Free it, or use -device cpu.") from None
+            logger.warning("%s ran out of memory. Starting the case again with less on the device.", self.device)
+            load = lighter
+            self._load = dataclasses.replace(self._load, batch_share=max(load.batch_share, 0.25))
+            for runner in self._runners.values() if not load.keep_weights else ():
+                runner.drop_weights()
+            if self.device.type != "cpu":
+                getattr(torch, self.device.type).empty_cache()
+
+    def _run(
+        self, case: PreparedCase, members: Sequence[Member], load: devices.Load, scratch: Path | None, progress: Progress
+    ) -> Prediction:
+        home = self.device if load.volumes else devices.HOST
+        room = devices.free_bytes(home) // 3 if load.moments else 0
+        workspace = devices.TorchWorkspace(scratch, _SLAB_VALUES[home.type], home, room)
+        labels = self.dataset.labels
+        frame = next(iter(case.inputs.values())).frame
+        prediction = Prediction(labels, frame, workspace, self._average, [member.fold_folder for member in members])
+        current = None
+        for number, member in enumerate(members):
+            model = self._models[member]
+            runner, source = self._runners[model.network_key], case.inputs[model.preprocessing_key]
+            runner.use(member, keep=load.keep_weights)
+            if current != (current := (model.preprocessing_key, model.network_key)):
+                rows = workspace.rows_per_slab((labels.heads, *source.data.shape[1:]))
+                image = TiledImage(source.data.to(home), model.patch, self._step_size, rows)
+                batch_size = runner.batch_size(len(source.data), load)
+
+            def report(share: float, done: int = number) -> None:
+                progress(done + share, len(members))
+
+            slabs = image.logits(runner, member.checkpoint.mirror_axes if self._mirror else (), batch_size, report)
+            rows = workspace.rows_per_slab((labels.heads, *source.frame.shape))
+            slabs = resample(_finite(slabs, member, self.precision), model, source, rows)
+            if source.frame != frame:
+                slabs = _reframe(slabs, source.frame, frame, labels.heads, workspace)
+            prediction.add_member(slabs, logits=True)
+        return prediction.finish()
+
+
+def _finite(slabs: Iterator[torch.Tensor], member: Member, precision: str) -> Iterator[torch.Tensor]:
+    for slab in slabs:
+        if not slab.sum().isfinite():
+            remedy = "Try --precision fp32" if precision == "fp16" else "Retrain that fold"
+            raise UserError(f"{member.checkpoint.path} gives NaN or infinite outputs. {remedy}, or leave it out.")
+        yield slab
+
+
+def _reframe(
+    slabs: Iterator[torch.Tensor], source: Frame, target: Frame, heads: int, workspace: Workspace
+) -> Iterator[torch.Tensor]:
+    """Slabs of a model that orders the axes differently from the first model."""
+    if source.extent != target.extent:
+        raise UserError("The models crop the image differently. Predict with each, then use `nnunet-unc combine`.")
+    (store,) = Workspace(workspace.scratch).allocate([(heads, *source.shape)])
+    start = 0
+    for slab in slabs:
+        store[:, start : (start := start + slab.shape[1])] = workspace.to_host(slab)
+    channels = (target.view(source.restore(store[head : head + 1, :][0])) for head in range(heads))
+    yield from workspace.regroup(channels, (heads, *target.shape))

@@ -1,0 +1,87 @@
+"""One tuned network on the device, into which the members' weights are swapped."""
+
+import itertools
+import math
+
+import torch
+from torch import Tensor
+
+from nnunet_unc.errors import UserError, cause_of
+from nnunet_unc.inference.network.device import Load, free_bytes
+from nnunet_unc.inference.network.members import Member
+from nnunet_unc.inference.network.model import Model
+from nnunet_unc.inference.network.tuning import CHANNELS_LAST, tune
+
+_CPU_BATCH_VOXELS = 2**16  # larger batches leave the cache and are slower
+_DEVICE_BATCH_VOXELS = 2**24  # beyond it, 64 channels overflow 32-bit indices
+_CPU_WEIGHT_BYTES = 2**26
+
+
+class Runner:
+    def __init__(self, model: Model, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self._dtype, self._patch = device, dtype, model.patch
+        channels_last = device.type != "mps"  # MPS runs the network exactly as stock nnU-Net does
+        self._layout = CHANNELS_LAST[len(model.patch)] if channels_last else torch.contiguous_format
+        with torch.random.fork_rng(devices=[]):
+            self._network = model.build_network().eval().requires_grad_(False)
+        tune(self._network, len(model.patch), dtype, channels_last=channels_last)
+        self._network.to(device)
+        self._state = list(itertools.chain(self._network.parameters(), self._network.buffers()))
+        self._kept: dict[str, list[Tensor]] = {}
+        self._current: str | None = None
+        self._tile_bytes: int | None = None
+
+    def use(self, member: Member, *, keep: bool) -> None:
+        """Load a member's weights, and with `keep` hold a copy on the device while there is room."""
+        checkpoint = member.checkpoint
+        if checkpoint.sha256 == self._current:
+            return
+        self._current = None
+        if kept := self._kept.get(checkpoint.sha256):
+            for target, source in zip(self._state, kept, strict=True):
+                target.copy_(source)
+        else:
+            weights = checkpoint.weights()
+            try:
+                self._network.load_state_dict(weights)
+            except RuntimeError as error:
+                raise UserError(
+                    f"{checkpoint.path} does not fit the network that plans.json and dataset.json describe "
+                    f"({cause_of(error)[:200]}). Restore the files that the model was trained with."
+                ) from error
+            if keep and self._has_room():
+                self._kept[checkpoint.sha256] = [tensor.detach().clone() for tensor in self._state]
+        self._current = checkpoint.sha256
+
+    def _has_room(self) -> bool:
+        needed = (len(self._kept) + 1) * sum(tensor.nbytes for tensor in self._state)
+        return needed <= (_CPU_WEIGHT_BYTES if self.device.type == "cpu" else free_bytes(self.device) // 3)
+
+    def drop_weights(self) -> None:
+        self._kept.clear()
+
+    def batch_size(self, channels: int, load: Load) -> int:
+        """A power of two, so that mirrors fill batches and cuDNN tunes few shapes. Fixed on a CPU, so runs repeat."""
+        voxels = math.prod(self._patch)
+        if self.device.type == "cpu":
+            fitting = _CPU_BATCH_VOXELS / voxels
+        else:
+            fitting = min(_DEVICE_BATCH_VOXELS / voxels, free_bytes(self.device) / 3 / self._bytes_per_tile(channels))
+        return 2 ** int(math.log2(max(1, fitting * load.batch_share)))
+
+    def _bytes_per_tile(self, channels: int) -> int:
+        if self.device.type != "cuda":
+            return 2048 * math.prod(self._patch)  # MPS keeps no peak statistics: 16 float32 maps of 32 channels
+        if self._tile_bytes is None:
+            torch.cuda.reset_peak_memory_stats(self.device)
+            before = torch.cuda.memory_allocated(self.device)
+            self(torch.zeros(1, channels, *self._patch), autotune=False)  # tuning borrows all free memory
+            self._tile_bytes = max(1, torch.cuda.max_memory_allocated(self.device) - before)
+        return self._tile_bytes
+
+    def __call__(self, tiles: Tensor, *, autotune: bool = True) -> Tensor:
+        """Float32 logits (tiles, heads, ...) on the device."""
+        cudnn = torch.backends.cudnn.flags(enabled=True, benchmark=autotune, allow_tf32=False)
+        autocast = torch.autocast(self.device.type, self._dtype) if self._dtype != torch.float32 else torch.no_grad()
+        with cudnn, autocast:
+            return self._network(tiles.to(self.device, memory_format=self._layout)).float()

@@ -1,0 +1,99 @@
+"""nnU-Net's image readers, which decide the axis order that a network sees and that stock .npz files have."""
+
+import importlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nnunet_unc.errors import UserError
+from nnunet_unc.io import formats
+from nnunet_unc.io.grid import Frame, Grid, alignment
+
+_STOCK: dict[str, tuple[str, formats.ImageFormat]] = {
+    "SimpleITKIO": ("simpleitk", formats.Itk()),
+    "SimpleITKIOWithReorient": ("simpleitk", formats.Itk()),
+    "NibabelIO": ("nibabel", formats.Nibabel()),
+    "NibabelIOWithReorient": ("nibabel", formats.Nibabel()),
+    "Tiff3DIO": ("tif", formats.TiffStack()),
+    "NaturalImage2DIO": ("natural_image", formats.Picture()),
+}
+
+
+@dataclass(frozen=True)
+class Scan:
+    """A case's channels as nnU-Net reads them. `frame` shows an array on the file's `grid` in that order."""
+
+    channels: np.ndarray
+    properties: dict[str, Any]
+    grid: Grid
+    frame: Frame
+
+
+@dataclass(frozen=True)
+class Reader:
+    name: str
+
+    @classmethod
+    def for_ending(cls, ending: str) -> "Reader":
+        """The reader that nnU-Net's planner prefers for an ending."""
+        if ending == ".nii":
+            return cls("NibabelIO")
+        for name in ("NaturalImage2DIO", "SimpleITKIO", "Tiff3DIO"):
+            if ending in _STOCK[name][1].endings:
+                return cls(name)
+        raise UserError(f"nnU-Net has no reader for {ending} files. Check file_ending in dataset.json.")
+
+    @cached_property
+    def _class(self) -> Any:
+        if self.name in _STOCK:
+            return getattr(importlib.import_module(f"nnunetv2.imageio.{_STOCK[self.name][0]}_reader_writer"), self.name)
+        from nnunetv2.imageio.reader_writer_registry import recursive_find_reader_writer_by_name
+
+        try:
+            return recursive_find_reader_writer_by_name(self.name)
+        except RuntimeError:
+            return None
+
+    @cached_property
+    def format(self) -> formats.ImageFormat:
+        names = [self.name] if self.name in _STOCK else [base.__name__ for base in getattr(self._class, "__mro__", ())]
+        for name in names:
+            if name in _STOCK:
+                return _STOCK[name][1]
+        raise UserError(
+            f"The plans name the image reader {self.name!r}. Use one of {', '.join(_STOCK)}, or install a subclass "
+            "of one in nnunetv2.imageio."
+        )
+
+    def read(self, files: Sequence[Path]) -> Scan:
+        """Read a case. Later channels are aligned by their headers to the first."""
+        first = self._read_one(files[0])
+        channels = [first.channels]
+        for path in files[1:]:
+            scan = self._read_one(path)
+            to_first = alignment(scan.grid, first.grid)
+            channels.append(np.stack([first.frame.view(to_first.view(scan.frame.restore(c))) for c in scan.channels]))
+        return replace(first, channels=np.concatenate(channels)) if len(channels) > 1 else first
+
+    def frame(self, grid: Grid) -> Frame:
+        """How this reader orders the axes of the file behind `grid`."""
+        if self.name in _STOCK and not self.name.endswith("WithReorient"):
+            return Frame(grid.shape)
+        return self._read_one(grid.path).frame
+
+    def _read_one(self, path: Path) -> Scan:
+        grid = self.format.grid(path)
+        with self.format.opened(path) as safe:
+            channels, properties = self._class().read_images([str(safe)])
+        if not np.isfinite(channels).all():
+            raise UserError(f"{path} holds NaN or infinite values. Replace them, usually by 0.")
+        seen = replace(grid, shape=channels.shape[1:])
+        if itk := properties.get("sitk_stuff"):
+            seen = formats.itk_grid(seen.shape, itk["spacing"], itk["origin"], itk["direction"], path)
+        elif (affine := properties.get("nibabel_stuff", {}).get("reoriented_affine")) is not None:
+            seen = replace(seen, affine=formats.nibabel_affine(affine, grid.native))
+        return Scan(channels, properties, grid, alignment(grid, seen))

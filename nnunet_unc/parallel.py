@@ -1,0 +1,86 @@
+"""Per-case work in threads. NumPy, ITK and zlib release the GIL, and threads need neither fork nor pickling."""
+
+import logging
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import TypeVar
+
+from nnunet_unc.errors import cause_of
+
+logger = logging.getLogger(__name__)
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+Progress = Callable[[float, float], None]
+"""Called with the amount of work done and the total."""
+
+
+def no_progress(done: float, total: float) -> None:
+    """The default `Progress`."""
+
+
+def available_cores() -> int:
+    """Cores that this process may use, which on a cluster are fewer than the machine has."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def ahead(
+    job: Callable[[Item], Result], items: Iterable[Item], workers: int
+) -> Iterator[tuple[Item, Callable[[], Result]]]:
+    """Yield each item, in order, with a function that returns `job(item)` or raises its error.
+
+    At most `workers` jobs run ahead of the consumer, so memory does not grow with the items. With 0 workers nothing
+    runs ahead.
+    """
+    pool = ThreadPoolExecutor(max(workers, 1))
+    pending: deque[tuple[Item, Future[Result]]] = deque()
+
+    def oldest() -> tuple[Item, Callable[[], Result]]:
+        item, future = pending.popleft()
+        return item, future.result
+
+    try:
+        for item in items:
+            pending.append((item, pool.submit(job, item)))
+            del item
+            if len(pending) > workers:
+                yield oldest()
+        while pending:
+            yield oldest()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def run_all(job: Callable[[Item], Result], items: Iterable[Item], workers: int) -> list[Result]:
+    """`job` of every item, in order. The first error is raised."""
+    return [result() for _, result in ahead(job, items, workers)]
+
+
+@contextmanager
+def isolating(case: str, failures: dict[str, str]) -> Iterator[None]:
+    """Record an error under `case` and carry on, so that one bad case does not cost the others."""
+    try:
+        yield
+    except Exception as error:
+        logger.debug("%s failed", case, exc_info=True)
+        logger.warning("%s failed; the cause follows at the end.", case)
+        failures[case] = cause_of(error)
+
+
+def run_cases(
+    job: Callable[[str], Result],
+    cases: list[str],
+    failures: dict[str, str],
+    workers: int,
+    progress: Progress = no_progress,
+) -> dict[str, Result]:
+    """`job` of every case that succeeds. The others' causes go into `failures`."""
+    results = {}
+    for done, (case, result) in enumerate(ahead(job, cases, workers), 1):
+        with isolating(case, failures):
+            results[case] = result()
+        progress(done, len(cases))
+    return results

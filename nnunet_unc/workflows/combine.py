@@ -1,0 +1,80 @@
+"""The result folder from stock probability folders, one a member. No network, and no torch."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from nnunet_unc.errors import CasesFailedError
+from nnunet_unc.inference import stored
+from nnunet_unc.inference.prediction import Average
+from nnunet_unc.io import npz
+from nnunet_unc.io.files import StrPath, digest
+from nnunet_unc.io.result_writer import ResultWriter, describe_run
+from nnunet_unc.parallel import Progress, available_cores, no_progress, run_cases
+from nnunet_unc.workflows.outputs import Outputs, is_large, timed, warn_if_alone, write_case
+
+logger = logging.getLogger(__name__)
+
+
+def combine(
+    folders: Sequence[StrPath],
+    output: StrPath,
+    *,
+    average: Average = "probabilities",
+    maps: Sequence[str] | None = None,
+    labels: Sequence[str] | None = None,
+    overwrite: bool = False,
+    workers: int | None = None,
+    progress: Progress = no_progress,
+) -> list[str]:
+    """Combine folders written by `nnUNetv2_predict --save_probabilities`, and return the cases that were done now.
+
+    Members whose cases, labels or grids differ are refused before anything is written. Options and reruns are as for
+    `predict`; `workers` is the number of cases worked on at once, by default one a core up to 8.
+    """
+    members = stored.open_members([Path(folder) for folder in folders])
+    dataset, images = members[0].dataset, members[0].image_folder()
+    outputs = Outputs.choose(dataset.labels, maps, labels)
+    workers = workers or min(available_cores(), 8)
+    failures: dict[str, str] = {}
+
+    def inspect(case: str) -> dict[str, Any]:
+        for member in members:
+            member.grid(case)
+        checksums = [npz.checksum(member.npz_path(case)) for member in members]
+        return {"files": checksums, "members": list(range(len(members)))}
+
+    sources = run_cases(inspect, members[0].cases(), failures, workers - 1)
+    if not sources:
+        raise CasesFailedError(failures)
+    grids = {case: stored.common_grid(members, case) for case in sources}
+    run = describe_run(
+        "combine",
+        dataset,
+        {"average": average, **asdict(outputs)},
+        [{"name": str(member.folder.absolute())} for member in members],
+        digest([member.dataset.plans for member in members]),
+        members[0].cases(),
+        images=images and str(images),
+    )
+    result = ResultWriter(Path(output), dataset, run)
+    todo = result.claim(sources, overwrite=overwrite)
+    logger.info("%d member(s); %d case(s) to combine, %d done before.", len(members), len(todo), len(sources) - len(todo))
+    warn_if_alone(len(members))
+    alone = len(todo) == 1 or any(is_large(grids[case], dataset.labels) for case in todo)
+
+    def combine_case(case: str) -> None:
+        seconds: dict[str, float] = {}
+        with timed("members", seconds):
+            prediction = stored.combine_case(members, case, grids[case], average, result.folder)
+        record = {"inputs": sources[case], "seconds": seconds}
+        with result.staging(case, record) as stage, timed("write", seconds):
+            record |= write_case(stage, case, prediction, grids[case], outputs, min(workers - 1, 2) if alone else 0)
+
+    run_cases(combine_case, todo, failures, 0 if alone else workers, progress)
+    result.finish()
+    if failures:
+        raise CasesFailedError(failures)
+    return todo
