@@ -14,8 +14,9 @@ _HOMES = {
     "UserError": "errors",
     "combine": "workflows.combine",
     "configure": "workflows.configure",
+    "correct_bias": "workflows.correct_bias",
     "ensemble_moments": "inference.moments",
-    "model_folder": "io.nnunet",
+    "model_folders": "io.nnunet",
     "predict": "workflows.predict",
     "reliability": "calibration.reliability",
     "write_report": "workflows.report",
@@ -31,9 +32,10 @@ if TYPE_CHECKING:
     from nnunet_unc.inference.moments import ensemble_moments as ensemble_moments
     from nnunet_unc.inference.network.ensemble import Ensemble as Ensemble
     from nnunet_unc.inference.prediction import Prediction as Prediction
-    from nnunet_unc.io.nnunet import model_folder as model_folder
+    from nnunet_unc.io.nnunet import model_folders as model_folders
     from nnunet_unc.workflows.combine import combine as combine
     from nnunet_unc.workflows.configure import configure as configure
+    from nnunet_unc.workflows.correct_bias import correct_bias as correct_bias
     from nnunet_unc.workflows.predict import predict as predict
     from nnunet_unc.workflows.report import write_report as write_report
 else:

@@ -22,9 +22,10 @@ def no_progress(done: float, total: float) -> None:
     """The default `Progress`."""
 
 
-def available_cores() -> int:
-    """Cores that this process may use, which on a cluster are fewer than the machine has."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def default_workers(chosen: int | None = None) -> int:
+    """Unless chosen, one for each core that this process may use, but at most 8: each holds a case in memory."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return chosen or min(cores, 8)
 
 
 def ahead(

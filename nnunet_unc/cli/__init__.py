@@ -6,11 +6,18 @@ import sys
 from collections.abc import Sequence
 
 from nnunet_unc import __version__
-from nnunet_unc.cli import combine, configure, demo, predict, report
+from nnunet_unc.cli import combine, configure, correct_bias, demo, predict, report
 from nnunet_unc.cli.terminal import showing_log
 from nnunet_unc.errors import CasesFailedError, UserError
 
-COMMANDS = {"demo": demo, "configure": configure, "predict": predict, "combine": combine, "report": report}
+COMMANDS = {
+    "demo": demo,
+    "configure": configure,
+    "correct-bias": correct_bias,
+    "predict": predict,
+    "combine": combine,
+    "report": report,
+}
 logger = logging.getLogger(__name__)
 
 

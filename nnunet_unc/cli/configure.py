@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-tr", default="nnUNetTrainerCheckpointSampling", metavar="TRAINER", help="the trainer (default: %(default)s)")
     add("--name", required=True, help="the new configuration's name")
     add("--set", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="settings, such as epochs=20")
+    add("--seeds", type=int, metavar="N", help="write NAME_seed0 and so on, for a deep ensemble of N members")
     add("--overwrite", action="store_true", help="replace a configuration that this command wrote before")
 
 
@@ -37,6 +38,7 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.c,
         arguments.name,
         dict(map(_parse, arguments.set)),
+        seeds=arguments.seeds,
         trainer=arguments.tr,
         plans=arguments.p,
         overwrite=arguments.overwrite,
@@ -45,3 +47,6 @@ def run(arguments: argparse.Namespace) -> None:
     print("Train fold 0, and likewise any other fold, with:")
     for name in names:
         print(shlex.join(["nnUNetv2_train", arguments.d, name, "0", "-tr", arguments.tr, *plans]))
+    if arguments.seeds:
+        model = ["-d", arguments.d, "-c", arguments.name, "-tr", arguments.tr, *plans]
+        print("Then predict with all seeds:\nnnunet-unc predict -i IMAGES -o OUT", shlex.join(model))

@@ -19,6 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-m", nargs="+", metavar="MODEL_DIR", help="model folders, in place of -d, -c, -tr and -p")
     add("-f", nargs="+", metavar="FOLD", help="folds, or `all` (default: the numbered folds that are there)")
     add("-chk", metavar="FILE", help="a checkpoint's name, or a glob (default: the snapshots, else the final one)")
+    add("--samples", type=int, metavar="N", help="dropout samples a checkpoint (default: 10 with our dropout trainers)")
+    add("--seed", type=int, default=0, metavar="N", help="the seed of those samples (default: %(default)s)")
     add("--out-of-fold", action="store_true", help="predict each training case with the members that never saw it")
     add("--splits", metavar="FILE", help="splits_final.json, for --out-of-fold with a stock model")
     add("--trust", nargs="+", default=[], metavar="PACKAGE", help="let the plans name network classes from these")
@@ -34,6 +36,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="auto is fp16 on CUDA, bf16 on a CPU that has it, else fp32",
     )
     add("--not_on_device", action="store_true", help="keep everything but the network in main memory")
+    add(
+        "--bias-corrected",
+        action="store_true",
+        help="the images have had N4 already, though their headers do not say so",
+    )
     options.add_result_options(parser)
     add = parser.add_argument_group("running").add_argument
     add("--save_probabilities", action="store_true", help="also write CASE.npz and CASE.pkl as nnU-Net does")
@@ -46,13 +53,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _model_folders(arguments: argparse.Namespace) -> list[Path]:
-    from nnunet_unc.io.nnunet import model_folder
+    from nnunet_unc.io.nnunet import model_folders
 
     if arguments.m and not (arguments.d or arguments.c):
         return [Path(folder) for folder in arguments.m]
     if arguments.m or not (arguments.d and arguments.c):
         raise UserError("Name the model either with -d and -c, or with -m.")
-    return [model_folder(arguments.d, configuration, arguments.tr, arguments.p) for configuration in arguments.c]
+    return [folder for name in arguments.c for folder in model_folders(arguments.d, name, arguments.tr, arguments.p)]
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -78,8 +85,11 @@ def run(arguments: argparse.Namespace) -> None:
         step_size=arguments.step_size,
         mirror=not arguments.disable_tta,
         average=arguments.average,
+        samples=arguments.samples,
+        seed=arguments.seed,
         on_device=not arguments.not_on_device,
         trust=arguments.trust,
+        bias_corrected=arguments.bias_corrected,
     )
     with progress_bar("Predicting", disable=arguments.disable_progress_bar) as progress:
         predict(

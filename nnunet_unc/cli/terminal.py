@@ -31,11 +31,13 @@ def showing_log(*, verbose: bool) -> Iterator[None]:
 def progress_bar(title: str, *, disable: bool = False) -> Iterator[Callable[[float, float], None]]:
     """A bar with the time left on a terminal; in a log file, a line a minute."""
     from rich.console import Console
-    from rich.progress import Progress
+    from rich.progress import Progress, TextColumn
 
     console = Console(stderr=True)
-    columns = (*Progress.get_default_columns(), "left")
-    with Progress(*columns, console=console, speed_estimate_period=600, disable=disable or not console.is_terminal) as bar:
+    columns = (*Progress.get_default_columns(), TextColumn("left"))
+    with Progress(
+        *columns, console=console, speed_estimate_period=600, disable=disable or not console.is_terminal
+    ) as bar:
         task = bar.add_task(title, total=None)
         start = shown = time.monotonic()
 

@@ -123,7 +123,9 @@ class RunningMoments:
                 counted = self.mean(slice(None), rows) > SHARE_FLOOR
                 for sums, name in ((total, "squares"), (between, "between_squares")):
                     squares = self._stores.get(name, self._stores["squares"])[:, rows]
-                    sums += [values[where].sum(dtype=np.float64) for values, where in zip(squares, counted, strict=True)]
+                    sums += [
+                        values[where].sum(dtype=np.float64) for values, where in zip(squares, counted, strict=True)
+                    ]
         return np.minimum(between / np.where(total > 0, total, np.nan), 1)
 
 

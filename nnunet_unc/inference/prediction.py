@@ -102,7 +102,11 @@ class Prediction:
         """The map that one of the four methods above is named for."""
         if kind in SPREAD_MAPS and self.members < 2:
             raise UserError(f"One member has no {kind.replace('_', ' ')}. Use several folds, snapshots or samples.")
-        if label is None and len(self.labels.names) > 1 and (self.labels.regions or kind in ("probability", "variance")):
+        if (
+            label is None
+            and len(self.labels.names) > 1
+            and (self.labels.regions or kind in ("probability", "variance"))
+        ):
             raise UserError(f"Name the label: one of {', '.join(self.labels.names)}.")
         index = 0 if label is None else self.labels.index(label)
         return self._assemble(lambda rows: getattr(self._moments, kind)(slice(index, index + 1), rows)[0])

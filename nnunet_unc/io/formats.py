@@ -8,6 +8,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import nibabel
@@ -24,6 +25,13 @@ from nnunet_unc.io.grid import Grid, alignment, check_size
 _DAMAGED = "Check that it opens in a viewer, and copy or export it again."
 _NIFTI = (".nii.gz", ".nii")
 _REVERSED = [2, 1, 0, 3]
+_NOTE_KEYS = ("ITK_FileNotes", "nnunet_unc")  # in NIfTI, and in other files
+NOTED_ENDINGS = (*_NIFTI, ".nrrd", ".mha")
+"""Files whose header can hold a note."""
+
+
+def _ours(*notes: str) -> str:
+    return next((note for note in notes if note.startswith("nnunet-unc ")), "")
 
 
 class ImageFormat(ABC):
@@ -59,6 +67,10 @@ class ImageFormat(ABC):
             raise UserError(f"{path} has several values in each voxel. Save it with one channel.")
         return frame.view(array)
 
+    def read_grey(self, path: Path, like: Grid) -> np.ndarray:
+        """As `read`, for display: a colour picture becomes its brightness."""
+        return self.read(path, like)
+
     def map_ending(self, ending: str) -> str:
         """The ending for maps that go with images of `ending`."""
         return ending
@@ -72,7 +84,7 @@ class ImageFormat(ABC):
         return []
 
     @abstractmethod
-    def write(self, path: Path, array: np.ndarray, grid: Grid) -> None: ...
+    def write(self, path: Path, array: np.ndarray, grid: Grid, note: str = "") -> None: ...
 
     @abstractmethod
     def _grid(self, path: Path) -> Grid: ...
@@ -121,18 +133,22 @@ class Itk(ImageFormat):
             voxel_bytes = sitk.Image([1, 1], header.GetPixelID()).GetSizeOfPixelComponent()
             nifti.require_length(path, path.stat().st_size, 256 + math.prod(size) * voxel_bytes)
         shape = (1,) * (3 - len(size)) + size[::-1]
-        return itk_grid(shape, header.GetSpacing(), header.GetOrigin(), header.GetDirection(), path)
+        grid = itk_grid(shape, header.GetSpacing(), header.GetOrigin(), header.GetDirection(), path)
+        notes = [header.GetMetaData(key) for key in _NOTE_KEYS if header.HasMetaDataKey(key)]
+        return replace(grid, note=_ours(*notes))
 
     def _read(self, path: Path) -> np.ndarray:
         array = sitk.GetArrayFromImage(sitk.ReadImage(str(path)))
         return array[None] if array.ndim == 2 else array
 
-    def write(self, path: Path, array: np.ndarray, grid: Grid) -> None:
+    def write(self, path: Path, array: np.ndarray, grid: Grid, note: str = "") -> None:
         spacing, origin, direction = grid.native
         image = sitk.GetImageFromArray(np.ascontiguousarray(array if len(spacing) == 3 else array[0]), isVector=False)
         image.SetSpacing(spacing)
         image.SetOrigin(origin)
         image.SetDirection(direction)
+        if note:
+            image.SetMetaData(_NOTE_KEYS[not path.name.endswith(_NIFTI)], note)
         with nifti.packing(path) as plain:
             sitk.WriteImage(image, str(plain), useCompression=plain.suffix != ".nii", compressionLevel=1)
             if plain.suffix in (".nii", ".gipl") and plain.stat().st_size < array.nbytes:
@@ -146,18 +162,20 @@ class Nibabel(ImageFormat):
         image = nibabel.load(path)
         if image.ndim != 3:
             raise UserError(f"{path} has shape {image.shape}, but this model's reader takes 3D images. Save it as 3D.")
+        note = _ours(image.header["descrip"].item().decode("latin-1"))
         shape = tuple(int(size) for size in image.shape[::-1])
-        return Grid(shape, nibabel_affine(image.affine, image.header), True, path, image.header)
+        return Grid(shape, nibabel_affine(image.affine, image.header), True, path, image.header, note)
 
     def _read(self, path: Path) -> np.ndarray:
         return np.asarray(nibabel.load(path, mmap=False).dataobj).T
 
-    def write(self, path: Path, array: np.ndarray, grid: Grid) -> None:
+    def write(self, path: Path, array: np.ndarray, grid: Grid, note: str = "") -> None:
         image = nibabel.Nifti1Image(array.T, None)  # geometry only: other fields may name the patient
         image.header.set_qform(*grid.native.get_qform(coded=True))
         image.header.set_sform(*grid.native.get_sform(coded=True))
         image.header.set_zooms(grid.native.get_zooms())
         image.header.set_xyzt_units(grid.native.get_xyzt_units()[0])
+        image.header["descrip"] = note
         with nifti.packing(path) as plain:
             nibabel.save(image, plain)
 
@@ -185,7 +203,7 @@ class TiffStack(ImageFormat):
     def _read(self, path: Path) -> np.ndarray:
         return tifffile.imread(path)
 
-    def write(self, path: Path, array: np.ndarray, grid: Grid) -> None:
+    def write(self, path: Path, array: np.ndarray, grid: Grid, note: str = "") -> None:
         tifffile.imwrite(path, array, compression="zlib", photometric="minisblack")
         write_json(self.sidecars(path)[0], {"spacing": grid.native})
 
@@ -196,6 +214,11 @@ class Picture(ImageFormat):
 
     def map_ending(self, ending: str) -> str:
         return ".tif"
+
+    def read_grey(self, path: Path, like: Grid) -> np.ndarray:
+        alignment(self.grid(path), like)
+        with self.opened(path), PIL.Image.open(path) as picture:
+            return np.asarray(picture.convert("F"))[None]
 
     def _grid(self, path: Path) -> Grid:
         with PIL.Image.open(path) as picture:
@@ -208,7 +231,7 @@ class Picture(ImageFormat):
             array = array[..., 0]
         return array[None]
 
-    def write(self, path: Path, array: np.ndarray, grid: Grid) -> None:
+    def write(self, path: Path, array: np.ndarray, grid: Grid, note: str = "") -> None:
         if path.suffix == ".tif":
             tifffile.imwrite(path, array[0], compression="zlib")
         else:

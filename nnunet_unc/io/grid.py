@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from nibabel.orientations import io_orientation
 
 from nnunet_unc.errors import UserError
 
@@ -36,6 +37,8 @@ class Grid:
     path: Path
     native: Any = field(default=None, repr=False)
     """The header fields as the file format holds them, so that they are written back without rounding."""
+    note: str = ""
+    """What nnunet-unc noted in the header. Other software's descriptions are not kept: they may name the patient."""
 
     @property
     def spacing(self) -> np.ndarray:
@@ -88,7 +91,7 @@ class Frame:
         return Frame(self.full_shape, tuple(self.axes[a] for a in axes), tuple(self.flips[a] for a in axes), crop)
 
     def view(self, full: np.ndarray) -> np.ndarray:
-        flipped = np.flip(full.transpose(self.axes), [axis for axis, flip in enumerate(self.flips) if flip])
+        flipped = np.flip(full.transpose(self.axes), tuple(axis for axis, flip in enumerate(self.flips) if flip))
         return flipped[tuple(slice(*ends) for ends in self.box)]
 
     def restore(self, viewed: np.ndarray, fill: float = 0) -> np.ndarray:
@@ -126,3 +129,15 @@ def alignment(source: Grid, target: Grid) -> Frame:
         f"{source.path} is not on the grid of {target.path}: it has {source}, against {target}. "
         "Resample it to that grid, or correct its header."
     )
+
+
+def upright(grid: Grid) -> Frame:
+    """The frame whose axes run to inferior, posterior and the patient's left, as nearly as the grid allows.
+
+    Each of its planes, drawn row by row, is then in radiological convention. Images without units stay as they are.
+    """
+    if not grid.physical:
+        return Frame(grid.shape)
+    world_axes, signs = io_orientation(grid.affine).T
+    axes = tuple(int(axis) for axis in np.argsort(-world_axes))
+    return Frame(grid.shape, axes, tuple(bool(signs[axis] > 0) for axis in axes))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from nnunet_unc.bias import BiasCorrection
 from nnunet_unc.errors import UserError, reading
 from nnunet_unc.io.files import listing, read_json
 from nnunet_unc.io.labels import LabelScheme
@@ -25,6 +26,8 @@ class Dataset:
     channels: tuple[str, ...]
     ending: str
     reader: Reader
+    bias: BiasCorrection | None
+    """How the training images were corrected, if they were."""
 
     @classmethod
     def read(cls, folder: Path) -> "Dataset":
@@ -36,6 +39,8 @@ class Dataset:
             named = description.get("modality") or description["channel_names"]
             channels = tuple(str(named[key]) for key in sorted(named, key=int))
             ending = description["file_ending"]
+            recorded = description.get("nnunet_unc", {}).get("bias_correction")
+            bias = BiasCorrection(**{**recorded, "channels": tuple(recorded["channels"])}) if recorded else None
         with reading(folder / "plans.json", _COPY):
             name = description.get("overwrite_image_reader_writer") if plans is None else plans["image_reader_writer"]
             reader = Reader.for_ending(ending) if name in (None, "None") else Reader(name)
@@ -46,7 +51,7 @@ class Dataset:
                     f"{folder / 'plans.json'} names the label manager {plans['label_manager']!r}, whose probabilities "
                     "may mean something else. Only nnU-Net's LabelManager is supported."
                 )
-        return cls(description, plans, labels, channels, ending, reader)
+        return cls(description, plans, labels, channels, ending, reader, bias)
 
     def require_same_labels(self, other: "Dataset", mine: Path, theirs: Path) -> None:
         if self.labels != other.labels:
@@ -129,12 +134,35 @@ def resolve_configuration(plans: Mapping[str, Any], name: str, path: Path) -> di
     return resolved
 
 
-def model_folder(
+def model_folders(
     dataset: str | int, configuration: str, trainer: str = "nnUNetTrainer", plans: str = "nnUNetPlans"
-) -> Path:
-    """The folder in nnUNet_results that nnUNetv2_predict would use for -d, -c, -tr and -p."""
+) -> list[Path]:
+    """The folder in nnUNet_results for -d, -c, -tr and -p, or one for each seed of a deep ensemble."""
     folder = dataset_folder("nnUNet_results", dataset) / f"{trainer}__{plans}__{configuration}"
+    present = listing(folder.parent)
+    if trained := [path for path in present if seed_of(path.name, folder.name) is not None]:
+        planned = read_json(trained[0] / "plans.json", _COPY).get("configurations", {})
+        seeds = {seed_of(name, configuration) for name in planned} | {seed_of(p.name, folder.name) for p in trained}
+        folders = [folder.with_name(seed_name(folder.name, seed)) for seed in sorted(s for s in seeds if s is not None)]
+        if folder.is_dir():
+            raise UserError(f"{folder} is a model and the name of a deep ensemble. Name the folders with -m.")
+        if missing := [path.name for path in folders if not path.is_dir()]:
+            raise UserError(
+                f"The deep ensemble in {folder.parent} lacks {', '.join(missing)}. "
+                f"Train them, or name the seeds to use: -c {seed_name(configuration, 0)} ..."
+            )
+        return folders
     if not folder.is_dir():
-        present = ", ".join(path.name for path in listing(folder.parent) if "__" in path.name) or "none"
-        raise UserError(f"There is no model {folder}. Set -tr, -p and -c to match TRAINER__PLANS__CONFIG: {present}.")
-    return folder
+        names = ", ".join(path.name for path in present if "__" in path.name) or "none"
+        raise UserError(f"There is no model {folder}. Set -tr, -p and -c to match TRAINER__PLANS__CONFIG: {names}.")
+    return [folder]
+
+
+def seed_name(ensemble: str, seed: int) -> str:
+    """The configuration of one member of a deep ensemble."""
+    return f"{ensemble}_seed{seed}"
+
+
+def seed_of(name: str, ensemble: str) -> int | None:
+    match = re.fullmatch(re.escape(ensemble) + "_seed([0-9]+)", name)
+    return int(match[1]) if match else None

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from nnunet_unc.bias import BiasCorrection
 from nnunet_unc.errors import UserError
 from nnunet_unc.io import formats
 from nnunet_unc.io.grid import Frame, Grid, alignment
@@ -69,12 +70,13 @@ class Reader:
             "of one in nnunetv2.imageio."
         )
 
-    def read(self, files: Sequence[Path]) -> Scan:
-        """Read a case. Later channels are aligned by their headers to the first."""
-        first = self._read_one(files[0])
+    def read(self, files: Sequence[Path], bias: BiasCorrection | None = None) -> Scan:
+        """Read a case, with `bias` corrected where that is still due. Channels are aligned to the first by header."""
+        first, *others = (
+            self._read_one(path, bias if bias and n in bias.channels else None) for n, path in enumerate(files)
+        )
         channels = [first.channels]
-        for path in files[1:]:
-            scan = self._read_one(path)
+        for scan in others:
             to_first = alignment(scan.grid, first.grid)
             channels.append(np.stack([first.frame.view(to_first.view(scan.frame.restore(c))) for c in scan.channels]))
         return replace(first, channels=np.concatenate(channels)) if len(channels) > 1 else first
@@ -85,7 +87,7 @@ class Reader:
             return Frame(grid.shape)
         return self._read_one(grid.path).frame
 
-    def _read_one(self, path: Path) -> Scan:
+    def _read_one(self, path: Path, bias: BiasCorrection | None = None) -> Scan:
         grid = self.format.grid(path)
         with self.format.opened(path) as safe:
             channels, properties = self._class().read_images([str(safe)])
@@ -96,4 +98,7 @@ class Reader:
             seen = formats.itk_grid(seen.shape, itk["spacing"], itk["origin"], itk["direction"], path)
         elif (affine := properties.get("nibabel_stuff", {}).get("reoriented_affine")) is not None:
             seen = replace(seen, affine=formats.nibabel_affine(affine, grid.native))
-        return Scan(channels, properties, grid, alignment(grid, seen))
+        frame = alignment(grid, seen)
+        if bias and bias.is_due(grid.note, path):  # in the file's own order, exactly as `correct-bias` does it
+            channels = frame.view(bias.apply(frame.restore(channels[0]), grid.spacing, path))[None]
+        return Scan(channels, properties, grid, frame)

@@ -100,7 +100,9 @@ class ResultWriter(ResultFolder):
             for name in names:
                 (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (stage.folder / name).replace(self.folder / name)
-            write_json(self.record_path(case), {"run": self.run["id"], **record, "files": [n.as_posix() for n in names]})
+            write_json(
+                self.record_path(case), {"run": self.run["id"], **record, "files": [n.as_posix() for n in names]}
+            )
         finally:
             shutil.rmtree(stage.folder, ignore_errors=True)
 

@@ -48,6 +48,10 @@ class Predictions(ABC):
         """The cases that are there to be read."""
 
     @abstractmethod
+    def require(self, case: str) -> None:
+        """Refuse a case that is not among them."""
+
+    @abstractmethod
     def unfinished(self) -> list[str]:
         """The cases that the folder should hold and does not hold whole."""
 
@@ -56,8 +60,12 @@ class Predictions(ABC):
         """The labels that have a probability map."""
 
     @abstractmethod
-    def probabilities(self, case: str, like: Grid) -> Iterator[tuple[str, np.ndarray]]:
-        """Each of `labels` with its probability map."""
+    def probabilities(self, case: str, like: Grid, labels: Sequence[str]) -> Iterator[np.ndarray]:
+        """The probability maps of some labels, which must be in the order of `labels()`."""
+
+    def read_map(self, kind: str, label: str, case: str, like: Grid) -> np.ndarray | None:
+        """One of `MAPS`, or None if the folder does not have it."""
+        return next(self.probabilities(case, like, [label])) if kind == "probability" else None
 
     @abstractmethod
     def image_folder(self) -> Path | None:
@@ -83,6 +91,10 @@ class StockFolder(Predictions):
     def unfinished(self) -> list[str]:
         return sorted(set(self.dataset.masks(self.folder)) - set(self._cases))
 
+    def require(self, case: str) -> None:
+        if not self.npz_path(case).is_file():
+            raise UserError(f"{self.npz_path(case)} is missing. Predict the case with --save_probabilities.")
+
     def labels(self) -> Sequence[str]:
         return self.dataset.labels.names
 
@@ -96,11 +108,11 @@ class StockFolder(Predictions):
         for head in npz.read_heads(self.npz_path(case), (self.dataset.labels.heads, *frame.shape)):
             yield to_like.view(frame.restore(head))
 
-    def probabilities(self, case: str, like: Grid) -> Iterator[tuple[str, np.ndarray]]:
+    def probabilities(self, case: str, like: Grid, labels: Sequence[str]) -> Iterator[np.ndarray]:
         scheme = self.dataset.labels
         for index, head in enumerate(self.heads(case, like), -scheme.first_head):
-            if index >= 0:
-                yield scheme.names[index], head
+            if index >= 0 and scheme.names[index] in labels:
+                yield head
 
     def image_folder(self) -> Path | None:
         arguments = self.folder / "predict_from_raw_data_args.json"
@@ -152,17 +164,20 @@ class ResultFolder(Predictions):
     def unfinished(self) -> list[str]:
         return sorted(set(self.run["cases"]) - set(self.cases()))
 
+    def require(self, case: str) -> None:
+        if not self.record(case):
+            raise UserError(f"{self.folder} has no finished result for {case}. Run `{self.run['command']}` for it.")
+
     def labels(self) -> Sequence[str]:
         return self.run["settings"]["labels"] if "probability" in self.run["settings"]["maps"] else []
 
     def read_map(self, kind: str, label: str, case: str, like: Grid) -> np.ndarray | None:
-        """None if the run did not write that map."""
         path = self.map_path(kind, label, case)
         return self.format.read(path, like) if path.exists() else None
 
-    def probabilities(self, case: str, like: Grid) -> Iterator[tuple[str, np.ndarray]]:
-        for label in self.labels():
-            yield label, self.format.read(self.map_path("probability", label, case), like)
+    def probabilities(self, case: str, like: Grid, labels: Sequence[str]) -> Iterator[np.ndarray]:
+        for label in labels:
+            yield self.format.read(self.map_path("probability", label, case), like)
 
     def image_folder(self) -> Path | None:
         return Path(self.run["images"]) if self.run.get("images") else None

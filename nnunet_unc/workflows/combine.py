@@ -12,7 +12,7 @@ from nnunet_unc.inference.prediction import Average
 from nnunet_unc.io import npz
 from nnunet_unc.io.files import StrPath, digest
 from nnunet_unc.io.result_writer import ResultWriter, describe_run
-from nnunet_unc.parallel import Progress, available_cores, no_progress, run_cases
+from nnunet_unc.parallel import Progress, default_workers, no_progress, run_cases
 from nnunet_unc.workflows.outputs import Outputs, is_large, timed, warn_if_alone, write_case
 
 logger = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ def combine(
     members = stored.open_members([Path(folder) for folder in folders])
     dataset, images = members[0].dataset, members[0].image_folder()
     outputs = Outputs.choose(dataset.labels, maps, labels)
-    workers = workers or min(available_cores(), 8)
+    workers = default_workers(workers)
     failures: dict[str, str] = {}
 
     def inspect(case: str) -> dict[str, Any]:
@@ -61,7 +61,9 @@ def combine(
     )
     result = ResultWriter(Path(output), dataset, run)
     todo = result.claim(sources, overwrite=overwrite)
-    logger.info("%d member(s); %d case(s) to combine, %d done before.", len(members), len(todo), len(sources) - len(todo))
+    logger.info(
+        "%d member(s); %d case(s) to combine, %d done before.", len(members), len(todo), len(sources) - len(todo)
+    )
     warn_if_alone(len(members))
     alone = len(todo) == 1 or any(is_large(grids[case], dataset.labels) for case in todo)
 

@@ -18,7 +18,7 @@ from nnunet_unc.io.grid import Grid
 from nnunet_unc.io.readers import Scan
 from nnunet_unc.io.result_writer import ResultWriter, describe_run
 from nnunet_unc.io.results import ResultFolder
-from nnunet_unc.parallel import Progress, ahead, available_cores, isolating, no_progress, run_cases
+from nnunet_unc.parallel import Progress, ahead, default_workers, isolating, no_progress, run_cases
 from nnunet_unc.workflows.outputs import Outputs, is_large, timed, warn_if_alone, write_case
 
 logger = logging.getLogger(__name__)
@@ -76,7 +76,9 @@ def predict(
     held_out = Splits(ensemble.members, Path(splits) if splits else None) if out_of_fold else None
     found, strays = dataset.images(Path(images))
     if strays:
-        logger.warning("Left out, since their names have no channel number: %s.", ", ".join(p.name for p in strays[:10]))
+        logger.warning(
+            "Left out, since their names have no channel number: %s.", ", ".join(p.name for p in strays[:10])
+        )
     earlier_masks = dataset.masks(Path(previous_stage)) if previous_stage else None
 
     def inspect(name: str) -> _Case:
@@ -90,7 +92,7 @@ def predict(
         return _Case(name, files, mask, grid, members, [*checksums, *dataset.reader.format.outside_file(grid)])
 
     failures: dict[str, str] = {}
-    cases = run_cases(inspect, list(found)[part_id::num_parts], failures, available_cores())
+    cases = run_cases(inspect, list(found)[part_id::num_parts], failures, default_workers())
     if failures and not cases:
         raise CasesFailedError(failures)
     run = describe_run(
@@ -114,6 +116,7 @@ def predict(
     def write(item: tuple[_Case, Scan, Prediction]) -> None:
         case, scan, prediction = item
         record = {"inputs": sources[case.name], "device": run["device"], "precision": run["precision"]}
+        record["trained_on"] = any(member.was_trained_on(case.name) for member in case.members)
         with result.staging(case.name, record) as stage:
             with timed("write", case.seconds):
                 record |= write_case(stage, case.name, prediction, case.grid, outputs, min(write_workers, 2))
@@ -134,7 +137,12 @@ def predict(
 
 
 def _predictions(
-    ensemble: Ensemble, cases: Sequence[_Case], scratch: Path, workers: int, failures: dict[str, str], progress: Progress
+    ensemble: Ensemble,
+    cases: Sequence[_Case],
+    scratch: Path,
+    workers: int,
+    failures: dict[str, str],
+    progress: Progress,
 ) -> Iterator[tuple[_Case, Scan, Prediction]]:
     def prepare(case: _Case) -> PreparedCase:
         with timed("read", case.seconds):

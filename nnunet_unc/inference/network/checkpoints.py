@@ -1,43 +1,16 @@
-"""Reading checkpoints from anywhere without running their code."""
+"""A checkpoint file as a member of an ensemble sees it."""
 
-import zipfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
 
 from nnunet_unc.errors import UserError, reading
 from nnunet_unc.io.files import sha256
 from nnunet_unc.settings import KEY, RunRecord
+from nnunet_unc.trainers.loading import REMEDY, load_checkpoint
 
-_REMEDY = "It is damaged or no nnU-Net checkpoint: copy it again."
 _WRAPPERS = ("module.", "_orig_mod.")  # DistributedDataParallel and torch.compile
-
-# Stock checkpoints hold NumPy numbers in their logs. NumPy 1 pickled them under numpy.core.
-_BUILDERS: dict[str, Any] = {"scalar": np.float32(0).__reduce__()[0], "_reconstruct": np.zeros(0).__reduce__()[0]}
-_ALLOWED: list[Any] = [
-    np.dtype,
-    np.ndarray,
-    *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdU"},
-    *[(f, f"numpy.{core}.multiarray.{name}") for name, f in _BUILDERS.items() for core in ("core", "_core")],
-]
-
-
-def _load(path: Path) -> dict[str, Any]:
-    with reading(path, _REMEDY), torch.serialization.safe_globals(_ALLOWED):
-        if not zipfile.is_zipfile(path):
-            raise UserError(f"{path} is truncated or no checkpoint. Copy it again.")
-        try:
-            return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=True))
-        except Exception as error:
-            if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(path):
-                raise UserError(
-                    f"{path} would run code ({', '.join(sorted(unsafe))}), so it was not loaded. Ask for a copy that "
-                    "holds only tensors, numbers and text."
-                ) from error
-            raise
 
 
 def _stamp(path: Path) -> tuple[int, int]:
@@ -60,24 +33,26 @@ class Checkpoint:
 
     @classmethod
     def read(cls, path: Path, checksum: str | None = None) -> "Checkpoint":
-        with reading(path, _REMEDY):
-            stamp, content = _stamp(path), _load(path)
+        with reading(path, REMEDY):
+            stamp, content = _stamp(path), load_checkpoint(path)
+            record = RunRecord.read(content[KEY], path) if KEY in content else None
+            epoch = record.weights_epoch if record else content.get("current_epoch")
             return cls(
                 path,
                 checksum or sha256(path),
                 str(content["trainer_name"]),
                 str(content["init_args"]["configuration"]),
-                int(content["current_epoch"]) if "current_epoch" in content else None,
+                None if epoch is None else int(epoch),
                 tuple(sorted({int(axis) for axis in content.get("inference_allowed_mirroring_axes") or ()})),
-                RunRecord.read(content[KEY], path) if KEY in content else None,
+                record,
                 stamp,
             )
 
     def weights(self) -> dict[str, torch.Tensor]:
-        with reading(self.path, _REMEDY):
+        with reading(self.path, REMEDY):
             if _stamp(self.path) != self.stamp:
                 raise UserError(f"{self.path} changed while it was in use. Wait for the training to end.")
-            weights = _load(self.path)["network_weights"]
+            weights = load_checkpoint(self.path)["network_weights"]
             while prefix := next((p for p in _WRAPPERS if weights and all(k.startswith(p) for k in weights)), None):
                 weights = {key.removeprefix(prefix): value for key, value in weights.items()}
             return dict(weights)

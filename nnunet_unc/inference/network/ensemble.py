@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from nnunet_unc.bias import BiasCorrection
 from nnunet_unc.errors import UserError
 from nnunet_unc.inference.network import device as devices
 from nnunet_unc.inference.network.members import Member, find_checkpoints
@@ -28,6 +29,8 @@ from nnunet_unc.io.readers import Scan
 from nnunet_unc.parallel import Progress, no_progress
 
 logger = logging.getLogger(__name__)
+DEFAULT_SAMPLES = 10
+MAX_SAMPLES = 1000
 _SLAB_VALUES = {"cpu": 2**20, "cuda": 2**25, "mps": 2**24}
 
 
@@ -46,7 +49,7 @@ class Ensemble:
     A fold's members are its snapshots if it has any, else `checkpoint_final.pth`.
 
     Args:
-        models: folders that hold plans.json and fold_N; see `model_folder`.
+        models: folders that hold plans.json and fold_N; see `model_folders`.
         folds: by default, all numbered folds that are there.
         checkpoint: a file name or glob that chooses each fold's members instead.
         device: "cuda", "cuda:N", "mps" or "cpu"; by default the best there is.
@@ -54,8 +57,12 @@ class Ensemble:
         step_size: the distance between tiles, as a share of the patch.
         mirror: average each tile over the mirrors that the model was trained with.
         average: "logits" takes the probability and the mask from the mean logits, as stock nnU-Net does.
+        samples: dropout samples for each checkpoint; by default 10 for our dropout trainers. 0 turns dropout off.
+        seed: the same seed draws the same samples on the same kind of device.
         on_device: False keeps everything but the network in main memory.
         trust: packages besides torch.nn and dynamic_network_architectures whose network classes the plans may name.
+        bias_corrected: the inputs have had N4 already. Otherwise a model that was trained on the output of
+            `correct_bias` corrects each input whose header does not say that it was.
     """
 
     def __init__(
@@ -69,11 +76,17 @@ class Ensemble:
         step_size: float = 0.5,
         mirror: bool = True,
         average: Average = "probabilities",
+        samples: int | None = None,
+        seed: int = 0,
         on_device: bool = True,
         trust: Collection[str] = (),
+        bias_corrected: bool = False,
     ) -> None:
         if not 0.01 <= step_size <= 1:
             raise UserError(f"The step size must be between 0.01 and 1, not {step_size}.")
+        if samples is not None and not 0 <= samples <= MAX_SAMPLES:
+            raise UserError(f"--samples must be from 0 to {MAX_SAMPLES}, not {samples}.")
+        self._samples, self._seed = samples, seed
         self.device = devices.choose_device(device)
         self.precision = devices.choose_precision(precision, self.device)
         self._step_size, self._mirror, self._average = step_size, mirror, average
@@ -91,6 +104,11 @@ class Ensemble:
             self._add_model(Path(folder).absolute(), [folds] if isinstance(folds, str) else folds, checkpoint, trust)
         if not self.members:
             raise UserError("Give at least one model folder.")
+        if any(member.sample is not None for member in self.members):
+            self.settings |= {"samples": samples or DEFAULT_SAMPLES, "seed": seed}
+        self._bias_corrected = bias_corrected
+        if any(model.dataset.bias for model in self._models.values()):
+            self.settings["bias_corrected"] = bias_corrected
         self.cascade = any(model.cascade for model in self._models.values())
 
     def _add_model(
@@ -103,22 +121,26 @@ class Ensemble:
             self._require_compatible(model)
         else:
             self.dataset, self._first_folder = model.dataset, folder
-        for checkpoint in checkpoints:
-            if (checkpoint.trainer, checkpoint.configuration) != (first.trainer, first.configuration):
-                raise UserError(
-                    f"{checkpoint.path} comes from another trainer or configuration than {first.path}. "
-                    "Give each model a folder of its own."
-                )
-            if not set(checkpoint.mirror_axes) <= set(range(len(model.patch))):
-                raise UserError(f"{checkpoint.path} mirrors axes that the patches of plans.json lack. Restore the plans.")
-            if twin := next((m for m in self.members if m.checkpoint.path.samefile(checkpoint.path)), None):
-                raise UserError(f"{twin.checkpoint.path} is given twice, which would double its weight. Give it once.")
-            member = Member(checkpoint)
-            self.members.append(member)
-            self._models[member] = model
         if model.network_key not in self._runners:
-            self._runners[model.network_key] = Runner(model, self.device, devices.PRECISIONS[self.precision])
-        self._runners[model.network_key].use(Member(first), keep=False)  # weights that do not fit fail now
+            self._runners[model.network_key] = Runner(
+                model, self.device, devices.PRECISIONS[self.precision], self._seed
+            )
+        runner = self._runners[model.network_key]
+        runner.use(Member(first), keep=False)  # weights that do not fit fail now
+        if self._samples and not runner.has_dropout:
+            raise UserError(
+                f"{folder} has no dropout, so its samples would all be the same. "
+                "Leave --samples out, or train with nnUNetTrainerDropout."
+            )
+        samples = DEFAULT_SAMPLES if self._samples is None and model.dropout else self._samples
+        earlier = {member.checkpoint.path.resolve() for member in self.members}
+        for checkpoint in checkpoints:
+            model.require_fit(checkpoint)
+            if checkpoint.path.resolve() in earlier:
+                raise UserError(f"{checkpoint.path} is given twice, which would double its weight. Give it once.")
+            for sample in range(samples) if samples else [None]:
+                self.members.append(Member(checkpoint, sample))
+                self._models[self.members[-1]] = model
 
     def _require_compatible(self, model: Model) -> None:
         self.dataset.require_same_labels(model.dataset, self._first_folder, model.folder)
@@ -135,7 +157,13 @@ class Ensemble:
         runs = list(dict.fromkeys(member.fold_folder for member in self.members))
         return digest(
             [
-                (member.checkpoint.sha256, runs.index(member.fold_folder), model.preprocessing_key, model.network_key)
+                (
+                    member.checkpoint.sha256,
+                    member.sample,
+                    runs.index(member.fold_folder),
+                    model.preprocessing_key,
+                    model.network_key,
+                )
                 for member, model in self._models.items()
             ]
         )
@@ -162,8 +190,22 @@ class Ensemble:
             if previous_stage.shape != grid.shape:
                 raise UserError(f"previous_stage has shape {previous_stage.shape}, but the image has {grid.shape}.")
             previous_stage = self.dataset.labels.validated(previous_stage, Path("previous_stage"))
-        scan = Scan(image, {"spacing": list(spacing)}, grid, Frame(grid.shape))
-        return self.run(self._prepare(lambda model: scan, previous_stage))
+
+        def scan(model: Model) -> Scan:
+            channels = image
+            if bias := self._due_correction(model):
+                channels = np.stack(
+                    [
+                        bias.apply(c, np.array(spacing), grid.path) if n in bias.channels else c
+                        for n, c in enumerate(image)
+                    ]
+                )
+            return Scan(channels, {"spacing": list(spacing)}, grid, Frame(grid.shape))
+
+        return self.run(self._prepare(scan, previous_stage))
+
+    def _due_correction(self, model: Model) -> BiasCorrection | None:
+        return None if self._bias_corrected else model.dataset.bias
 
     def prepare(self, files: Sequence[Path], previous_stage: Path | None) -> PreparedCase:
         """Read and preprocess a case. Other threads may call this while `run` works."""
@@ -172,7 +214,7 @@ class Ensemble:
             image_format = self.dataset.reader.format
             mask = image_format.read(previous_stage, image_format.grid(files[0]))
             mask = self.dataset.labels.validated(mask, previous_stage)
-        return self._prepare(lambda model: model.dataset.reader.read(files), mask)
+        return self._prepare(lambda model: model.dataset.reader.read(files, self._due_correction(model)), mask)
 
     def check_previous_stage(self, *, given: bool) -> None:
         if self.cascade and not given:
@@ -202,13 +244,18 @@ class Ensemble:
         load = self._load
         while True:
             try:
-                with torch.inference_mode(), reusing_memory() if self.device.type == "cpu" else contextlib.nullcontext():
+                with (
+                    torch.inference_mode(),
+                    reusing_memory() if self.device.type == "cpu" else contextlib.nullcontext(),
+                ):
                     return self._run(case, members or self.members, load, scratch, progress)
             except RuntimeError as error:
                 if not devices.is_out_of_memory(error):
                     raise
                 if (lighter := load.lighter()) is None:
-                    raise UserError(f"Even one tile does not fit on {self.device}. Free it, or use -device cpu.") from None
+                    raise UserError(
+                        f"Even one tile does not fit on {self.device}. Free it, or use -device cpu."
+                    ) from None
             logger.warning("%s ran out of memory. Starting the case again with less on the device.", self.device)
             load = lighter
             self._load = dataclasses.replace(self._load, batch_share=max(load.batch_share, 0.25))
@@ -218,7 +265,12 @@ class Ensemble:
                 getattr(torch, self.device.type).empty_cache()
 
     def _run(
-        self, case: PreparedCase, members: Sequence[Member], load: devices.Load, scratch: Path | None, progress: Progress
+        self,
+        case: PreparedCase,
+        members: Sequence[Member],
+        load: devices.Load,
+        scratch: Path | None,
+        progress: Progress,
     ) -> Prediction:
         home = self.device if load.volumes else devices.HOST
         room = devices.free_bytes(home) // 3 if load.moments else 0

@@ -10,7 +10,7 @@ from typing import Any
 from nnunet_unc.errors import UserError, reading
 from nnunet_unc.inference.network.checkpoints import Checkpoint
 from nnunet_unc.io.files import listing, read_json, sha256
-from nnunet_unc.parallel import ahead, available_cores
+from nnunet_unc.parallel import ahead, default_workers
 from nnunet_unc.settings import FINAL, snapshot_name, snapshots_in
 
 logger = logging.getLogger(__name__)
@@ -19,6 +19,8 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Member:
     checkpoint: Checkpoint
+    sample: int | None = None
+    """Which draw of the dropout masks, if any."""
 
     @property
     def fold_folder(self) -> Path:
@@ -29,12 +31,17 @@ class Member:
     def name(self) -> str:
         return "/".join(self.checkpoint.path.parts[-3:])
 
+    def was_trained_on(self, case: str) -> bool:
+        """As far as the checkpoint says; stock ones do not."""
+        return bool(self.checkpoint.record and case in self.checkpoint.record.training_cases)
+
     def describe(self) -> dict[str, Any]:
         checkpoint, record = self.checkpoint, self.checkpoint.record
         return {
             "name": self.name,
             "fold": self.fold_folder.name.removeprefix("fold_"),
             "epoch": checkpoint.epoch,
+            "sample": self.sample,
             "sha256": checkpoint.sha256,
             "trainer": checkpoint.trainer,
             "training": record and {"run_id": record.run_id, "settings": record.settings.model_dump(mode="json")},
@@ -70,7 +77,7 @@ def _fold_folders(model: Path, folds: Sequence[int | str] | None) -> list[Path]:
 def _read(paths: Sequence[Path]) -> list[Checkpoint]:
     # torch's allow-list is global state, so only the hashing runs in threads.
     checkpoints = []
-    for path, checksum in ahead(sha256, paths, min(available_cores(), 8)):
+    for path, checksum in ahead(sha256, paths, default_workers()):
         with reading(path, "Check its permissions."):
             checkpoints.append(Checkpoint.read(path, checksum()))
     return checkpoints

@@ -25,6 +25,7 @@ from nnunet_unc.io.grid import Frame, check_size
 from nnunet_unc.io.nnunet import Dataset, resolve_configuration
 from nnunet_unc.io.readers import Scan
 from nnunet_unc.settings import TRAINERS
+from nnunet_unc.trainers.dropout import add_dropout
 
 _REMEDY = "Restore the plans that the model was trained with."
 _PREPROCESSING = ("preprocessor_name", "spacing", "normalization_schemes", "use_mask_for_norm", "resampling_fn")
@@ -40,10 +41,17 @@ class Preprocessed:
     frame_spacing: list[float]
 
 
+def _dropout_of(checkpoint: Checkpoint) -> tuple[float, str] | None:
+    """The rate and kind of dropout that one of our trainers added."""
+    settings = checkpoint.record.settings if checkpoint.record else None
+    return (settings.dropout, settings.dropout_kind) if settings and settings.dropout else None
+
+
 class Model:
     def __init__(self, folder: Path, checkpoint: Checkpoint, trust: Collection[str]) -> None:
         self.folder, self.dataset = folder, Dataset.read(folder)
         self._plans_path, self._trainer, self._trust = folder / "plans.json", checkpoint.trainer, trust
+        self._first, self.dropout = checkpoint, _dropout_of(checkpoint)
         if (plans := self.dataset.plans) is None:
             raise UserError(f"{self._plans_path} is missing. {_REMEDY}")
         with reading(self._plans_path, _REMEDY):
@@ -59,11 +67,24 @@ class Model:
             self.preprocessing_key = digest(
                 [
                     {key: value for key, value in self.configuration.items() if key.startswith(_PREPROCESSING)},
-                    [self.dataset.reader.name, self._plans.transpose_forward, self.cascade],
+                    [self.dataset.reader.name, self._plans.transpose_forward, self.cascade, repr(self.dataset.bias)],
                     self._plans.foreground_intensity_properties_per_channel,
                 ]
             )
-            self.network_key = digest([self._trainer, self.configuration["architecture"], self.patch, self.cascade])
+            self.network_key = digest(
+                [self._trainer, self.configuration["architecture"], self.patch, self.cascade, self.dropout]
+            )
+
+    def require_fit(self, checkpoint: Checkpoint) -> None:
+        """Refuse a checkpoint of this folder that is for another network than the first."""
+        kinds = {(each.trainer, each.configuration, _dropout_of(each)) for each in (self._first, checkpoint)}
+        if len(kinds) > 1:
+            raise UserError(
+                f"{checkpoint.path} has another trainer, configuration or dropout than {self._first.path}. "
+                "Give each model a folder of its own."
+            )
+        if not set(checkpoint.mirror_axes) <= set(range(len(self.patch))):
+            raise UserError(f"{checkpoint.path} mirrors axes that the patches of {self._plans_path} lack. {_REMEDY}")
 
     def preprocess(self, scan: Scan, previous_stage: np.ndarray | None) -> Preprocessed:
         """nnU-Net's own preprocessing. `previous_stage` is a mask on the file's grid."""
@@ -94,6 +115,12 @@ class Model:
         return Preprocessed(tensor, scan.frame.then(order, crop), spacing, frame_spacing)
 
     def build_network(self) -> nn.Module:
+        network = self._build_planned_network()
+        if self.dropout:
+            add_dropout(network, *self.dropout)
+        return network
+
+    def _build_planned_network(self) -> nn.Module:
         """As the trainer builds it. Finding a trainer imports all of nnU-Net's, so known ones are not looked up."""
         known = self._trainer == "nnUNetTrainer" or self._trainer in TRAINERS
         build = get_network_from_plans if known else self._find_trainer().build_network_architecture

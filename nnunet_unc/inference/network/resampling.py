@@ -64,7 +64,11 @@ def _linear(
             planes = held.index_select(1, below - first)
             if weight[rows].any():
                 planes.lerp_(held.index_select(1, above - first), share[:, None, None])
-            yield planes if planes.shape[2:] == target[1:] else functional.interpolate(planes, target[1:], mode="bilinear")
+            yield (
+                planes
+                if planes.shape[2:] == target[1:]
+                else functional.interpolate(planes, target[1:], mode="bilinear")
+            )
         done = ready
         spent = held.shape[1] if done == target[0] else min(int(low[done]) - first, held.shape[1])
         held, first = held[:, spent:], first + spent

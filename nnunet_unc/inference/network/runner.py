@@ -10,6 +10,7 @@ from nnunet_unc.errors import UserError, cause_of
 from nnunet_unc.inference.network.device import Load, free_bytes
 from nnunet_unc.inference.network.members import Member
 from nnunet_unc.inference.network.model import Model
+from nnunet_unc.inference.network.sampling import freeze_dropout
 from nnunet_unc.inference.network.tuning import CHANNELS_LAST, tune
 
 _CPU_BATCH_VOXELS = 2**16  # larger batches leave the cache and are slower
@@ -18,12 +19,13 @@ _CPU_WEIGHT_BYTES = 2**26
 
 
 class Runner:
-    def __init__(self, model: Model, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, model: Model, device: torch.device, dtype: torch.dtype, seed: int) -> None:
         self.device, self._dtype, self._patch = device, dtype, model.patch
         channels_last = device.type != "mps"  # MPS runs the network exactly as stock nnU-Net does
         self._layout = CHANNELS_LAST[len(model.patch)] if channels_last else torch.contiguous_format
         with torch.random.fork_rng(devices=[]):
             self._network = model.build_network().eval().requires_grad_(False)
+        self._seed, self._dropouts = seed, freeze_dropout(self._network)
         tune(self._network, len(model.patch), dtype, channels_last=channels_last)
         self._network.to(device)
         self._state = list(itertools.chain(self._network.parameters(), self._network.buffers()))
@@ -31,9 +33,15 @@ class Runner:
         self._current: str | None = None
         self._tile_bytes: int | None = None
 
+    @property
+    def has_dropout(self) -> bool:
+        return bool(self._dropouts)
+
     def use(self, member: Member, *, keep: bool) -> None:
-        """Load a member's weights, and with `keep` hold a copy on the device while there is room."""
+        """Load a member's weights and masks. With `keep`, the weights stay on the device while there is room."""
         checkpoint = member.checkpoint
+        for layer, dropout in enumerate(self._dropouts):
+            dropout.draw(None if member.sample is None else (self._seed, checkpoint.sha256, member.sample, layer))
         if checkpoint.sha256 == self._current:
             return
         self._current = None

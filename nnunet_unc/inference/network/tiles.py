@@ -78,7 +78,7 @@ class TiledImage:
         batch_size: int,
         report: Callable[[float], None],
     ) -> Iterator[Tensor]:
-        """Consecutive float32 slabs (heads, z, y, x) that fill the image, on its device. `report` gets the share done."""
+        """Consecutive float32 slabs (heads, z, y, x) that fill the image. `report` gets the share done."""
         rows, *plane = self._inside
         cuts = [*range(rows.start, rows.stop, self._slab_rows), rows.stop]
         open_slabs: dict[int, Tensor] = {}

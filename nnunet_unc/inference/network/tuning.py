@@ -25,7 +25,9 @@ class ChannelsLastInstanceNorm(nn.Module):
         samples = []
         for sample in batch.split(1):
             mean, variance = _statistics(sample) if sample.is_cpu else (None, None)
-            samples.append(functional.batch_norm(sample, mean, variance, self.weight, self.bias, mean is None, 0, self.eps))
+            samples.append(
+                functional.batch_norm(sample, mean, variance, self.weight, self.bias, mean is None, 0, self.eps)
+            )
         return samples[0] if len(samples) == 1 else torch.cat(samples)
 
 

@@ -1,0 +1,92 @@
+"""Short trainings of each recipe beside stock nnU-Net at the same budget: does it learn, and what does an epoch cost?
+
+    python benchmarks/trainers.py RAW_DATASET WORK_DIR
+
+RAW_DATASET is an nnU-Net raw dataset with imagesTs and labelsTs. Every recipe gets the same small network, iterations
+and voxels a batch, on fold 0. The patch sizes suit thick-slice brain MRI.
+"""
+
+import argparse
+import contextlib
+import os
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+
+import nnunet_unc
+
+BUDGET = {"epochs": 24, "iterations_per_epoch": 25, "validation_iterations": 5}
+NETWORK = {"features": [16, 32, 48, 48], "patch_size": [4, 96, 96], "batch_size": 2}
+SMALL_LESION = {"patch_size": [4, 48, 48], "batch_size": 8, "warmup_iterations": 50}
+RECIPES = {
+    "stock": ("nnUNetTrainer", {}),
+    "checkpoints": ("nnUNetTrainerCheckpointSampling", {"snapshots": 2}),
+    "focal": ("nnUNetTrainerFocal", {}),
+    "dropout": ("nnUNetTrainerDropout", {}),
+    "small-lesion": ("nnUNetTrainerSmallLesion", SMALL_LESION),
+}
+
+
+def train(dataset: str, name: str, device: str) -> tuple[Path, float]:
+    """The model's folder, and the median seconds from one epoch's start to the next. Skips the final validation."""
+    import torch
+    from nnunetv2.run.run_training import get_trainer_from_args
+
+    from nnunet_unc.io.files import read_json, write_json
+    from nnunet_unc.io.nnunet import Dataset, resolve_configuration
+    from nnunet_unc.settings import TrainingSettings
+    from nnunet_unc.trainers.plans import apply_settings
+
+    trainer_name, settings = RECIPES[name]
+    if name == "stock":  # it reads no settings, so the network goes into its plans
+        path = Path(os.environ["nnUNet_preprocessed"], dataset, "nnUNetPlans.json")
+        plans = read_json(path)
+        planned = resolve_configuration(plans, "3d_fullres", path)
+        changes = apply_settings(planned, TrainingSettings(**NETWORK), Dataset.read(path.parent).labels, path)
+        plans["configurations"][name] = {"inherits_from": "3d_fullres", **changes}
+        write_json(path, plans)
+    else:
+        merged = {**BUDGET, **NETWORK, **settings}
+        nnunet_unc.configure(dataset, "3d_fullres", name, merged, trainer=trainer_name, overwrite=True)
+    trainer = get_trainer_from_args(dataset, name, 0, trainer_name, device=torch.device(device))
+    trainer.num_epochs, trainer.num_iterations_per_epoch, trainer.num_val_iterations_per_epoch = BUDGET.values()
+    trainer.run_training()
+    starts = pd.Series(trainer.logger.get_value("epoch_start_timestamps", step=None))
+    return Path(trainer.output_folder_base), statistics.median(starts.diff().dropna())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("raw", type=Path)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--recipes", nargs="+", default=list(RECIPES), choices=list(RECIPES))
+    parser.add_argument("--device", default="cpu")
+    arguments = parser.parse_args()
+    raw, work = arguments.raw.absolute(), arguments.work.absolute()
+    os.environ.update(
+        nnUNet_raw=str(raw.parent), nnUNet_preprocessed=str(work / "pre"), nnUNet_results=str(work / "res")
+    )
+    if not (work / "pre" / raw.name / "gt_segmentations").is_dir():
+        (work / "pre").mkdir(parents=True, exist_ok=True)
+        plan = [Path(sys.executable).with_name("nnUNetv2_plan_and_preprocess"), "-d", raw.name[7:10]]
+        subprocess.run([*plan, "-c", "3d_fullres", "-np", "1", "-npfp", "1"], check=True, capture_output=True)
+    if arguments.device == "cpu":
+        os.environ["nnUNet_n_proc_DA"] = "0"
+    for name in arguments.recipes:
+        with (work / f"{name}.txt").open("w") as log, contextlib.redirect_stdout(log):
+            model, seconds = train(raw.name, name, arguments.device)
+        ensemble = nnunet_unc.Ensemble(model, device=arguments.device, step_size=1, samples=0)
+        nnunet_unc.predict(ensemble, raw / "imagesTs", work / name, overwrite=True)
+        page = nnunet_unc.write_report(work / name, raw / "labelsTs", work / f"{name}-report")
+        dice = pd.read_csv(page.with_name("cases.csv"))["dice"]
+        print(
+            f"{name:14} Dice {dice.mean():.2f} ({dice.min():.2f} to {dice.max():.2f})  {seconds:.2f} s an epoch",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Whether predicted probabilities match observed frequencies."""

@@ -1,0 +1,51 @@
+"""Synthetic FLAIR-like heads with lesions of varied size and contrast."""
+
+from pathlib import Path
+
+import numpy as np
+from scipy import ndimage
+
+from nnunet_unc.io.files import write_json
+from nnunet_unc.io.formats import Itk, itk_grid
+
+SHAPE, SPACING_MM = (32, 56, 48), 3.0
+_ENDING = ".nii.gz"
+
+
+def phantom(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """An image and its lesion mask. The faintest lesions are close to the noise, so there is something to doubt."""
+    position = np.indices(SHAPE) - (np.array(SHAPE)[:, None, None, None] - 1) / 2
+
+    def ripple(smoothness: float) -> np.ndarray:
+        field = ndimage.gaussian_filter(rng.normal(size=SHAPE), smoothness)
+        return field / field.std()
+
+    def distance(centre: np.ndarray, radii: np.ndarray) -> np.ndarray:
+        """1 on the surface of an ellipsoid."""
+        return np.linalg.norm((position - centre[:, None, None, None]) / radii[:, None, None, None], axis=0)
+
+    depth = distance(np.zeros(3), np.array(SHAPE) * rng.uniform(0.43, 0.48, 3))
+    ventricles = np.minimum(*(distance(np.array([0, 0, x]), np.array([3.5, 9, 2])) for x in (-3, 3))) < 1
+    white_matter = (depth + 0.05 * ripple(1.5) < 0.8) & ~ventricles
+    image = np.select([ventricles, white_matter, depth < 1], [30.0, 100.0, 118.0])
+    mask = np.zeros(SHAPE, bool)
+    for centre in rng.choice(position[:, white_matter & (depth < 0.72)].T, rng.integers(4, 10)):
+        radii = rng.uniform(1.2, 4.2) * rng.uniform(0.75, 1.3, 3)
+        lesion = (distance(centre, radii) + 0.15 * ripple(1.2) < 1) & white_matter
+        image[lesion] = 100 + rng.uniform(18, 75)
+        mask |= lesion
+    image = ndimage.gaussian_filter(image, 0.6) * np.exp(0.04 * ripple(10)) + rng.normal(0, 7, SHAPE)
+    return (image * (depth < 1.05)).clip(0).astype(np.int16), mask.astype(np.uint8)
+
+
+def write_dataset(folder: Path, *, training: int, test: int, seed: int = 0) -> None:
+    """A raw nnU-Net dataset, with the test cases' masks in labelsTs."""
+    rng = np.random.default_rng(seed)
+    grid = itk_grid(SHAPE, [SPACING_MM] * 3, [0.0] * 3, np.eye(3).ravel().tolist(), folder)
+    for number, split in enumerate(["Tr"] * training + ["Ts"] * test, 1):
+        for kind, channel, array in zip(("images", "labels"), ("_0000", ""), phantom(rng), strict=True):
+            (folder / f"{kind}{split}").mkdir(parents=True, exist_ok=True)
+            Itk().write(folder / f"{kind}{split}" / f"phantom{number:02d}{channel}{_ENDING}", array, grid)
+    labels = {"background": 0, "lesion": 1}
+    description = {"channel_names": {"0": "FLAIR"}, "labels": labels, "numTraining": training, "file_ending": _ENDING}
+    write_json(folder / "dataset.json", description)

@@ -1,0 +1,299 @@
+"""nnU-Net's trainer, with each ingredient switched by the settings."""
+
+import io
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from batchgeneratorsv2.transforms.utils.compose import ComposeTransforms
+from batchgeneratorsv2.transforms.utils.nnunet_masking import MaskImageTransform
+from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
+from nnunetv2.utilities.default_n_proc_DA import get_allowed_n_proc_DA
+from torch import nn
+
+from nnunet_unc.errors import UserError
+from nnunet_unc.io.files import atomic
+from nnunet_unc.io.labels import LabelScheme
+from nnunet_unc.io.nnunet import resolve_configuration
+from nnunet_unc.settings import FINAL, KEY, RunRecord, resolve_settings, snapshot_name
+from nnunet_unc.trainers import folder, schedule
+from nnunet_unc.trainers.augmentation import LesionPreservingAugmentation
+from nnunet_unc.trainers.dropout import add_dropout
+from nnunet_unc.trainers.focal import FocalLoss, SumOfLosses
+from nnunet_unc.trainers.loading import load_checkpoint
+from nnunet_unc.trainers.plans import apply_settings
+from nnunet_unc.trainers.seeding import derive_seed, seeded_batches, without_workers
+
+_CUDA = torch.device("cuda")
+_SNAPSHOT_KEYS = ("network_weights", "current_epoch", "trainer_name", "inference_allowed_mirroring_axes", KEY)
+_INITIALISATION, _TRAINING, _VALIDATION, _DROPOUT = range(4)  # what a seed is for
+
+
+class _StoppedEarly(Exception):
+    pass
+
+
+class UncertaintyTrainer(nnUNetTrainer):
+    """A subclass sets `preset`; the `nnunet_unc` key of the plans configuration overrides it."""
+
+    preset: ClassVar[Mapping[str, Any]] = {}
+
+    def __init__(
+        self,
+        plans: dict[str, Any],
+        configuration: str,
+        fold: int | str,
+        dataset_json: dict[str, Any],
+        device: torch.device = _CUDA,
+    ) -> None:
+        source = f"Configuration {configuration} of {plans['plans_name']}.json"
+        with folder.exiting_on_mistakes():
+            resolved = resolve_configuration(plans, configuration, Path(f"{plans['plans_name']}.json"))
+            self.settings = settings = resolve_settings(self.preset, resolved.get(KEY, {}), source)
+            changes = apply_settings(resolved, settings, LabelScheme.from_dataset(dataset_json), source)
+        # nnU-Net saves these plans beside the model, where prediction reads the patch size and the architecture.
+        configurations = {
+            **plans["configurations"],
+            configuration: {**plans["configurations"][configuration], **changes},
+        }
+        super().__init__(
+            {"continue_training": False, **plans, "configurations": configurations},
+            configuration,
+            fold,
+            dataset_json,
+            device,
+        )
+        self.num_epochs = settings.epochs
+        self.num_iterations_per_epoch = settings.iterations_per_epoch
+        self.num_val_iterations_per_epoch = settings.validation_iterations
+        self.initial_lr, self.weight_decay = settings.learning_rate, settings.weight_decay
+        self._run_id = uuid.uuid4().hex
+        self._resumed: RunRecord | None = None
+        self._cases: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())
+        self._weights_epoch = self._iteration = 0
+
+    # The network, the loss and the optimiser
+
+    def initialize(self) -> None:
+        if self.settings.seed is not None:
+            torch.manual_seed(derive_seed(*self._seed_keys(_INITIALISATION)))
+        with folder.exiting_on_mistakes():
+            super().initialize()
+        if self.settings.lesion_patch_share is not None:  # set late, or DDP would round it to whole patches
+            self.oversample_foreground_percent = self.settings.lesion_patch_share
+            self.probabilistic_oversampling = True
+
+    @staticmethod
+    def build_network_architecture(
+        plans_manager: Any,
+        configuration_manager: Any,
+        num_input_channels: int,
+        num_output_channels: int,
+        enable_deep_supervision: bool = True,
+    ) -> nn.Module:
+        network = nnUNetTrainer.build_network_architecture(
+            plans_manager, configuration_manager, num_input_channels, num_output_channels, enable_deep_supervision
+        )
+        settings = configuration_manager.configuration.get(KEY, {})
+        if settings.get("dropout"):
+            add_dropout(network, settings["dropout"], settings.get("dropout_kind", "element"))
+        return network
+
+    def _build_loss(self) -> nn.Module:
+        with np.errstate(invalid="ignore"):
+            loss = super()._build_loss()
+        if self.enable_deep_supervision and len(loss.weight_factors) == 1:
+            loss.weight_factors = (1.0,)  # nnU-Net gives the last output weight 0, and so divides 0 by 0
+        if self.settings.loss == "dice_ce":
+            return loss
+        chosen: nn.Module = FocalLoss(
+            self.settings.focal_gamma,
+            self.settings.class_weights,
+            regions=self.label_manager.has_regions,
+            ignore=self.label_manager.ignore_label,
+        )
+        if self.settings.loss == "dice_focal":
+            dice = loss.loss if self.enable_deep_supervision else loss
+            dice.weight_ce = 0
+            chosen = SumOfLosses([dice, chosen])
+        if not self.enable_deep_supervision:
+            return chosen
+        loss.loss = chosen
+        return loss
+
+    def configure_optimizers(self) -> tuple[torch.optim.Optimizer, Any]:
+        optimizer, _ = super().configure_optimizers()
+        if self.settings.optimizer == "adam":
+            optimizer = torch.optim.Adam(self.network.parameters(), self.initial_lr, weight_decay=self.weight_decay)
+        return optimizer, SimpleNamespace(step=self._start_epoch)  # all that nnU-Net asks of a scheduler
+
+    # The data
+
+    def _seed_keys(self, purpose: int) -> tuple[int, ...]:
+        fold = 0 if self.fold == "all" else self.fold + 1
+        return (self.settings.seed or 0, fold, self.local_rank, purpose)
+
+    def configure_rotation_dummyDA_mirroring_and_inital_patch_size(self) -> tuple[Any, ...]:
+        rotation, in_plane, cut, mirror_axes = super().configure_rotation_dummyDA_mirroring_and_inital_patch_size()
+        if self.settings.augmentation == "lesion_preserving":
+            cut = self.configuration_manager.patch_size
+        return rotation, in_plane, cut, mirror_axes
+
+    def get_training_transforms(
+        self, patch_size: Any, rotation: Any, scales: Any, mirror_axes: Any, in_plane: bool, **labels: Any
+    ) -> Any:
+        if self.settings.augmentation == "nnunet":
+            return super().get_training_transforms(patch_size, rotation, scales, mirror_axes, in_plane, **labels)
+        masked = [channel for channel, used in enumerate(labels.pop("use_mask_for_norm")) if used]
+        return ComposeTransforms(
+            [
+                LesionPreservingAugmentation(patch_size, self.configuration_manager.spacing, mirror_axes or ()),
+                MaskImageTransform(masked),
+                self.get_validation_transforms(scales, **labels),
+            ]
+        )
+
+    def do_split(self) -> tuple[list[str], list[str]]:
+        training, validation = super().do_split()
+        self._cases = tuple(map(str, training)), tuple(map(str, validation))
+        if self._resumed:  # if the split was changed meanwhile, the network has seen both
+            self._cases = tuple(dict.fromkeys(self._resumed.training_cases + self._cases[0])), self._cases[1]
+        return training, validation
+
+    def get_dataloaders(self) -> tuple[Any, Any]:
+        if self.settings.seed is None:
+            return super().get_dataloaders()
+        workers = get_allowed_n_proc_DA()
+        with without_workers():
+            training, validation = (augmenter.data_loader for augmenter in super().get_dataloaders())
+
+        def batches(loader: Any, purpose: int, per_epoch: int, workers: int) -> Any:
+            numbers = range(self.current_epoch * per_epoch, self.num_epochs * per_epoch)
+            return seeded_batches(loader, self._seed_keys(purpose), numbers, workers, pin=self.device.type == "cuda")
+
+        return (
+            batches(training, _TRAINING, self.num_iterations_per_epoch, workers),
+            batches(validation, _VALIDATION, self.num_val_iterations_per_epoch, -(-workers // 2)),
+        )
+
+    # The course of the training
+
+    def _scores(self) -> list[float]:
+        return self.logger.get_value("mean_fg_dice", step=None)
+
+    def run_training(self) -> None:
+        try:
+            super().run_training()
+        except _StoppedEarly:
+            self.print_to_log_file(f"Stopping: no gain since epoch {schedule.best_epoch(self._scores())}.")
+            self.on_train_end()
+
+    def on_train_start(self) -> None:
+        fold = Path(self.output_folder)
+        with folder.exiting_on_mistakes():
+            folder.require_same_network(fold, self.configuration_name, self.configuration_manager.configuration)
+            if self._resumed:
+                folder.require_same_settings(fold, self._resumed.settings, self.settings)
+        super().on_train_start()
+        if self._writes_checkpoints():
+            if self._resumed:
+                folder.keep_snapshots(fold, set(range(self.current_epoch + 1)))
+            elif aside := folder.set_aside(fold):
+                self.print_to_log_file(f"This is a new training. The earlier one's checkpoints are now in {aside}.")
+
+    def on_epoch_start(self) -> None:
+        if schedule.should_stop(self.settings, self._scores()):
+            raise _StoppedEarly
+        if self.settings.seed is not None:
+            torch.manual_seed(derive_seed(*self._seed_keys(_DROPOUT), self.current_epoch))
+        super().on_epoch_start()
+
+    def _start_epoch(self, epoch: int) -> None:
+        self._iteration = 0
+        self._set_learning_rate()
+
+    def _set_learning_rate(self) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = schedule.learning_rate(self.settings, self._scores(), self._iteration)
+
+    def train_step(self, batch: dict[str, Any]) -> dict[str, Any]:
+        self._set_learning_rate()
+        self._iteration += 1
+        return super().train_step(batch)
+
+    def on_epoch_end(self) -> None:
+        self._weights_epoch = self.current_epoch + 1
+        fold, held = Path(self.output_folder), schedule.epochs_to_hold(self.settings, self._scores())
+        if self._writes_checkpoints() and self._weights_epoch in held:
+            # In this order, the snapshots that the latest checkpoint counts on are there whenever the run is killed.
+            checkpoint = self._checkpoint()
+            arguments = {key: value for key, value in checkpoint["init_args"].items() if key != "device"}
+            snapshot = {**{key: checkpoint[key] for key in _SNAPSHOT_KEYS}, "init_args": arguments}
+            _save(snapshot, fold / snapshot_name(self._weights_epoch))
+            _save(checkpoint, fold / "checkpoint_latest.pth")
+            folder.keep_snapshots(fold, held)
+        super().on_epoch_end()
+
+    def on_train_end(self) -> None:
+        fold, kept = Path(self.output_folder), schedule.kept_epoch(self.settings, self._scores())
+        if self.is_ddp:
+            torch.distributed.barrier()  # rank 0 may still be writing the snapshot
+        if kept != self._weights_epoch and not self.disable_checkpointing:
+            best = torch.load(fold / snapshot_name(kept), map_location=self.device, weights_only=True)
+            self._bare_network().load_state_dict(best["network_weights"])
+            self._weights_epoch = kept
+            self.print_to_log_file(f"{FINAL} gets the weights of the best epoch, {kept}.")
+        if self.is_ddp:
+            torch.distributed.barrier()  # before rank 0 deletes it
+        super().on_train_end()
+        if self._writes_checkpoints():
+            folder.keep_snapshots(fold, schedule.snapshots_up_to(self.settings, kept))
+        if self.settings.seed is not None:
+            self.dataloader_train = self.dataloader_val = None  # ends their workers
+
+    # Checkpoints
+
+    def _writes_checkpoints(self) -> bool:
+        return self.local_rank == 0 and not self.disable_checkpointing
+
+    def _bare_network(self) -> nn.Module:
+        network = self.network.module if self.is_ddp else self.network
+        return getattr(network, "_orig_mod", network)
+
+    def _checkpoint(self) -> dict[str, Any]:
+        """Whatever nnU-Net saves, with our record."""
+        buffer = io.BytesIO()
+        super().save_checkpoint(buffer)
+        buffer.seek(0)
+        record = RunRecord(
+            run_id=self._run_id,
+            settings=self.settings,
+            weights_epoch=self._weights_epoch,
+            snapshot_epochs=tuple(sorted(schedule.snapshots_up_to(self.settings, self._weights_epoch))),
+            training_cases=self._cases[0],
+            validation_cases=self._cases[1],
+        )
+        return {**torch.load(buffer, map_location="cpu", weights_only=False), KEY: record.model_dump(mode="json")}
+
+    def save_checkpoint(self, filename: str) -> None:
+        if self._writes_checkpoints():
+            _save(self._checkpoint(), Path(filename))
+
+    def load_checkpoint(self, filename_or_checkpoint: str) -> None:
+        path = Path(filename_or_checkpoint)
+        with folder.exiting_on_mistakes():
+            content = load_checkpoint(path)  # refuses a file that would run code, before nnU-Net unpickles it
+            if KEY not in content:
+                raise UserError(f"{path} is not from this trainer. Start from it with -pretrained_weights instead.")
+            self._resumed = RunRecord.read(content[KEY], path)
+        self._run_id, self._weights_epoch = self._resumed.run_id, self._resumed.weights_epoch
+        super().load_checkpoint(str(path))
+
+
+def _save(checkpoint: dict[str, Any], path: Path) -> None:
+    with atomic(path) as partial, partial.open("wb") as file:
+        torch.save(checkpoint, file)
