@@ -8,18 +8,23 @@ __version__ = "0.1.0"
 _HOMES = {
     "CasesFailedError": "errors",
     "Ensemble": "inference.network.ensemble",
+    "LesionOptions": "lesions.masks",
+    "LesionUncertainty": "workflows.lesions",
     "Moments": "inference.moments",
     "Prediction": "inference.prediction",
     "Reliability": "calibration.reliability",
     "UserError": "errors",
+    "apply": "workflows.apply",
     "combine": "workflows.combine",
     "configure": "workflows.configure",
     "correct_bias": "workflows.correct_bias",
     "ensemble_moments": "inference.moments",
+    "lesion_uncertainty": "workflows.lesions",
     "model_folders": "io.nnunet",
     "predict": "workflows.predict",
     "reliability": "calibration.reliability",
     "write_report": "workflows.report",
+    "write_review": "workflows.review",
 }
 __all__ = list(_HOMES)
 
@@ -33,11 +38,16 @@ if TYPE_CHECKING:
     from nnunet_unc.inference.network.ensemble import Ensemble as Ensemble
     from nnunet_unc.inference.prediction import Prediction as Prediction
     from nnunet_unc.io.nnunet import model_folders as model_folders
+    from nnunet_unc.lesions.masks import LesionOptions as LesionOptions
+    from nnunet_unc.workflows.apply import apply as apply
     from nnunet_unc.workflows.combine import combine as combine
     from nnunet_unc.workflows.configure import configure as configure
     from nnunet_unc.workflows.correct_bias import correct_bias as correct_bias
+    from nnunet_unc.workflows.lesions import LesionUncertainty as LesionUncertainty
+    from nnunet_unc.workflows.lesions import lesion_uncertainty as lesion_uncertainty
     from nnunet_unc.workflows.predict import predict as predict
     from nnunet_unc.workflows.report import write_report as write_report
+    from nnunet_unc.workflows.review import write_review as write_review
 else:
 
     def __getattr__(name: str) -> Any:

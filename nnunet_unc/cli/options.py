@@ -15,25 +15,46 @@ def add_workers(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-np", type=count, metavar="N", help="cases worked on at once (default: one a core, up to 8)")
 
 
+def add_output_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-o", required=True, metavar="DIR", help="the result folder; a rerun finishes what is missing")
+    parser.add_argument("--overwrite", action="store_true", help="replace the results that the folder holds")
+    parser.add_argument("--disable_progress_bar", action="store_true", help="show no progress")
+
+
+def add_lesion_options(parser: argparse.ArgumentParser, defaults: str) -> None:
+    add = parser.add_argument_group("lesions", defaults).add_argument
+    add("--threshold", type=float, metavar="P", help="in steps of 0.005 from 0.05; not for several exclusive classes")
+    add("--connectivity", type=int, metavar="N", help="6, 18 or 26 neighbours (4 or 8 in 2D)")
+    add("--min-lesion-voxels", type=int, metavar="N", help="drop smaller components, from the members too")
+
+
+def lesion_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Those that were given."""
+    given = {key: getattr(arguments, key) for key in ("threshold", "connectivity", "min_lesion_voxels")}
+    return {key: value for key, value in given.items() if value is not None}
+
+
 def add_result_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("the result")
-    group.add_argument("-o", required=True, metavar="DIR", help="the result folder; a rerun finishes what is missing")
-    group.add_argument(
+    add_output_options(parser)
+    add = parser.add_argument_group("the result").add_argument
+    add(
         "--average",
         choices=["probabilities", "logits"],
         default="probabilities",
         help="what the probability map and the mask average; stock nnU-Net averages logits (default: %(default)s)",
     )
-    group.add_argument(
+    add(
         "--maps",
         nargs="*",
         metavar="MAP",
-        help="write only these of probability, variance, entropy and mutual_information (default: all)",
+        help="write only these of probability, variance, entropy, mutual_information and lesions (default: all)",
     )
-    group.add_argument("--labels", nargs="+", metavar="NAME", help="write maps only for these labels (default: all)")
-    group.add_argument("--overwrite", action="store_true", help="replace the results that the folder holds")
-    group.add_argument("--disable_progress_bar", action="store_true", help="show no progress")
+    add("--labels", nargs="+", metavar="NAME", help="write maps and tables only for these labels (default: all)")
+    add_lesion_options(parser, "The defaults are 0.5, 18 and 1.")
 
 
 def result_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {"maps": arguments.maps, "labels": arguments.labels, "overwrite": arguments.overwrite}
+    from nnunet_unc.lesions.masks import LesionOptions
+
+    lesions = LesionOptions(**lesion_options(arguments))
+    return {"maps": arguments.maps, "labels": arguments.labels, "lesions": lesions, "overwrite": arguments.overwrite}

@@ -38,7 +38,9 @@ def common_grid(members: Sequence[StockFolder], case: str) -> Grid:
     return first
 
 
-def combine_case(members: Sequence[StockFolder], case: str, grid: Grid, average: Average, scratch: Path) -> Prediction:
+def combine_case(
+    members: Sequence[StockFolder], case: str, grid: Grid, average: Average, scratch: Path | None
+) -> Prediction:
     labels, workspace = members[0].dataset.labels, Workspace(scratch)
     prediction = Prediction(labels, Frame(grid.shape), workspace, average)
     for member in members:

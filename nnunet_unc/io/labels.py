@@ -80,15 +80,18 @@ class LabelScheme:
             mask |= segmentation == value
         return mask
 
-    def segment(self, probabilities: np.ndarray, threshold: float = 0.5) -> np.ndarray:
-        """The mask for foreground probabilities (labels, ...). As in nnU-Net, a tie goes to the lower label."""
-        segmentation = np.zeros(probabilities.shape[1:], self.dtype)
-        best = 1 - probabilities.sum(axis=0) if self.several_classes else np.float32(threshold)
-        for value, probability in zip(self.painted, probabilities, strict=True):
-            segmentation[probability > best] = value
-            if self.several_classes:
-                best = np.maximum(best, probability)
-        return segmentation
+    def claims(self, probabilities: np.ndarray, threshold: float = 0.5) -> np.ndarray:
+        """Where each label of `probabilities` (labels, ...) is above the threshold or, among several, the largest.
+
+        As in nnU-Net, a tie goes to the lower label.
+        """
+        if not self.several_classes:
+            return probabilities > np.float32(threshold)
+        best, winner = 1 - probabilities.sum(axis=0), np.zeros(probabilities.shape[1:], self.dtype)
+        for value, probability in enumerate(probabilities, 1):
+            winner[probability > best] = value
+            np.maximum(best, probability, out=best)
+        return np.stack([winner == value for value in self.painted])
 
     def validated(self, mask: np.ndarray, path: Path) -> np.ndarray:
         """A user's mask as integers. Floats are accepted, and 0/255 if there is only one label."""

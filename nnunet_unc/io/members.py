@@ -6,17 +6,22 @@ For member M and label L (both counted from 0) it holds
     M/L/wins   bool     whether L is the member's argmax; only with several exclusive classes
 """
 
+import math
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import IO
+from pathlib import Path
+from typing import IO, Self
 
 import numpy as np
+
+from nnunet_unc.errors import reading
 
 STEPS = 200
 FIRST_STEP = 10
 EDGES = (np.arange(STEPS + 1) / STEPS).astype(np.float32)
 FLOOR = float(EDGES[FIRST_STEP])
+_REMEDY = "Delete it and run the command that made it again."
 
 
 @dataclass(frozen=True)
@@ -53,3 +58,42 @@ def append_member(file: IO[bytes], member: int, maps: Sequence[SparseMap]) -> No
             for name, array in arrays.items():
                 with archive.open(f"{member}/{label}/{name}.npy", "w", force_zip64=True) as entry:
                     np.save(entry, array)
+
+
+class MemberReader:
+    def __init__(self, file: Path | IO[bytes], shape: tuple[int, ...], name: Path) -> None:
+        self._voxels, self._name = math.prod(shape), name
+        with reading(name, _REMEDY):
+            self._archive = zipfile.ZipFile(file)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._archive.close()
+
+    def _array(self, name: str, dtype: type[np.generic]) -> np.ndarray:
+        with self._archive.open(f"{name}.npy") as entry:
+            np.lib.format.read_magic(entry)
+            (length,), _, found = np.lib.format.read_array_header_1_0(entry)
+            if found != dtype or length > self._voxels:
+                raise ValueError(f"{name} claims {length} values of {found}")
+            return np.frombuffer(entry.read(length * found.itemsize), dtype, length)
+
+    def read(self, member: int, label: int) -> SparseMap:
+        name = f"{member}/{label}"
+        with reading(self._name, _REMEDY):
+            indices = self._array(f"{name}/gaps", np.uint32).cumsum(dtype=np.int64)
+            if indices.max(initial=0) >= self._voxels:
+                raise ValueError("its voxels lie outside the mask's grid")
+            wins = self._array(f"{name}/wins", np.bool_) if f"{name}/wins.npy" in self._archive.NameToInfo else None
+            return SparseMap(indices, self._array(f"{name}/steps", np.uint8), wins)
+
+    def claims(self, member: int, threshold: float) -> Callable[[int], np.ndarray]:
+        """For a label's index, the voxels that it has in a member: those it wins, or else those above the threshold."""
+
+        def claimed(label: int) -> np.ndarray:
+            stored = self.read(member, label)
+            return stored.indices[stored.steps >= round(threshold * STEPS) if stored.wins is None else stored.wins]
+
+        return claimed

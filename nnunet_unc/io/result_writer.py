@@ -2,17 +2,21 @@
 
 import shutil
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from nnunet_unc.errors import UserError
-from nnunet_unc.io.files import digest, require_unused, write_json
+from nnunet_unc.io.files import atomic, digest, require_unused, write_json
 from nnunet_unc.io.nnunet import Dataset
-from nnunet_unc.io.results import FORMAT, MAPS, ResultFolder, file_name, read_run
+from nnunet_unc.io.results import FORMAT, MAPS, NUMBERED_MAPS, ResultFolder, file_name, read_run, record_table
+from nnunet_unc.io.tables import to_csv
 
 _OVERWRITE = "Choose another output folder, or pass --overwrite to replace it."
+_TABLES = {"lesions": "lesion", "candidates": "candidate", "cases": None}  # and the column with their numbers
 _PACKAGES = ("nnunet-unc", "nnunetv2", "torch", "numpy", "SimpleITK")
 
 
@@ -64,7 +68,10 @@ class ResultWriter(ResultFolder):
             (self.folder / "plans.json").unlink(missing_ok=True)
         else:
             write_json(self.folder / "plans.json", self.dataset.plans)
-        return [case for case in inputs if self.record(case) is None]
+        todo = [case for case in inputs if self.record(case) is None]
+        for name in _TABLES if todo else ():  # they would look complete until `finish`
+            (self.folder / f"{name}.csv").unlink(missing_ok=True)
+        return todo
 
     def _clear_conflicts(self, inputs: Mapping[str, Any], *, overwrite: bool) -> None:
         run = read_run(self.folder)
@@ -101,19 +108,32 @@ class ResultWriter(ResultFolder):
                 (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (stage.folder / name).replace(self.folder / name)
             write_json(
-                self.record_path(case), {"run": self.run["id"], **record, "files": [n.as_posix() for n in names]}
+                self.record_path(case), {**record, "run": self.run["id"], "files": [n.as_posix() for n in names]}
             )
         finally:
             shutil.rmtree(stage.folder, ignore_errors=True)
 
     def finish(self) -> None:
         """Write what spans the cases. Repeats if another process finished a case meanwhile, so the last is complete."""
-        written = None
+        written: list[str] = []
         while written != (cases := self.cases()):
-            records = {case: record for case in cases if (record := self.record(case))}
-            timings = {case: record["seconds"] for case, record in records.items()}
+            timings = {}
+            with ExitStack() as stack:
+                paths = {name: stack.enter_context(atomic(self.folder / f"{name}.csv")) for name in _TABLES}
+                files = {name: stack.enter_context(path.open("wb")) for name, path in paths.items()}
+                for case in cases:
+                    if record := self.record(case):  # unless another process is replacing it
+                        timings[case] = record["seconds"]
+                        for name, file in files.items():
+                            file.write(to_csv(_rows(case, record, name), header=not file.tell()))
             write_json(self.folder / "run.json", {**self.run, "timings": timings})
             written = cases
+
+
+def _rows(case: str, record: dict[str, Any], name: str) -> pd.DataFrame:
+    tables = {label: record_table(record, label, name) for label in record["tables"]}
+    rows = pd.concat({case: pd.concat(tables)}, names=["case", "label", _TABLES[name]])
+    return (rows if _TABLES[name] else rows.droplevel(2)).reset_index()
 
 
 def _difference(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
@@ -130,7 +150,9 @@ def _difference(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
 def _remove_case(result: ResultFolder, case: str) -> None:
     """Paths come from the layout, never from a record: a folder from elsewhere must not choose what is deleted."""
     result.record_path(case).unlink(missing_ok=True)
-    maps = [result.map_path(kind, label, case) for kind in MAPS for label in result.dataset.labels.names]
+    maps = [
+        result.map_path(kind, label, case) for kind in (*MAPS, *NUMBERED_MAPS) for label in result.dataset.labels.names
+    ]
     for path in [result.mask_path(case), *maps]:
         if path.parent.resolve().is_relative_to(result.folder.resolve()):
             for file in [path, *result.format.sidecars(path)]:

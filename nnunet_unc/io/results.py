@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from nnunet_unc.errors import UserError, reading
 from nnunet_unc.io import npz
@@ -16,6 +17,7 @@ from nnunet_unc.io.nnunet import Dataset
 
 FORMAT = 1
 MAPS = ("probability", "variance", "entropy", "mutual_information")
+NUMBERED_MAPS = ("lesions", "candidates")
 SPREAD_MAPS = ("variance", "mutual_information")
 """The maps that one member cannot give."""
 
@@ -48,8 +50,8 @@ class Predictions(ABC):
         """The cases that are there to be read."""
 
     @abstractmethod
-    def require(self, case: str) -> None:
-        """Refuse a case that is not among them."""
+    def require(self, case: str) -> dict[str, Any]:
+        """Refuse a case that is not among them. Returns its record, which for a stock case is empty."""
 
     @abstractmethod
     def unfinished(self) -> list[str]:
@@ -91,9 +93,10 @@ class StockFolder(Predictions):
     def unfinished(self) -> list[str]:
         return sorted(set(self.dataset.masks(self.folder)) - set(self._cases))
 
-    def require(self, case: str) -> None:
+    def require(self, case: str) -> dict[str, Any]:
         if not self.npz_path(case).is_file():
             raise UserError(f"{self.npz_path(case)} is missing. Predict the case with --save_probabilities.")
+        return {}
 
     def labels(self) -> Sequence[str]:
         return self.dataset.labels.names
@@ -164,9 +167,10 @@ class ResultFolder(Predictions):
     def unfinished(self) -> list[str]:
         return sorted(set(self.run["cases"]) - set(self.cases()))
 
-    def require(self, case: str) -> None:
-        if not self.record(case):
+    def require(self, case: str) -> dict[str, Any]:
+        if not (record := self.record(case)):
             raise UserError(f"{self.folder} has no finished result for {case}. Run `{self.run['command']}` for it.")
+        return record
 
     def labels(self) -> Sequence[str]:
         return self.run["settings"]["labels"] if "probability" in self.run["settings"]["maps"] else []
@@ -183,6 +187,12 @@ class ResultFolder(Predictions):
         return Path(self.run["images"]) if self.run.get("images") else None
 
 
+def record_table(record: dict[str, Any], label: str, name: str) -> pd.DataFrame:
+    """A case's rows of the table `name` for one label, indexed from 1."""
+    table = pd.DataFrame(record["tables"][label][name], dtype=float)
+    return table.set_axis(table.index + 1)
+
+
 def read_run(folder: Path) -> dict[str, Any]:
     path = folder / "run.json"
     run = read_json(path)
@@ -190,7 +200,7 @@ def read_run(folder: Path) -> dict[str, Any]:
         raise UserError(f"{path} was not written by nnunet-unc. Choose another folder.")
     if run["format"] != FORMAT:
         raise UserError(f"{path} has format {run['format']}; this release reads format {FORMAT}. Upgrade nnunet-unc.")
-    if missing := {"id", "command", "settings", "members", "cases"} - set(run):
+    if missing := {"id", "command", "settings", "members", "ensemble", "cases"} - set(run):
         raise UserError(f"{path} lacks {', '.join(sorted(missing))}. Restore the file from where it came.")
     return run
 

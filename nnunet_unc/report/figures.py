@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullFormatter
 
 from nnunet_unc.calibration.scores import REGIONS, CohortScore
-from nnunet_unc.report.planes import Plane, grey_window
+from nnunet_unc.report.planes import PROBABILITY_COLOURS, UNCERTAINTY_COLOURS, Plane, grey_window
 
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")  # Okabe and Ito's
 _MARKERS = "osD^v<>P"
@@ -22,7 +22,6 @@ _STYLE = {
     "axes.spines.top": False,
     "axes.spines.right": False,
 }
-PROBABILITY_COLOURS, UNCERTAINTY_COLOURS = "viridis", "inferno"
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import numpy as np
 
 from nnunet_unc.io.grid import Grid, upright
 
+PROBABILITY_COLOURS, UNCERTAINTY_COLOURS = "viridis", "inferno"  # both ordered by lightness
 PLANES = ("axial", "coronal", "sagittal")
 _SIDES = (("R", "L"), ("R", "L"), ("A", "P"))
 

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
+import pandas as pd
+
 from nnunet_unc.calibration.scores import REGIONS, CohortScore
 from nnunet_unc.evaluation.summaries import Estimate
 from nnunet_unc.io.tables import to_csv
@@ -63,5 +65,5 @@ def report_tables(scores: Sequence[CohortScore]) -> dict[str, bytes]:
     tables = {}
     for name, rows_of in (("metrics.csv", _metrics), ("reliability.csv", _bins), ("cases.csv", _cases)):
         rows = [{"run": score.run, "label": score.label, **row} for score in scores for row in rows_of(score)]
-        tables[name] = to_csv(rows, list(rows[0]))
+        tables[name] = to_csv(pd.DataFrame(rows))
     return tables

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from nnunet_unc.inference.prediction import Average
 from nnunet_unc.io import npz
 from nnunet_unc.io.files import StrPath, digest
 from nnunet_unc.io.result_writer import ResultWriter, describe_run
+from nnunet_unc.lesions.masks import LesionOptions
 from nnunet_unc.parallel import Progress, default_workers, no_progress, run_cases
 from nnunet_unc.workflows.outputs import Outputs, is_large, timed, warn_if_alone, write_case
 
@@ -25,6 +25,7 @@ def combine(
     average: Average = "probabilities",
     maps: Sequence[str] | None = None,
     labels: Sequence[str] | None = None,
+    lesions: LesionOptions | None = None,
     overwrite: bool = False,
     workers: int | None = None,
     progress: Progress = no_progress,
@@ -36,7 +37,7 @@ def combine(
     """
     members = stored.open_members([Path(folder) for folder in folders])
     dataset, images = members[0].dataset, members[0].image_folder()
-    outputs = Outputs.choose(dataset.labels, maps, labels)
+    outputs = Outputs.choose(dataset.labels, maps, labels, lesions)
     workers = default_workers(workers)
     failures: dict[str, str] = {}
 
@@ -53,7 +54,7 @@ def combine(
     run = describe_run(
         "combine",
         dataset,
-        {"average": average, **asdict(outputs)},
+        {"average": average, **outputs.settings},
         [{"name": str(member.folder.absolute())} for member in members],
         digest([member.dataset.plans for member in members]),
         members[0].cases(),

@@ -4,7 +4,7 @@ import logging
 import pickle
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from nnunet_unc.io.grid import Grid
 from nnunet_unc.io.readers import Scan
 from nnunet_unc.io.result_writer import ResultWriter, describe_run
 from nnunet_unc.io.results import ResultFolder
+from nnunet_unc.lesions.masks import LesionOptions
 from nnunet_unc.parallel import Progress, ahead, default_workers, isolating, no_progress, run_cases
 from nnunet_unc.workflows.outputs import Outputs, is_large, timed, warn_if_alone, write_case
 
@@ -42,6 +43,7 @@ def predict(
     *,
     maps: Sequence[str] | None = None,
     labels: Sequence[str] | None = None,
+    lesions: LesionOptions | None = None,
     previous_stage: StrPath | None = None,
     out_of_fold: bool = False,
     splits: StrPath | None = None,
@@ -59,6 +61,7 @@ def predict(
 
     Args:
         maps, labels: which maps to write and for which labels; by default all.
+        lesions: the threshold, connectivity and smallest size of lesions.
         previous_stage: the folder of a cascade's earlier masks.
         out_of_fold: predict each training case with the members that never saw it. Stock models need `splits`.
         save_probabilities: also write CASE.npz and CASE.pkl as stock nnU-Net does.
@@ -72,7 +75,7 @@ def predict(
         raise UserError("--splits is only used with --out-of-fold. Pass both or neither.")
     ensemble.check_previous_stage(given=previous_stage is not None)
     dataset = ensemble.dataset
-    outputs = Outputs.choose(dataset.labels, maps, labels)
+    outputs = Outputs.choose(dataset.labels, maps, labels, lesions)
     held_out = Splits(ensemble.members, Path(splits) if splits else None) if out_of_fold else None
     found, strays = dataset.images(Path(images))
     if strays:
@@ -98,7 +101,7 @@ def predict(
     run = describe_run(
         "predict",
         dataset,
-        {**ensemble.settings, **asdict(outputs), "out_of_fold": out_of_fold, "save_probabilities": save_probabilities},
+        {**ensemble.settings, **outputs.settings, "out_of_fold": out_of_fold, "save_probabilities": save_probabilities},
         [member.describe() for member in ensemble.members],
         ensemble.fingerprint,
         found,

@@ -1,0 +1,32 @@
+"""Write a page that shows the most doubtful cases and lesions first. It needs no reference."""
+
+import argparse
+
+from nnunet_unc.cli import options
+from nnunet_unc.cli.terminal import progress_bar
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-i", required=True, metavar="DIR", help="a result folder, or a stock --save_probabilities folder")
+    add("--images", required=True, metavar="DIR", help="the images that were predicted")
+    add("-o", required=True, metavar="DIR", help="where review.html and its pictures go")
+    add("--channel", type=options.count, default=0, metavar="N", help="the image channel to show (default: 0)")
+    add("--note", metavar="TEXT", help="a line for the top of the page")
+    options.add_workers(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from nnunet_unc.workflows.review import write_review
+
+    with progress_bar("Drawing") as progress:
+        page = write_review(
+            arguments.i,
+            arguments.images,
+            arguments.o,
+            channel=arguments.channel,
+            note=arguments.note,
+            workers=arguments.np,
+            progress=progress,
+        )
+    print(f"Open {page}")

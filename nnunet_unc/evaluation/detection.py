@@ -1,0 +1,45 @@
+"""Predicted lesions against reference lesions (Molchanova et al. 2024)."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from nnunet_unc.lesions.components import Components, Overlaps
+
+TRUE_POSITIVE_IOU = 0.1
+TRUE_POSITIVE, UNDER_SEGMENTED, FALSE_POSITIVE = "true_positive", "under_segmented", "false_positive"
+MISSED, IGNORED = "missed", "ignored"
+
+
+@dataclass(frozen=True)
+class Matches:
+    predicted: pd.DataFrame
+    """`iou_adj`, `iou_max` and `outcome`, by lesion number."""
+    missed: np.ndarray
+    """For each reference lesion, whether no prediction touches it."""
+    found: np.ndarray
+    """For each reference lesion, whether a true positive touches it."""
+
+
+def match_lesions(predicted: Components, reference: Components, annotated: np.ndarray | None = None) -> Matches:
+    """Voxels that are not `annotated` are left out, and a lesion that has no others is `IGNORED`."""
+    scored = np.ones(len(predicted), bool)
+    numbers = pd.RangeIndex(1, len(predicted) + 1)
+    if annotated is not None:
+        inside = annotated.ravel()[predicted.indices]
+        scored = predicted.means(inside) > 0
+        predicted = Components(
+            predicted.shape, predicted.indices[inside], scored.cumsum()[predicted.numbers[inside] - 1]
+        )
+    overlaps = Overlaps.between(predicted, reference)
+    covered = overlaps.per_theirs(overlaps.shared)
+    # With K the reference lesions that L touches and Q the other predictions, L or (K minus Q) is L plus the part of K
+    # that no prediction covers.
+    uncovered = overlaps.per_mine((reference.sizes - covered)[overlaps.their])
+    iou_adj = overlaps.per_mine(overlaps.shared) / (predicted.sizes + uncovered)
+    hit = iou_adj >= TRUE_POSITIVE_IOU
+    outcome = np.select([hit, iou_adj > 0], [TRUE_POSITIVE, UNDER_SEGMENTED], FALSE_POSITIVE)
+    table = pd.DataFrame({"iou_adj": iou_adj, "iou_max": overlaps.best_match()[0], "outcome": outcome}, numbers[scored])
+    table = table.reindex(numbers).fillna({"outcome": IGNORED})
+    return Matches(table, covered == 0, overlaps.per_theirs(hit[overlaps.my]) > 0)

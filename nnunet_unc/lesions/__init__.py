@@ -1,0 +1,1 @@
+"""Connected components, their overlaps, and lesion and case uncertainty."""

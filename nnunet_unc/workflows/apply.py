@@ -1,0 +1,122 @@
+"""A new result folder from an old one, with other lesion options or a reader's decisions. No network."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nnunet_unc.errors import CasesFailedError, UserError
+from nnunet_unc.io import npz
+from nnunet_unc.io.files import StrPath, digest, sha256
+from nnunet_unc.io.result_writer import ResultWriter, describe_run
+from nnunet_unc.io.results import Predictions, ResultFolder, open_predictions
+from nnunet_unc.lesions.decisions import KINDS, Decision, corrected, read_decisions
+from nnunet_unc.lesions.masks import LesionOptions
+from nnunet_unc.parallel import Progress, default_workers, no_progress, run_cases
+from nnunet_unc.workflows.findings import OpenCase, lesion_options
+from nnunet_unc.workflows.outputs import Outputs, is_large, timed, write_case
+
+logger = logging.getLogger(__name__)
+
+
+def apply(
+    source: StrPath,
+    output: StrPath,
+    *,
+    threshold: float | None = None,
+    connectivity: int | None = None,
+    min_lesion_voxels: int | None = None,
+    decisions: StrPath | None = None,
+    overwrite: bool = False,
+    workers: int | None = None,
+    progress: Progress = no_progress,
+) -> list[str]:
+    """Redo the masks and lesions of a result folder or a stock probability folder. Returns the cases done now.
+
+    Lesion options that are not given stay as they were. `decisions` is the CSV that the review page saves: rejected
+    lesions leave the masks and accepted candidates join them. Reruns are as for `predict`.
+    """
+    source, output = Path(source), Path(output)
+    if output.resolve() == source.resolve():
+        raise UserError(f"{output} is the source. Choose a new folder, so that the old result stays as it is.")
+    folder = open_predictions(source)
+    earlier = folder.run if isinstance(folder, ResultFolder) else _stock_run(folder)
+    given = {"threshold": threshold, "connectivity": connectivity, "min_lesion_voxels": min_lesion_voxels}
+    changes: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
+    if changes and (decisions or earlier["settings"].get("reviewed")):
+        raise UserError(
+            "Decisions belong to the lesions that were reviewed, and other lesion options would undo them. "
+            "Apply the options first, review that result, then apply the decisions."
+        )
+    options = LesionOptions(**vars(lesion_options(folder)) | changes)
+    outputs = Outputs.choose(folder.dataset.labels, earlier["settings"].get("maps"), folder.labels(), options)
+    if changes and list(folder.labels()) != list(folder.dataset.labels.names):
+        raise UserError(f"{source} lacks the probability of some labels. Predict again without --maps and --labels.")
+    decided = read_decisions(Path(decisions), folder.cases(), outputs.labels) if decisions else {}
+    failures: dict[str, str] = {}
+    cases = sorted({*folder.cases(), *folder.unfinished()})
+
+    def inspect(case: str) -> tuple[dict[str, Any], bool]:
+        record = folder.require(case)
+        inputs = record["inputs"] if record else {"files": [npz.checksum(source / f"{case}.npz")], "members": [0]}
+        verdicts = [(d.label, d.kind, d.number, d.accepted) for d in decided.get(case, [])]
+        inputs = inputs | {"applied": digest([inputs.get("applied"), sha256(folder.mask_path(case)), verdicts])}
+        return inputs, is_large(folder.grid(case), folder.dataset.labels)
+
+    def correct(case: OpenCase) -> np.ndarray:
+        return _corrected_mask(case, decided.get(case.name, []))
+
+    inspected = run_cases(inspect, cases, failures, default_workers(workers))
+    if not inspected:
+        raise CasesFailedError(failures)
+    workers = 0 if any(large for _, large in inspected.values()) else default_workers(workers)
+    reviewed = bool(decisions or earlier["settings"].get("reviewed"))
+    details = {key: value for key, value in earlier.items() if key in ("images", "device", "precision")}
+    settings = earlier["settings"] | outputs.settings | {"reviewed": reviewed, "save_probabilities": False}
+    run = describe_run(
+        "apply",
+        folder.dataset,
+        settings,
+        earlier["members"],
+        earlier["ensemble"],
+        cases,
+        source=str(source.absolute()),
+        **details,
+    )
+    result = ResultWriter(output, folder.dataset, run)
+    todo = result.claim({case: inputs for case, (inputs, _) in inspected.items()}, overwrite=overwrite)
+
+    def apply_case(name: str) -> None:
+        seconds: dict[str, float] = {}
+        record = folder.require(name) | {"inputs": inspected[name][0], "seconds": seconds}
+        with result.staging(name, record) as stage, timed("write", seconds):
+            case = OpenCase.open(folder, name)
+            record |= write_case(stage, name, case.maps, case.grid, outputs, 0, None if changes else correct(case))
+
+    run_cases(apply_case, todo, failures, workers, progress)
+    result.finish()
+    if failures:
+        raise CasesFailedError(failures)
+    return todo
+
+
+def _stock_run(folder: Predictions) -> dict[str, Any]:
+    """What run.json would say, had `combine` made an ensemble of one from a stock folder."""
+    images = folder.image_folder()
+    return {
+        "settings": {"average": "probabilities"},
+        "members": [{"name": str(folder.folder.absolute())}],
+        "ensemble": digest([folder.dataset.plans]),
+        "images": images and str(images),
+    }
+
+
+def _corrected_mask(case: OpenCase, decisions: list[Decision]) -> np.ndarray:
+    findings = {}
+    for label in {decision.label for decision in decisions}:
+        found = case.assessment(label)
+        for kind, part in zip(KINDS, (found.lesions, found.candidates), strict=True):
+            findings[label, kind] = part.components
+    ordered = dict(sorted(findings.items(), key=lambda item: case.maps.labels.index(item[0][0])))
+    return corrected(case.mask, case.name, decisions, ordered, case.maps.labels)
