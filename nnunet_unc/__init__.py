@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 _HOMES = {
+    "Calibration": "calibration.fitted",
     "CasesFailedError": "errors",
     "Ensemble": "inference.network.ensemble",
     "LesionOptions": "lesions.masks",
@@ -15,6 +16,7 @@ _HOMES = {
     "Reliability": "calibration.reliability",
     "UserError": "errors",
     "apply": "workflows.apply",
+    "calibrate": "workflows.calibrate",
     "combine": "workflows.combine",
     "configure": "workflows.configure",
     "correct_bias": "workflows.correct_bias",
@@ -29,6 +31,7 @@ _HOMES = {
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
+    from nnunet_unc.calibration.fitted import Calibration as Calibration
     from nnunet_unc.calibration.reliability import Reliability as Reliability
     from nnunet_unc.calibration.reliability import reliability as reliability
     from nnunet_unc.errors import CasesFailedError as CasesFailedError
@@ -40,6 +43,7 @@ if TYPE_CHECKING:
     from nnunet_unc.io.nnunet import model_folders as model_folders
     from nnunet_unc.lesions.masks import LesionOptions as LesionOptions
     from nnunet_unc.workflows.apply import apply as apply
+    from nnunet_unc.workflows.calibrate import calibrate as calibrate
     from nnunet_unc.workflows.combine import combine as combine
     from nnunet_unc.workflows.configure import configure as configure
     from nnunet_unc.workflows.correct_bias import correct_bias as correct_bias

@@ -3,9 +3,9 @@
 import logging
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import TypeVar
 
 from nnunet_unc.errors import cause_of
@@ -30,7 +30,7 @@ def default_workers(chosen: int | None = None) -> int:
 
 def ahead(
     job: Callable[[Item], Result], items: Iterable[Item], workers: int
-) -> Iterator[tuple[Item, Callable[[], Result]]]:
+) -> Generator[tuple[Item, Callable[[], Result]], None, None]:
     """Yield each item, in order, with a function that returns `job(item)` or raises its error.
 
     At most `workers` jobs run ahead of the consumer, so memory does not grow with the items. With 0 workers nothing
@@ -55,9 +55,16 @@ def ahead(
         pool.shutdown(cancel_futures=True)
 
 
-def run_all(job: Callable[[Item], Result], items: Iterable[Item], workers: int) -> list[Result]:
-    """`job` of every item, in order. The first error is raised."""
-    return [result() for _, result in ahead(job, items, workers)]
+def run_all(
+    job: Callable[[Item], Result], items: Collection[Item], workers: int, progress: Progress = no_progress
+) -> list[Result]:
+    """`job` of every item, in order. The first error is raised, once no job is running any more."""
+    results = []
+    with closing(ahead(job, items, workers)) as pending:
+        for _, result in pending:
+            results.append(result())
+            progress(len(results), len(items))
+    return results
 
 
 @contextmanager

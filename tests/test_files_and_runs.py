@@ -243,9 +243,10 @@ def test_odd_names_survive(cli, tmp_path, out):
 
 def test_choosing_maps_and_labels(cli, tmp_path, images, out):
     model = fakes.make_model(tmp_path / "model", dataset=fakes.dataset_json(fakes.CLASSES))
+    fakes.set_logits(model / "fold_0" / "checkpoint_final.pth", [0.0, 20.0, 0.0])
     cli("predict", "-m", model, "-i", images, "-o", out, "--maps", "variance", "--labels", "tumour")
     assert {path.parent.relative_to(out).as_posix() for path in out.rglob("*.gz")} == {".", "variance/tumour"}
-    assert set(np.unique(fakes.load(out / "a.nii.gz"))) == {0, 1, 2}
+    assert (fakes.load(out / "a.nii.gz") == 1).all(), "the mask still has the labels that were not chosen"
 
 
 def test_a_rerun_finishes_what_is_missing(predict, out):

@@ -231,8 +231,9 @@ def test_configure_merges_and_pairs_cascade_stages(plans, cli):
 
 @pytest.mark.parametrize(
     "setting",
-    ["epohcs=3", "epochs=0", "epochs=2.5", "epochs=true", "snapshots=201", "dropout=1", "loss=dice", "focal_gamma=1", "cycles=2",
-     "learning_rate=nan", "patch_size=15,16,16", "patch_size=16,16", "features=8", "epochs", "class_weights=1,2,3 loss=focal"],
+    ["epohcs=3", "epochs=0", "epochs=2.5", "epochs=true", "snapshots=201", "dropout=1", "loss=dice", "focal_gamma=1",
+     "cycles=2", "learning_rate=nan", "patch_size=15,16,16", "patch_size=16,16", "features=8", "epochs",
+     "class_weights=1,2,3 loss=focal"],
 )  # fmt: skip
 def test_an_impossible_setting_is_named(setting, plans, cli):
     before = plans()

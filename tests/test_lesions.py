@@ -94,7 +94,7 @@ def test_array_input_is_checked():
 
 def rows(folder, label):
     tables = [
-        fakes.table(folder / f"{name}.csv").query("label == @label and case == 'a'")
+        fakes.table(folder / f"{name}.csv").query(f"label == {label!r} and case == 'a'")
         for name in ("lesions", "candidates", "cases")
     ]
     return tables[0], tables[1], tables[2].iloc[0]

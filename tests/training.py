@@ -83,7 +83,7 @@ def train(trainer, name, *flags, fold=0, validate=False):
         ),
         mock.patch.object(MetaLogger, "plot_progress_png"),  # most of a tiny epoch's time
         mock.patch.object(nnUNetTrainer, "perform_actual_validation", validation),
-        mock.patch.object(torch, "set_num_threads"),
+        mock.patch("multiprocessing.cpu_count", return_value=1),  # threads only slow so small a network
     ):
         run_training_entry()
 

@@ -6,26 +6,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnunet_unc.errors import UserError
+from nnunet_unc.evaluation.additive import Additive
 
 CANDIDATE_FLOOR = 0.01
 """The region `candidates` is the voxels with at least this probability."""
 
 
 @dataclass(frozen=True)
-class Reliability:
+class Reliability(Additive):
     """Sums over the voxels of each probability bin. Histograms add, so a cohort needs no voxels in memory."""
 
     counts: np.ndarray
     probability_sums: np.ndarray
     positives: np.ndarray
-
-    def __add__(self, other: "Reliability") -> "Reliability":
-        return Reliability(
-            self.counts + other.counts, self.probability_sums + other.probability_sums, self.positives + other.positives
-        )
-
-    def __sub__(self, other: "Reliability") -> "Reliability":
-        return self + Reliability(-other.counts, -other.probability_sums, -other.positives)
 
     @property
     def predicted(self) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Make a new result from an old one, with other lesion options or a reader's decisions."""
+"""Make a new result from an old one, with a calibration, other lesion options or a reader's decisions."""
 
 import argparse
 
@@ -22,6 +22,7 @@ def run(arguments: argparse.Namespace) -> None:
             arguments.i,
             arguments.o,
             **options.lesion_options(arguments),
+            calibration=arguments.calibration,
             decisions=arguments.decisions,
             overwrite=arguments.overwrite,
             workers=arguments.np,

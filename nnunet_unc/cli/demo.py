@@ -11,4 +11,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from nnunet_unc.demo.tour import run_demo
 
-    print(f"\nOpen {run_demo(Path(arguments.o))}")
+    pages = run_demo(Path(arguments.o))
+    print("\nOpen these in a browser:", *pages, sep="\n  ")

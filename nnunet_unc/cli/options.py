@@ -1,6 +1,8 @@
 """Options that several commands share."""
 
 import argparse
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 
@@ -23,6 +25,7 @@ def add_output_options(parser: argparse.ArgumentParser) -> None:
 
 def add_lesion_options(parser: argparse.ArgumentParser, defaults: str) -> None:
     add = parser.add_argument_group("lesions", defaults).add_argument
+    add("--calibration", metavar="FILE", help="from `calibrate`; its threshold and lesion options become the defaults")
     add("--threshold", type=float, metavar="P", help="in steps of 0.005 from 0.05; not for several exclusive classes")
     add("--connectivity", type=int, metavar="N", help="6, 18 or 26 neighbours (4 or 8 in 2D)")
     add("--min-lesion-voxels", type=int, metavar="N", help="drop smaller components, from the members too")
@@ -54,7 +57,12 @@ def add_result_options(parser: argparse.ArgumentParser) -> None:
 
 
 def result_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    from nnunet_unc.calibration.fitted import Calibration
     from nnunet_unc.lesions.masks import LesionOptions
 
-    lesions = LesionOptions(**lesion_options(arguments))
-    return {"maps": arguments.maps, "labels": arguments.labels, "lesions": lesions, "overwrite": arguments.overwrite}
+    given = lesion_options(arguments)
+    base = Calibration.read(Path(arguments.calibration)).lesion_options if arguments.calibration else LesionOptions()
+    return {
+        "lesions": replace(base, **given),
+        **{key: getattr(arguments, key) for key in ("maps", "labels", "calibration", "overwrite")},
+    }

@@ -68,7 +68,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     if arguments.continue_prediction and arguments.overwrite:
         raise UserError("--continue_prediction keeps finished cases and --overwrite replaces them. Pass one.")
-    folders = _model_folders(arguments)
+    folders, chosen = _model_folders(arguments), options.result_options(arguments)
     for folder in [Path(arguments.i), *folders]:  # a mistyped path should not wait for torch
         listing(folder)
     check_output(Path(arguments.o), "predict")
@@ -96,7 +96,7 @@ def run(arguments: argparse.Namespace) -> None:
             ensemble,
             arguments.i,
             arguments.o,
-            **options.result_options(arguments),
+            **chosen,
             previous_stage=arguments.prev_stage_predictions,
             out_of_fold=arguments.out_of_fold,
             splits=arguments.splits,

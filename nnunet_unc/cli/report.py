@@ -11,6 +11,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-i", required=True, nargs="+", metavar="DIR", help="result folders, or stock --save_probabilities folders")
     add("--reference", required=True, metavar="DIR", help="the reference masks")
     add("-o", required=True, metavar="DIR", help="where report.html, its figures and its tables go")
+    add("--cases", metavar="FILE", help="a CSV or .xlsx with the columns case and patient, and any subgroups")
+    add("--mask", metavar="DIR", help="masks, such as brains, within which calibration is reported too")
+    add("--bins", type=int, default=10, metavar="N", help="probability bins (default: %(default)s)")
+    add("--binning", choices=["width", "count"], default="width", help="what the bins have equal (default: width)")
     add("--images", metavar="DIR", help="the images for the example rows (default: where they were when predicted)")
     add("--note", metavar="TEXT", help="a line for the top of the page")
     options.add_workers(parser)
@@ -24,6 +28,10 @@ def run(arguments: argparse.Namespace) -> None:
             arguments.i,
             arguments.reference,
             arguments.o,
+            cases=arguments.cases,
+            mask=arguments.mask,
+            bins=arguments.bins,
+            binning=arguments.binning,
             images=arguments.images,
             note=arguments.note,
             workers=arguments.np,

@@ -24,11 +24,11 @@ _SETTINGS = (
     "optimizer=adam features=8,16,32 patch_size=24,32,32"  # nnU-Net's SGD needs thousands of steps to be reliable
 )
 _NOTE = "These data are synthetic: generated brain phantoms, and a small model that was trained for under a minute."
-_MADE = ("nnUNet_raw", "nnUNet_preprocessed", "nnUNet_results", "logs", "predictions", "report")
+_MADE = ("nnUNet_raw", "nnUNet_preprocessed", "nnUNet_results", "logs", "predictions", "report", "review")
 
 
-def run_demo(folder: Path) -> Path:
-    """Generate a cohort in `folder`, train, predict and report. Returns the page to open."""
+def run_demo(folder: Path) -> list[Path]:
+    """Generate a cohort in `folder`, train, predict and report. Returns the pages to open."""
     folder = folder.absolute()
     claim_folder(folder, "demo")
     for name in _MADE:
@@ -60,7 +60,11 @@ def run_demo(folder: Path) -> Path:
         "Checking the calibration.",
         f"nnunet-unc report -i predictions --reference {_RAW}/labelsTs -o report --note '{_NOTE}'",
     )
-    return folder / "report" / "report.html"
+    step(
+        "Finding what to check by eye.",
+        f"nnunet-unc review -i predictions --images {_RAW}/imagesTs -o review --note '{_NOTE}'",
+    )
+    return [folder / "report" / "report.html", folder / "review" / "review.html"]
 
 
 def _write_splits(folder: Path) -> None:

@@ -1,5 +1,6 @@
 """Predicted lesions against reference lesions (Molchanova et al. 2024)."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -43,3 +44,14 @@ def match_lesions(predicted: Components, reference: Components, annotated: np.nd
     table = pd.DataFrame({"iou_adj": iou_adj, "iou_max": overlaps.best_match()[0], "outcome": outcome}, numbers[scored])
     table = table.reindex(numbers).fillna({"outcome": IGNORED})
     return Matches(table, covered == 0, overlaps.per_theirs(hit[overlaps.my]) > 0)
+
+
+def detection_scores(hits: float, predicted: float, found: float, reference: float) -> dict[str, float]:
+    """Precision counts the true positives among the predicted lesions, so an under-segmented one counts against it.
+
+    Recall counts the reference lesions that a true positive touches. F1 is their harmonic mean: 0 if either is 0, and
+    otherwise NaN if either has no lesions to count.
+    """
+    precision, recall = hits / predicted if predicted else math.nan, found / reference if reference else math.nan
+    f1 = 0 if 0 in (precision, recall) else 2 * precision * recall / (precision + recall)
+    return {"lesion_precision": precision, "lesion_recall": recall, "lesion_f1": f1}

@@ -1,25 +1,26 @@
 """One case's maps and members, whether just predicted or stored, and the one way from them to its lesions."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
+from nnunet_unc.calibration.cutting import Cut
 from nnunet_unc.inference.storage import Workspace
 from nnunet_unc.inference.stored import combine_case
 from nnunet_unc.io import members as sparse
 from nnunet_unc.io.grid import Grid
 from nnunet_unc.io.labels import LabelScheme
-from nnunet_unc.io.results import Predictions, ResultFolder, StockFolder
+from nnunet_unc.io.results import Predictions, ResultFolder, StockFolder, record_table
 from nnunet_unc.lesions.components import Components
-from nnunet_unc.lesions.masks import LesionOptions, cut_slabs, lesions_of
+from nnunet_unc.lesions.masks import cut_slabs, lesions_of
 from nnunet_unc.lesions.uncertainty import Assessment, assess
 
 
 class CaseMaps(Protocol):
-    """`Prediction` and `StoredCase`."""
+    """`Prediction`, `StoredCase` and `Recalibrated`."""
 
     labels: LabelScheme
 
@@ -27,10 +28,18 @@ class CaseMaps(Protocol):
     def members(self) -> int: ...
     def has(self, kind: str, label: str) -> bool: ...
     def map(self, kind: str, label: str) -> np.ndarray: ...
-    def claims(self, threshold: float) -> list[np.ndarray]: ...
+    def stored_at(self, kind: str, label: str) -> Path | None: ...
+    def claims(self, thresholds: Sequence[float]) -> list[np.ndarray]: ...
     def sparse_members(self) -> sparse.MemberReader: ...
     def save_members(self, path: Path) -> None: ...
-    def between_fold_share(self) -> dict[str, float]: ...
+    def case_scores(self) -> dict[str, dict[str, float]]:
+        """For each label, the columns of cases.csv that do not depend on the mask."""
+
+
+def cut_maps(maps: CaseMaps, grid: Grid, thresholds: Sequence[float]) -> list[np.ndarray]:
+    """`claims` for a case that gives its probabilities only as whole maps."""
+    whole = (maps.map("probability", label) for label in maps.labels.names)
+    return cut_slabs(Workspace().regroup(whole, (len(maps.labels.names), *grid.shape)), maps.labels, thresholds)
 
 
 class StoredCase:
@@ -45,14 +54,16 @@ class StoredCase:
         return len(self.record["inputs"]["members"])
 
     def has(self, kind: str, label: str) -> bool:
-        return self.folder.map_path(kind, label, self.case).is_file()
+        return self.stored_at(kind, label).is_file()
 
     def map(self, kind: str, label: str) -> np.ndarray:
-        return self.folder.format.read(self.folder.map_path(kind, label, self.case), self._grid)
+        return self.folder.format.read(self.stored_at(kind, label), self._grid)
 
-    def claims(self, threshold: float) -> list[np.ndarray]:
-        maps = (self.map("probability", label) for label in self.labels.names)
-        return cut_slabs(Workspace().regroup(maps, (len(self.labels.names), *self._grid.shape)), self.labels, threshold)
+    def stored_at(self, kind: str, label: str) -> Path:
+        return self.folder.map_path(kind, label, self.case)
+
+    def claims(self, thresholds: Sequence[float]) -> list[np.ndarray]:
+        return cut_maps(self, self._grid, thresholds)
 
     def sparse_members(self) -> sparse.MemberReader:
         path = self.folder.members_path(self.case)
@@ -61,8 +72,9 @@ class StoredCase:
     def save_members(self, path: Path) -> None:
         shutil.copyfile(self.folder.members_path(self.case), path)
 
-    def between_fold_share(self) -> dict[str, float]:
-        return {label: np.nan if share is None else share for label, share in self.record["between_fold_share"].items()}
+    def case_scores(self) -> dict[str, dict[str, float]]:
+        rows = {label: record_table(self.record, label, "cases").iloc[0] for label in self.record["tables"]}
+        return {label: row.filter(regex="between_fold|volume_low|volume_high").to_dict() for label, row in rows.items()}
 
 
 def open_case(folder: Predictions, case: str, grid: Grid) -> CaseMaps:
@@ -74,13 +86,13 @@ def open_case(folder: Predictions, case: str, grid: Grid) -> CaseMaps:
     return combine_case([folder], case, grid, "probabilities", None)
 
 
-def assess_label(maps: CaseMaps, mask: np.ndarray, label: str, grid: Grid, options: LesionOptions) -> Assessment:
-    """The lesions that `mask` has of a label, against the members cut with `options`."""
+def assess_label(maps: CaseMaps, mask: np.ndarray, label: str, grid: Grid, cut: Cut) -> Assessment:
+    """The lesions that `mask` has of a label, against the members cut alike."""
 
     def members() -> Iterator[Components]:
         with maps.sparse_members() as stored:
             for member in range(maps.members if maps.members > 1 else 0):
-                yield lesions_of(stored.claims(member, options.cut), label, grid.shape, maps.labels, options)
+                yield lesions_of(stored.claims(member, cut.members), label, grid.shape, maps.labels, cut.options)
 
-    lesions = Components.of_mask(maps.labels.mask(mask, label), options.connectivity)
-    return assess(lesions, members, grid, options.connectivity)
+    lesions = Components.of_mask(maps.labels.mask(mask, label), cut.options.connectivity)
+    return assess(lesions, members, grid, cut.options.connectivity)

@@ -18,7 +18,7 @@ from nnunet_unc.inference.storage import Array, Workspace
 from nnunet_unc.io import members as sparse
 from nnunet_unc.io.grid import Frame
 from nnunet_unc.io.labels import LabelScheme
-from nnunet_unc.io.results import SPREAD_MAPS
+from nnunet_unc.io.results import MAPS, SPREAD_MAPS
 from nnunet_unc.lesions.masks import LesionOptions, cut_slabs, paint
 
 Average = Literal["probabilities", "logits"]
@@ -84,16 +84,16 @@ class Prediction:
     def members(self) -> int:
         return self._moments.count
 
-    def claims(self, threshold: float) -> list[np.ndarray]:
+    def claims(self, thresholds: Sequence[float]) -> list[np.ndarray]:
         """Each label's voxels in the mask, as ascending flat indices."""
         with self._reading:
             slabs = (self._moments.probability(slice(None), rows) for rows in Workspace().slabs(self._moments.shape))
-            claimed = cut_slabs(slabs, self.labels, threshold)
+            claimed = cut_slabs(slabs, self.labels, thresholds)
         return [np.sort(self._frame.restore_indices(indices), kind="stable") for indices in claimed]
 
     def segmentation(self, options: LesionOptions | None = None) -> np.ndarray:
         options = (options or LesionOptions()).for_results(self.labels)
-        return paint(self.claims(options.cut), self._frame.full_shape, self.labels, options)
+        return paint(self.claims([options.cut] * len(self.labels.names)), self._frame.full_shape, self.labels, options)
 
     def probability(self, label: str | None = None) -> np.ndarray:
         return self.map("probability", label)
@@ -108,7 +108,7 @@ class Prediction:
         return self.map("mutual_information", label)
 
     def has(self, kind: str, label: str) -> bool:
-        return self.members > 1 or kind not in SPREAD_MAPS
+        return kind in MAPS and (self.members > 1 or kind not in SPREAD_MAPS)
 
     def map(self, kind: str, label: str | None = None) -> np.ndarray:
         """The map that one of the four methods above is named for."""
@@ -132,6 +132,12 @@ class Prediction:
     def between_fold_share(self) -> dict[str, float]:
         with self._reading:
             return dict(zip(self.labels.names, self._moments.between_fold_share().tolist(), strict=True))
+
+    def case_scores(self) -> dict[str, dict[str, float]]:
+        return {label: {"between_fold_share": share} for label, share in self.between_fold_share().items()}
+
+    def stored_at(self, kind: str, label: str) -> None:
+        """Nothing is on disk yet."""
 
     def sparse_members(self) -> sparse.MemberReader:
         return sparse.MemberReader(self._members, self._frame.full_shape, Path("the members"))

@@ -1,6 +1,7 @@
 """Labels and regions as dataset.json declares them. nnU-Net's LabelManager does the same, but imports torch."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -68,6 +69,14 @@ class LabelScheme:
     def dtype(self) -> type[np.uint8] | type[np.uint16]:
         return np.uint8 if max(*self.painted, *map(max, self.values), self.ignore or 0) < 255 else np.uint16
 
+    def owner(self, kind: str, label: str) -> str | None:
+        """The label whose map of a kind this is; exclusive labels share one entropy and one mutual information."""
+        return None if kind in ("entropy", "mutual_information") and not self.regions else label
+
+    def largest(self, kind: str) -> float:
+        """The highest value that a kind of map can have."""
+        return {"probability": 1, "variance": 0.25}.get(kind, math.log(2 if self.regions else self.heads))
+
     def index(self, name: str) -> int:
         if name not in self.names:
             raise UserError(f"There is no label {name!r}. Choose from: {', '.join(self.names)}.")
@@ -80,13 +89,13 @@ class LabelScheme:
             mask |= segmentation == value
         return mask
 
-    def claims(self, probabilities: np.ndarray, threshold: float = 0.5) -> np.ndarray:
-        """Where each label of `probabilities` (labels, ...) is above the threshold or, among several, the largest.
+    def claims(self, probabilities: np.ndarray, thresholds: Sequence[float]) -> np.ndarray:
+        """Where each label of `probabilities` (labels, ...) is above its threshold or, among several, the largest.
 
         As in nnU-Net, a tie goes to the lower label.
         """
         if not self.several_classes:
-            return probabilities > np.float32(threshold)
+            return probabilities > np.array(thresholds, np.float32).reshape(-1, *[1] * (probabilities.ndim - 1))
         best, winner = 1 - probabilities.sum(axis=0), np.zeros(probabilities.shape[1:], self.dtype)
         for value, probability in enumerate(probabilities, 1):
             winner[probability > best] = value

@@ -89,11 +89,13 @@ class MemberReader:
             wins = self._array(f"{name}/wins", np.bool_) if f"{name}/wins.npy" in self._archive.NameToInfo else None
             return SparseMap(indices, self._array(f"{name}/steps", np.uint8), wins)
 
-    def claims(self, member: int, threshold: float) -> Callable[[int], np.ndarray]:
-        """For a label's index, the voxels that it has in a member: those it wins, or else those above the threshold."""
+    def claims(self, member: int, thresholds: Sequence[float]) -> Callable[[int], np.ndarray]:
+        """For a label's index, the voxels that it has in a member: those it wins, or else those above its threshold."""
 
         def claimed(label: int) -> np.ndarray:
             stored = self.read(member, label)
-            return stored.indices[stored.steps >= round(threshold * STEPS) if stored.wins is None else stored.wins]
+            return stored.indices[
+                stored.steps >= round(thresholds[label] * STEPS) if stored.wins is None else stored.wins
+            ]
 
         return claimed

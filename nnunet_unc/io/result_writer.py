@@ -12,7 +12,7 @@ import pandas as pd
 from nnunet_unc.errors import UserError
 from nnunet_unc.io.files import atomic, digest, require_unused, write_json
 from nnunet_unc.io.nnunet import Dataset
-from nnunet_unc.io.results import FORMAT, MAPS, NUMBERED_MAPS, ResultFolder, file_name, read_run, record_table
+from nnunet_unc.io.results import FORMAT, GENEROUS, MAPS, NUMBERED_MAPS, ResultFolder, file_name, read_run, record_table
 from nnunet_unc.io.tables import to_csv
 
 _OVERWRITE = "Choose another output folder, or pass --overwrite to replace it."
@@ -140,7 +140,7 @@ def _difference(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
     if old["command"] != new["command"]:
         return f"`{old['command']}`"
     changed = [
-        f"{key} {old['settings'].get(key)} (now {value})"
+        "another calibration" if key == "calibration" else f"{key} {old['settings'].get(key)} (now {value})"
         for key, value in new["settings"].items()
         if old["settings"].get(key) != value
     ]
@@ -151,7 +151,9 @@ def _remove_case(result: ResultFolder, case: str) -> None:
     """Paths come from the layout, never from a record: a folder from elsewhere must not choose what is deleted."""
     result.record_path(case).unlink(missing_ok=True)
     maps = [
-        result.map_path(kind, label, case) for kind in (*MAPS, *NUMBERED_MAPS) for label in result.dataset.labels.names
+        result.map_path(kind, label, case)
+        for kind in (*MAPS, *NUMBERED_MAPS, GENEROUS)
+        for label in result.dataset.labels.names
     ]
     for path in [result.mask_path(case), *maps]:
         if path.parent.resolve().is_relative_to(result.folder.resolve()):

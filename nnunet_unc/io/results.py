@@ -11,13 +11,14 @@ import pandas as pd
 
 from nnunet_unc.errors import UserError, reading
 from nnunet_unc.io import npz
-from nnunet_unc.io.files import listing, read_json
+from nnunet_unc.io.files import digest, listing, read_json
 from nnunet_unc.io.grid import Grid, alignment
 from nnunet_unc.io.nnunet import Dataset
 
 FORMAT = 1
 MAPS = ("probability", "variance", "entropy", "mutual_information")
 NUMBERED_MAPS = ("lesions", "candidates")
+GENEROUS = "generous"
 SPREAD_MAPS = ("variance", "mutual_information")
 """The maps that one member cannot give."""
 
@@ -30,8 +31,9 @@ def file_name(label: str) -> str:
 class Predictions(ABC):
     """Masks and probabilities of some cases."""
 
-    def __init__(self, folder: Path, dataset: Dataset) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, dataset: Dataset, run: dict[str, Any]) -> None:
+        """`run` is the content of run.json."""
+        self.folder, self.run = folder, run
         self.dataset = dataset
         self.format = dataset.reader.format
 
@@ -51,7 +53,7 @@ class Predictions(ABC):
 
     @abstractmethod
     def require(self, case: str) -> dict[str, Any]:
-        """Refuse a case that is not among them. Returns its record, which for a stock case is empty."""
+        """Refuse a case that is not among them. Returns its record."""
 
     @abstractmethod
     def unfinished(self) -> list[str]:
@@ -61,17 +63,9 @@ class Predictions(ABC):
     def labels(self) -> Sequence[str]:
         """The labels that have a probability map."""
 
-    @abstractmethod
-    def probabilities(self, case: str, like: Grid, labels: Sequence[str]) -> Iterator[np.ndarray]:
-        """The probability maps of some labels, which must be in the order of `labels()`."""
-
-    def read_map(self, kind: str, label: str, case: str, like: Grid) -> np.ndarray | None:
-        """One of `MAPS`, or None if the folder does not have it."""
-        return next(self.probabilities(case, like, [label])) if kind == "probability" else None
-
-    @abstractmethod
     def image_folder(self) -> Path | None:
         """Where the input images were, if that is on record."""
+        return Path(self.run["images"]) if self.run.get("images") else None
 
 
 class StockFolder(Predictions):
@@ -84,8 +78,26 @@ class StockFolder(Predictions):
                 f"{folder} holds neither a run.json nor .npz files. Make it with `nnunet-unc predict`, or with "
                 "`nnUNetv2_predict --save_probabilities`."
             )
-        in_fold = not (folder / "dataset.json").exists() and folder.resolve().parent.name.startswith("fold_")
-        super().__init__(folder, Dataset.read(folder.resolve().parents[1] if in_fold else folder))
+        in_fold = folder.resolve().parent.name.startswith("fold_") and not (folder / "dataset.json").exists()
+        dataset = Dataset.read(folder.resolve().parents[1] if in_fold else folder)
+        arguments = folder / "predict_from_raw_data_args.json"
+        images = read_json(arguments).get("list_of_lists_or_source_folder") if arguments.exists() else None
+        held_out = in_fold and folder.resolve().parent.name != "fold_all"
+        self._trained_on = in_fold and not held_out  # fold_all validates on its training cases
+        run = {  # as if `combine` had made an ensemble of one from it
+            "command": "stock",
+            "settings": {
+                "average": "probabilities",
+                "out_of_fold": held_out,
+                "threshold": None,
+                "connectivity": 18,
+                "min_lesion_voxels": 1,
+            },
+            "ensemble": digest([dataset.plans]),
+            "members": [{"name": str(folder.absolute())}],
+            "images": images if isinstance(images, str) else None,
+        }
+        super().__init__(folder, dataset, run)
 
     def cases(self) -> list[str]:
         return sorted(self._cases)
@@ -96,7 +108,10 @@ class StockFolder(Predictions):
     def require(self, case: str) -> dict[str, Any]:
         if not self.npz_path(case).is_file():
             raise UserError(f"{self.npz_path(case)} is missing. Predict the case with --save_probabilities.")
-        return {}
+        return {
+            "inputs": {"files": [npz.checksum(self.npz_path(case))], "members": [0]},
+            "trained_on": self._trained_on,
+        }
 
     def labels(self) -> Sequence[str]:
         return self.dataset.labels.names
@@ -111,33 +126,17 @@ class StockFolder(Predictions):
         for head in npz.read_heads(self.npz_path(case), (self.dataset.labels.heads, *frame.shape)):
             yield to_like.view(frame.restore(head))
 
-    def probabilities(self, case: str, like: Grid, labels: Sequence[str]) -> Iterator[np.ndarray]:
-        scheme = self.dataset.labels
-        for index, head in enumerate(self.heads(case, like), -scheme.first_head):
-            if index >= 0 and scheme.names[index] in labels:
-                yield head
-
-    def image_folder(self) -> Path | None:
-        arguments = self.folder / "predict_from_raw_data_args.json"
-        source = read_json(arguments).get("list_of_lists_or_source_folder") if arguments.exists() else None
-        return Path(source) if isinstance(source, str) else None
-
 
 class ResultFolder(Predictions):
     """The folder that `predict` and `combine` write. members/CASE.json is written last and says that CASE is done."""
-
-    def __init__(self, folder: Path, dataset: Dataset, run: dict[str, Any]) -> None:
-        super().__init__(folder, dataset)
-        self.run = run
 
     @classmethod
     def open(cls, folder: Path) -> "ResultFolder":
         return cls(folder, Dataset.read(folder), read_run(folder))
 
-    def map_path(self, kind: str, label: str | None, case: str) -> Path:
-        """With exclusive labels, entropy and mutual information are one map for all, whatever `label` is."""
-        shared = kind in ("entropy", "mutual_information") and not self.dataset.labels.regions
-        folder = self.folder / kind if shared or label is None else self.folder / kind / file_name(label)
+    def map_path(self, kind: str, label: str, case: str) -> Path:
+        owner = self.dataset.labels.owner(kind, label)
+        folder = self.folder / kind if owner is None else self.folder / kind / file_name(owner)
         return folder / f"{case}{self.format.map_ending(self.dataset.ending)}"
 
     def members_path(self, case: str) -> Path:
@@ -174,17 +173,6 @@ class ResultFolder(Predictions):
 
     def labels(self) -> Sequence[str]:
         return self.run["settings"]["labels"] if "probability" in self.run["settings"]["maps"] else []
-
-    def read_map(self, kind: str, label: str, case: str, like: Grid) -> np.ndarray | None:
-        path = self.map_path(kind, label, case)
-        return self.format.read(path, like) if path.exists() else None
-
-    def probabilities(self, case: str, like: Grid, labels: Sequence[str]) -> Iterator[np.ndarray]:
-        for label in labels:
-            yield self.format.read(self.map_path("probability", label, case), like)
-
-    def image_folder(self) -> Path | None:
-        return Path(self.run["images"]) if self.run.get("images") else None
 
 
 def record_table(record: dict[str, Any], label: str, name: str) -> pd.DataFrame:

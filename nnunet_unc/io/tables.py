@@ -5,7 +5,8 @@ import io
 import itertools
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,34 +34,62 @@ def to_csv(table: pd.DataFrame, *, header: bool = True) -> bytes:
     return text.encode("utf-8", "replace")
 
 
-def _column(heading: str) -> str:
-    return re.sub(r"[\s_-]+", "_", heading.strip().casefold())
+def loosened(text: str) -> str:
+    """The same for spellings that differ in case, spaces, or what a spreadsheet does to a number."""
+    text = unicodedata.normalize("NFC", " ".join(text.split())).casefold().lstrip("'")
+    return number[1] if (number := re.fullmatch(r"0*([0-9]+)([.,]0+)?", text)) else text
 
 
-def read_table(path: Path, required: Sequence[str]) -> Iterator[tuple[str, dict[str, str]]]:
+def _readings(path: Path) -> Iterator[Iterator[Sequence[Any]]]:
+    """The file's rows, in each way that it might be meant: a workbook's sheets, or a text's separators."""
+    if path.suffix.lower() != ".xlsx":
+        text = path.read_text(encoding="utf-8-sig")
+        yield from (csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True) for separator in ",;\t|")
+        return
+    import openpyxl
+
+    content = io.BytesIO(path.read_bytes())
+    if sum(entry.file_size for entry in zipfile.ZipFile(content).infolist()) > MAX_TABLE_BYTES:
+        raise UserError(f"{path} unpacks to more than {MAX_TABLE_BYTES // 10**6} MB. Save the one sheet as CSV.")
+    yield from (
+        sheet.iter_rows(values_only=True) for sheet in openpyxl.load_workbook(content, data_only=True, read_only=True)
+    )
+
+
+def read_table(
+    path: Path, required: Sequence[str], aliases: Mapping[str, str] | None = None
+) -> Iterator[tuple[str, dict[str, str]]]:
     """Each row's place and its cells, as stripped text under lower-case headings.
 
-    The header is the first row that has the `required` columns, which also settles the separator.
+    The header is the first row that has the `required` columns, which also settles the separator or the sheet.
     """
-    with reading(path, "Save it as 'CSV UTF-8'."):
+
+    def headings(cells: Sequence[str]) -> list[str]:
+        names = (re.sub(r"[\s_-]+", "_", cell.casefold()) for cell in cells)
+        return [(aliases or {}).get(name, name) for name in names]
+
+    with reading(path, "Save it as 'CSV UTF-8' or as .xlsx."):
         if path.stat().st_size > MAX_TABLE_BYTES:
             raise UserError(f"{path} is larger than {MAX_TABLE_BYTES // 10**6} MB. Check that it is the right file.")
-        text = path.read_text(encoding="utf-8-sig")
-        for separator in ",;\t|":
-            rows = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-            headers = ([_column(cell) for cell in row] for row in itertools.islice(rows, _TITLE_ROWS))
-            if header := next((header for header in headers if set(required) <= set(header)), None):
+        for raw in _readings(path):
+            rows = enumerate((["" if cell is None else str(cell).strip() for cell in row] for row in raw), 1)
+            headers = (headings(cells) for _, cells in itertools.islice(rows, _TITLE_ROWS))
+            if header := next((header for header in headers if set(required) <= set(header) and len(header) > 1), None):
                 break
         else:
-            raise UserError(f"{path} has no header row with the column(s) {', '.join(required)}. Add or rename them.")
+            raise UserError(
+                f"{path} has no header row with {', '.join(required)} among its columns. Add or rename them."
+            )
         if twice := [name for name in header if name and header.count(name) > 1]:
-            raise UserError(f"{path} has the column {twice[0]!r} twice. Keep one.")
-        for row in rows:
-            cells, where = [cell.strip() for cell in row], f"{path}, line {rows.line_num}"
+            raise UserError(f"{path} has two columns for {twice[0]!r}. Keep one.")
+        for line, cells in rows:
             if any(cells[len(header) :]):
-                raise UserError(f"{where} has more cells than the header. Put quotes around cells with {separator!r}.")
-            if any(cells) and [_column(cell) for cell in cells] != header:
-                yield where, {name: cell for name, cell in itertools.zip_longest(header, cells, fillvalue="") if name}
+                raise UserError(
+                    f"{path}, line {line} has more cells than the header. Quote cells that hold a separator."
+                )
+            if any(cells) and headings(cells) != header:
+                named = itertools.zip_longest(header, cells, fillvalue="")
+                yield f"{path}, line {line}", {name: cell for name, cell in named if name}
 
 
 class NameMatcher:
@@ -71,15 +100,10 @@ class NameMatcher:
         self._names = {as_text(name): name for name in names}
         self._loose: dict[str, list[str]] = {}
         for name in self._names.values():
-            self._loose.setdefault(self._loosened(name), []).append(name)
-
-    @staticmethod
-    def _loosened(text: str) -> str:
-        text = unicodedata.normalize("NFC", " ".join(text.split())).casefold().lstrip("'")
-        return number[1] if (number := re.fullmatch(r"0*([0-9]+)([.,]0+)?", text)) else text
+            self._loose.setdefault(loosened(name), []).append(name)
 
     def find(self, cell: str, where: str) -> str | None:
-        matches = [self._names[cell]] if cell in self._names else self._loose.get(self._loosened(cell), [])
+        matches = [self._names[cell]] if cell in self._names else self._loose.get(loosened(cell), [])
         if len(matches) > 1:
             raise UserError(f"{where}: {cell!r} could be the {self._what} {' or '.join(matches)}. Spell it exactly.")
         return matches[0] if matches else None

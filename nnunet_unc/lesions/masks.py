@@ -60,11 +60,11 @@ class LesionOptions:
         return LesionOptions(step / STEPS, self.connectivity, self.min_lesion_voxels)
 
 
-def cut_slabs(slabs: Iterable[np.ndarray], labels: LabelScheme, threshold: float) -> list[np.ndarray]:
+def cut_slabs(slabs: Iterable[np.ndarray], labels: LabelScheme, thresholds: Sequence[float]) -> list[np.ndarray]:
     """For each label, the flat indices that it claims in consecutive slabs (labels, z, y, x) of probabilities."""
     parts, offset = [], 0
     for slab in slabs:
-        parts.append([np.flatnonzero(claimed) + offset for claimed in labels.claims(slab, threshold)])
+        parts.append([np.flatnonzero(claimed) + offset for claimed in labels.claims(slab, thresholds)])
         offset += slab[0].size
     return [np.concatenate(pieces) for pieces in zip(*parts, strict=True)]
 

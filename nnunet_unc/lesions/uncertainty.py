@@ -69,6 +69,12 @@ class Assessment:
     """Where members have components that the mask does not touch: the connected parts of those components' union."""
     case: dict[str, float]
 
+    @property
+    def mean_entropy(self) -> float:
+        """Over the mask's voxels."""
+        table = self.lesions.table
+        return float(np.average(table["mean_entropy"], weights=table["voxels"])) if len(table) else math.nan
+
     def measure(self, kind: str, values: np.ndarray) -> None:
         """Fill in the column that averages a map. One thread at a time may do so."""
         for findings in (self.lesions, self.candidates):

@@ -2,19 +2,27 @@
 
 import io
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from typing import Any
 
 import matplotlib as mpl
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullFormatter
 
-from nnunet_unc.calibration.scores import REGIONS, CohortScore
-from nnunet_unc.report.planes import PROBABILITY_COLOURS, UNCERTAINTY_COLOURS, Plane, grey_window
+from nnunet_unc.calibration.cohort import CohortScore
+from nnunet_unc.evaluation.intervals import Estimate
 
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")  # Okabe and Ito's
 _MARKERS = "osD^v<>P"
-_REGION_TITLES = {"all": "All voxels", "candidates": "Candidates (probability ≥ 0.01)"}
+_REGION_TITLES = {"all": "All voxels", "candidates": "Candidates (probability ≥ 0.01)", "mask": "Within the mask"}
+_GUIDE: dict[str, Any] = {"linestyle": "--", "color": "0.55", "linewidth": 1}
+_MEASURES = ["entropy", "lsu", "variance", "mutual_information", "probability", "voxels"]
+_SAME_COLOUR = {"psu": "lsu", "pairwise_dice": "variance"}
+MEASURE_NAMES = {
+    **{kind: kind.replace("_", " ") for name in _MEASURES for kind in (name, f"mean_{name}")},
+    **{"lsu": "LSU", "psu": "PSU", "pairwise_dice": "pairwise Dice", "voxels": "small size", "ideal": "ideal"},
+}
 _STYLE = {
     "text.parse_math": False,
     "font.size": 9,
@@ -22,17 +30,6 @@ _STYLE = {
     "axes.spines.top": False,
     "axes.spines.right": False,
 }
-
-
-@dataclass(frozen=True)
-class ExampleRow:
-    """One slice of a case. `maps` holds each run's probability and uncertainty, under the column's title."""
-
-    case: str
-    plane: Plane
-    image: np.ndarray | None
-    reference: np.ndarray
-    maps: Mapping[tuple[str, str], np.ndarray]
 
 
 def render(draw: Callable[[], Figure]) -> dict[str, bytes]:
@@ -47,70 +44,109 @@ def render(draw: Callable[[], Figure]) -> dict[str, bytes]:
     return files
 
 
+def _look(number: int) -> dict[str, Any]:
+    return {"color": _COLOURS[number % len(_COLOURS)], "marker": _MARKERS[number % len(_MARKERS)], "markersize": 4.5}
+
+
+def _legend(figure: Figure, entries: Mapping[str, Any]) -> None:
+    legend = figure.legend(entries.values(), [" "] * len(entries), frameon=False, loc="outside lower center", ncols=4)
+    for text, name in zip(legend.get_texts(), entries, strict=True):
+        text.set_text(name)  # set afterwards, since matplotlib drops names that start with an underscore
+
+
+def _with_band(axes: Axes, x: Any, estimates: Sequence[Estimate], number: int) -> Any:
+    low, high = [estimate.low for estimate in estimates], [estimate.high for estimate in estimates]
+    axes.fill_between(x, low, high, color=_look(number)["color"], alpha=0.18, linewidth=0)
+    return axes.plot(x, [estimate.value for estimate in estimates], **_look(number))[0]
+
+
 def calibration_curves(scores: Sequence[CohortScore]) -> Figure:
     """For each region, the runs' curves above their bin counts."""
-    figure = Figure(figsize=(8.6, 5.8), layout="constrained")
-    axes = figure.subplots(2, len(REGIONS), sharex=True, sharey="row", height_ratios=[3, 1])
-    for (curves, bars), region in zip(axes.T, REGIONS, strict=True):
-        (ideal,) = curves.plot([0, 1], [0, 1], "--", color="0.55", linewidth=1)
-        lines = []
+    regions = list(scores[0].totals.regions)
+    figure = Figure(figsize=(0.6 + 3.7 * len(regions), 5.6), layout="constrained")
+    axes = figure.subplots(2, len(regions), sharex=True, sharey="row", height_ratios=[3, 1])
+    entries = {}
+    for (curves, bars), region in zip(axes.T, regions, strict=True):
         for number, score in enumerate(scores):
-            pooled, colour = score.pooled(region), _COLOURS[number % len(_COLOURS)]
-            filled, bins = pooled.counts > 0, len(pooled.counts)
-            marker = _MARKERS[number % len(_MARKERS)]
-            lines += curves.plot(
-                pooled.predicted[filled], pooled.observed[filled], marker=marker, color=colour, markersize=4.5
-            )
-            width = 0.86 / bins / len(scores)
-            bars.bar((np.arange(bins) + 0.07) / bins + number * width, pooled.counts, width, align="edge", color=colour)
+            histogram = score.histogram(region)
+            filled = np.flatnonzero(histogram.counts)
+            shares = [score("reference_share", (region, index), "bins") for index in filled]
+            entries[score.run] = _with_band(curves, histogram.predicted[filled], shares, number)
+            colour, bins = _look(number)["color"], len(histogram.counts)
+            if score.starts[region] is None:
+                width = 0.86 / bins / len(scores)
+                bars.bar(
+                    (np.arange(bins) + 0.07) / bins + number * width,
+                    histogram.counts,
+                    width,
+                    align="edge",
+                    color=colour,
+                )
+            else:
+                bars.vlines(histogram.predicted[filled], 0, histogram.counts[filled], colour, linewidth=3)
+        (entries["perfect calibration"],) = curves.plot([0, 1], [0, 1], **_GUIDE)
         curves.set(title=_REGION_TITLES[region], xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
         bars.set(xlabel="Predicted probability")
-    tallest = max(score.pooled(REGIONS[0]).counts.max() for score in scores)
+    tallest = max(score.histogram("all").counts.max() for score in scores)
     axes[1, 0].set(ylim=(0.7, 3 * max(tallest, 10)), yscale="log", ylabel="Voxels in bin")
-    axes[0, 0].set_ylabel(f"Share that is {scores[0].label} in the reference")
     axes[1, 0].yaxis.set(major_formatter=EngFormatter(sep=""), minor_formatter=NullFormatter())
-    legend = figure.legend(
-        [*lines, ideal], [" "] * (len(scores) + 1), frameon=False, loc="outside lower center", ncols=3
-    )
-    for text, name in zip(legend.get_texts(), [*(score.run for score in scores), "perfect calibration"], strict=True):
-        text.set_text(name)  # set afterwards, since matplotlib drops names that start with an underscore
+    axes[0, 0].set_ylabel(f"Share that is {scores[0].label} in the reference")
+    _legend(figure, entries)
     return figure
 
 
-def example_rows(rows: Sequence[ExampleRow]) -> Figure:
-    """Image, reference, probability and uncertainty, a row for each case, as in Figure 1 of Heylen et al."""
-    columns = list(dict.fromkeys(column for row in rows for column in row.maps))
-    height, width = np.multiply(rows[0].reference.shape, rows[0].plane.pixel_size)
-    inches = 2.2 * np.clip(height / width, 0.4, 1.6)
-    figure = Figure(figsize=(2.2 * (2 + len(columns)) + 0.3, inches * len(rows) + 1), layout="constrained")
-    figure.get_layout_engine().set(w_pad=0.02, h_pad=0.02, wspace=0, hspace=0)  # type: ignore[union-attr, call-arg]
-    axes = figure.subplots(len(rows), 2 + len(columns), squeeze=False)
-    tops = {"probability": 1.0, "entropy": float(np.log(2))}
-    for row in rows:
-        for (_, kind), values in row.maps.items():
-            tops[kind] = max(tops.get(kind, 1e-6), float(values.max()))
-    drawn = {}
-    for row, panels in zip(rows, axes, strict=True):
-        shown = {"aspect": np.divide(*row.plane.pixel_size), "interpolation": "nearest"}
-        image = np.zeros(row.reference.shape) if row.image is None else row.image
-        for panel in panels[:2]:
-            panel.imshow(image, cmap="gray", clim=grey_window(image), **shown)
-        if row.image is None:
-            panels[0].text(0.5, 0.5, "image not found", color="white", ha="center", transform=panels[0].transAxes)
-        panels[1].imshow(row.reference[..., None] * np.array([0.9, 0.62, 0, 0.9]), **shown)
-        for panel, column in zip(panels[2:], columns, strict=True):
-            if column in row.maps:
-                colours = PROBABILITY_COLOURS if column[1] == "probability" else UNCERTAINTY_COLOURS
-                drawn[column] = panel.imshow(row.maps[column], cmap=colours, clim=(0, tops[column[1]]), **shown)
-        for side, x in zip(row.plane.sides, (0.05, 0.95), strict=True):
-            panels[0].text(x, 0.5, side, color="white", ha="center", transform=panels[0].transAxes)
-        panels[0].set_ylabel(row.case if len(row.case) <= 28 else f"…{row.case[-27:]}")
-        for panel in panels:
-            panel.set(xticks=[], yticks=[], frame_on=False)
-    several = len({run for run, _ in columns}) > 1
-    titles = [f"{run[-28:]}\n{kind.capitalize()}" if several else kind.capitalize() for run, kind in columns]
-    for panel, title in zip(axes[0], ["Image", "Reference", *titles], strict=True):
-        panel.set_title(title)
-    for panel, column in zip(axes[-1, 2:], columns, strict=True):
-        figure.colorbar(drawn[column], cax=panel.inset_axes((0.1, -0.09, 0.8, 0.05)), orientation="horizontal")
+def bland_altman(scores: Sequence[CohortScore]) -> Figure:
+    figure = Figure(figsize=(7, 3.6), layout="constrained")
+    axes, unit, entries = figure.subplots(), scores[0].unit, {}
+    for number, score in enumerate(scores):
+        (predicted, reference), look = score.volumes(), _look(number)
+        (entries[score.run],) = axes.plot(
+            (predicted + reference) / 2, predicted - reference, linestyle="", alpha=0.7, **look
+        )
+        axes.axhline(score(f"volume_difference_{unit}").value, color=look["color"], linewidth=1.2)
+        for limit in score.agreement_limits():
+            axes.axhline(limit, color=look["color"], linewidth=1, linestyle=":")
+    axes.axhline(0, **_GUIDE)
+    axes.set(xlabel=f"Mean of the two volumes ({unit})", ylabel=f"Predicted minus reference ({unit})")
+    _legend(figure, entries)
+    return figure
+
+
+def retention_curves(scores: Sequence[CohortScore]) -> Figure:
+    """A row for each run, a column for each scale."""
+    figure = Figure(figsize=(10, 0.3 + 3.2 * len(scores)), layout="constrained")
+    for score, row in zip(scores, figure.subplots(len(scores), 3, sharey=True, squeeze=False), strict=True):
+        for axes, (scale, curves) in zip(row, score.retention().items(), strict=True):
+            for measure, curve in curves.items():
+                if curve.defined:
+                    known = _SAME_COLOUR.get(measure, measure.removeprefix("mean_"))
+                    look = (
+                        {"color": "black", "linestyle": ":"}
+                        if measure == "ideal"
+                        else {"color": _COLOURS[_MEASURES.index(known)]}
+                    )
+                    axes.plot(*curve.curve(), label=MEASURE_NAMES[measure], linewidth=1.3, **look)
+            axes.plot([0, 1], [0, 1], label="random", **_GUIDE)
+            axes.legend(frameon=False, loc="upper left", fontsize=7.5)
+            axes.set(
+                title=f"{score.run[-30:]}: {scale}s" if len(scores) > 1 else f"{scale.capitalize()}s",
+                xlabel=f"Share of {scale}s kept",
+            )
+        row[0].set_ylabel("Share of errors left")
+    return figure
+
+
+def ensemble_size(scores: Sequence[CohortScore]) -> Figure:
+    figure = Figure(figsize=(10, 3.2), layout="constrained")
+    entries, ticks = {}, sorted({count for score in scores for count in score.parts("members")})
+    for axes, (metric, title) in zip(
+        figure.subplots(1, 3), {"dice": "Dice", "ace": "ACE", "mce": "MCE"}.items(), strict=True
+    ):
+        for number, score in enumerate(scores):
+            if counts := score.parts("members"):
+                entries[score.run] = _with_band(axes, counts, [score(metric, n, "members") for n in counts], number)
+        axes.set(xscale="log", xlabel="Members", title=title)
+        axes.set_xticks(ticks, [str(tick) for tick in ticks])
+        axes.minorticks_off()
+    _legend(figure, entries)
     return figure

@@ -2,6 +2,7 @@
 
 import base64
 import math
+import operator
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -13,12 +14,17 @@ def _number(value: float, digits: int = 2) -> str:
     return "n/a" if math.isnan(value) else f"{value:,.{digits}f}"
 
 
+def _decimals(value: float, least: int) -> int:
+    return min(max(1 - math.floor(math.log10(abs(value))), least), 6) if abs(value) > 1e-12 else least
+
+
 def _percent(value: float) -> str:
-    """To a tenth of a per cent, and to two significant digits below one per cent."""
-    if math.isnan(value):
-        return "n/a"
-    digits = min(1 - math.floor(math.log10(100 * value)), 6) if 0 < value < 0.01 else 1
-    return f"{100 * value:.{digits}f}%"
+    return "n/a" if math.isnan(value) else f"{100 * value:.{_decimals(100 * value, 1)}f}%"
+
+
+def _fine(value: float) -> str:
+    """Three decimals, and two significant digits where that shows too little."""
+    return _number(value, _decimals(value, 3))
 
 
 def _png(content: bytes) -> str:
@@ -33,6 +39,6 @@ def render_page(template: str, **content: Any) -> bytes:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(number=_number, percent=_percent, png=_png)
-    environment.tests.update(nan=math.isnan)
+    environment.filters.update(number=_number, percent=_percent, fine=_fine, png=_png)
+    environment.tests.update(nan=math.isnan, contains=operator.contains)
     return environment.get_template(template).render(version=__version__, **content).encode("utf-8", "replace")

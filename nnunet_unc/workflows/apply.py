@@ -1,23 +1,20 @@
-"""A new result folder from an old one, with other lesion options or a reader's decisions. No network."""
+"""A new result folder from an old one, with a calibration, other lesion options or a reader's decisions."""
 
-import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from nnunet_unc.calibration.fitted import Calibration
 from nnunet_unc.errors import CasesFailedError, UserError
-from nnunet_unc.io import npz
 from nnunet_unc.io.files import StrPath, digest, sha256
 from nnunet_unc.io.result_writer import ResultWriter, describe_run
-from nnunet_unc.io.results import Predictions, ResultFolder, open_predictions
+from nnunet_unc.io.results import open_predictions
 from nnunet_unc.lesions.decisions import KINDS, Decision, corrected, read_decisions
-from nnunet_unc.lesions.masks import LesionOptions
 from nnunet_unc.parallel import Progress, default_workers, no_progress, run_cases
-from nnunet_unc.workflows.findings import OpenCase, lesion_options
+from nnunet_unc.workflows.findings import OpenCase, stored_calibration, stored_cut
 from nnunet_unc.workflows.outputs import Outputs, is_large, timed, write_case
-
-logger = logging.getLogger(__name__)
 
 
 def apply(
@@ -27,6 +24,7 @@ def apply(
     threshold: float | None = None,
     connectivity: int | None = None,
     min_lesion_voxels: int | None = None,
+    calibration: StrPath | None = None,
     decisions: StrPath | None = None,
     overwrite: bool = False,
     workers: int | None = None,
@@ -34,44 +32,44 @@ def apply(
 ) -> list[str]:
     """Redo the masks and lesions of a result folder or a stock probability folder. Returns the cases done now.
 
-    Lesion options that are not given stay as they were. `decisions` is the CSV that the review page saves: rejected
-    lesions leave the masks and accepted candidates join them. Reruns are as for `predict`.
+    Lesion options that are not given stay as they were, or become those of `calibration`. `decisions` is the CSV that
+    the review page saves: rejected lesions leave the masks and accepted candidates join them. Reruns are as for
+    `predict`.
     """
     source, output = Path(source), Path(output)
     if output.resolve() == source.resolve():
         raise UserError(f"{output} is the source. Choose a new folder, so that the old result stays as it is.")
     folder = open_predictions(source)
-    earlier = folder.run if isinstance(folder, ResultFolder) else _stock_run(folder)
+    earlier, scheme = folder.run, folder.dataset.labels
     given = {"threshold": threshold, "connectivity": connectivity, "min_lesion_voxels": min_lesion_voxels}
     changes: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
-    if changes and (decisions or earlier["settings"].get("reviewed")):
+    recut, reviewed = bool(changes or calibration), bool(decisions or earlier["settings"].get("reviewed"))
+    if recut and reviewed:
         raise UserError(
-            "Decisions belong to the lesions that were reviewed, and other lesion options would undo them. "
+            "Decisions belong to the lesions that were reviewed, and cutting the masks anew would undo them. "
             "Apply the options first, review that result, then apply the decisions."
         )
-    options = LesionOptions(**vars(lesion_options(folder)) | changes)
-    outputs = Outputs.choose(folder.dataset.labels, earlier["settings"].get("maps"), folder.labels(), options)
-    if changes and list(folder.labels()) != list(folder.dataset.labels.names):
+    if calibration and stored_calibration(folder):
+        raise UserError(f"{source} is calibrated already. Apply the calibration to the raw result that it came from.")
+    if recut and list(folder.labels()) != list(scheme.names):
         raise UserError(f"{source} lacks the probability of some labels. Predict again without --maps and --labels.")
+    fitted = Calibration.read(Path(calibration)) if calibration else stored_calibration(folder)
+    base = fitted.lesion_options if fitted and calibration else stored_cut(folder).options
+    outputs = Outputs.choose(scheme, earlier["settings"].get("maps"), folder.labels(), replace(base, **changes), fitted)
     decided = read_decisions(Path(decisions), folder.cases(), outputs.labels) if decisions else {}
     failures: dict[str, str] = {}
     cases = sorted({*folder.cases(), *folder.unfinished()})
 
     def inspect(case: str) -> tuple[dict[str, Any], bool]:
-        record = folder.require(case)
-        inputs = record["inputs"] if record else {"files": [npz.checksum(source / f"{case}.npz")], "members": [0]}
+        inputs = folder.require(case)["inputs"]
         verdicts = [(d.label, d.kind, d.number, d.accepted) for d in decided.get(case, [])]
         inputs = inputs | {"applied": digest([inputs.get("applied"), sha256(folder.mask_path(case)), verdicts])}
         return inputs, is_large(folder.grid(case), folder.dataset.labels)
-
-    def correct(case: OpenCase) -> np.ndarray:
-        return _corrected_mask(case, decided.get(case.name, []))
 
     inspected = run_cases(inspect, cases, failures, default_workers(workers))
     if not inspected:
         raise CasesFailedError(failures)
     workers = 0 if any(large for _, large in inspected.values()) else default_workers(workers)
-    reviewed = bool(decisions or earlier["settings"].get("reviewed"))
     details = {key: value for key, value in earlier.items() if key in ("images", "device", "precision")}
     settings = earlier["settings"] | outputs.settings | {"reviewed": reviewed, "save_probabilities": False}
     run = describe_run(
@@ -84,7 +82,7 @@ def apply(
         source=str(source.absolute()),
         **details,
     )
-    result = ResultWriter(output, folder.dataset, run)
+    result = ResultWriter(output, folder.dataset, outputs.with_caveats(run))
     todo = result.claim({case: inputs for case, (inputs, _) in inspected.items()}, overwrite=overwrite)
 
     def apply_case(name: str) -> None:
@@ -92,24 +90,15 @@ def apply(
         record = folder.require(name) | {"inputs": inspected[name][0], "seconds": seconds}
         with result.staging(name, record) as stage, timed("write", seconds):
             case = OpenCase.open(folder, name)
-            record |= write_case(stage, name, case.maps, case.grid, outputs, 0, None if changes else correct(case))
+            maps = outputs.calibrated(case.maps, case.grid, run) if calibration else case.maps
+            mask = None if recut else _corrected_mask(case, decided.get(name, []))
+            record |= write_case(stage, name, maps, case.grid, outputs, 0, mask)
 
     run_cases(apply_case, todo, failures, workers, progress)
     result.finish()
     if failures:
         raise CasesFailedError(failures)
     return todo
-
-
-def _stock_run(folder: Predictions) -> dict[str, Any]:
-    """What run.json would say, had `combine` made an ensemble of one from a stock folder."""
-    images = folder.image_folder()
-    return {
-        "settings": {"average": "probabilities"},
-        "members": [{"name": str(folder.folder.absolute())}],
-        "ensemble": digest([folder.dataset.plans]),
-        "images": images and str(images),
-    }
 
 
 def _corrected_mask(case: OpenCase, decisions: list[Decision]) -> np.ndarray:

@@ -26,6 +26,7 @@ def combine(
     maps: Sequence[str] | None = None,
     labels: Sequence[str] | None = None,
     lesions: LesionOptions | None = None,
+    calibration: StrPath | None = None,
     overwrite: bool = False,
     workers: int | None = None,
     progress: Progress = no_progress,
@@ -37,7 +38,7 @@ def combine(
     """
     members = stored.open_members([Path(folder) for folder in folders])
     dataset, images = members[0].dataset, members[0].image_folder()
-    outputs = Outputs.choose(dataset.labels, maps, labels, lesions)
+    outputs = Outputs.choose(dataset.labels, maps, labels, lesions, calibration)
     workers = default_workers(workers)
     failures: dict[str, str] = {}
 
@@ -60,7 +61,7 @@ def combine(
         members[0].cases(),
         images=images and str(images),
     )
-    result = ResultWriter(Path(output), dataset, run)
+    result = ResultWriter(Path(output), dataset, outputs.with_caveats(run))
     todo = result.claim(sources, overwrite=overwrite)
     logger.info(
         "%d member(s); %d case(s) to combine, %d done before.", len(members), len(todo), len(sources) - len(todo)
@@ -74,7 +75,8 @@ def combine(
             prediction = stored.combine_case(members, case, grids[case], average, result.folder)
         record = {"inputs": sources[case], "seconds": seconds}
         with result.staging(case, record) as stage, timed("write", seconds):
-            record |= write_case(stage, case, prediction, grids[case], outputs, min(workers - 1, 2) if alone else 0)
+            maps = outputs.calibrated(prediction, grids[case], run)
+            record |= write_case(stage, case, maps, grids[case], outputs, min(workers - 1, 2) if alone else 0)
 
     run_cases(combine_case, todo, failures, 0 if alone else workers, progress)
     result.finish()

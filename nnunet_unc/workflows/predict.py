@@ -44,6 +44,7 @@ def predict(
     maps: Sequence[str] | None = None,
     labels: Sequence[str] | None = None,
     lesions: LesionOptions | None = None,
+    calibration: StrPath | None = None,
     previous_stage: StrPath | None = None,
     out_of_fold: bool = False,
     splits: StrPath | None = None,
@@ -62,6 +63,7 @@ def predict(
     Args:
         maps, labels: which maps to write and for which labels; by default all.
         lesions: the threshold, connectivity and smallest size of lesions.
+        calibration: a file that `calibrate` wrote.
         previous_stage: the folder of a cascade's earlier masks.
         out_of_fold: predict each training case with the members that never saw it. Stock models need `splits`.
         save_probabilities: also write CASE.npz and CASE.pkl as stock nnU-Net does.
@@ -75,7 +77,7 @@ def predict(
         raise UserError("--splits is only used with --out-of-fold. Pass both or neither.")
     ensemble.check_previous_stage(given=previous_stage is not None)
     dataset = ensemble.dataset
-    outputs = Outputs.choose(dataset.labels, maps, labels, lesions)
+    outputs = Outputs.choose(dataset.labels, maps, labels, lesions, calibration)
     held_out = Splits(ensemble.members, Path(splits) if splits else None) if out_of_fold else None
     found, strays = dataset.images(Path(images))
     if strays:
@@ -109,7 +111,7 @@ def predict(
         device=str(ensemble.device),
         precision=ensemble.precision,
     )
-    result = ResultWriter(Path(output), dataset, run)
+    result = ResultWriter(Path(output), dataset, outputs.with_caveats(run))
     numbers = {member: number for number, member in enumerate(ensemble.members)}
     sources = {name: {"files": c.checksums, "members": [numbers[m] for m in c.members]} for name, c in cases.items()}
     todo = [cases[name] for name in result.claim(sources, overwrite=overwrite)]
@@ -122,7 +124,8 @@ def predict(
         record["trained_on"] = any(member.was_trained_on(case.name) for member in case.members)
         with result.staging(case.name, record) as stage:
             with timed("write", case.seconds):
-                record |= write_case(stage, case.name, prediction, case.grid, outputs, min(write_workers, 2))
+                maps = outputs.calibrated(prediction, case.grid, run)
+                record |= write_case(stage, case.name, maps, case.grid, outputs, min(write_workers, 2))
                 if save_probabilities:
                     _write_as_stock(stage, case.name, prediction, scan)
             record["seconds"] = case.seconds

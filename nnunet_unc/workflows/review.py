@@ -21,7 +21,6 @@ from nnunet_unc.report.planes import PROBABILITY_COLOURS, UNCERTAINTY_COLOURS
 from nnunet_unc.workflows.findings import OpenCase
 
 _COLUMNS = ["voxels", "volume_ml", "x", "y", "z", "lsu", "votes", "mean_probability", "mean_entropy"]
-_LARGEST_VARIANCE = 0.25
 
 
 def write_review(
@@ -92,12 +91,8 @@ def write_review(
 def _entry(case: OpenCase, image: np.ndarray, label: str, name: str, pictures: Path) -> dict[str, Any]:
     """One label of one case, for the page. Its pictures go to disk."""
     found, scheme = case.assessment(label), case.maps.labels
-    tops = {"probability": 1.0}
-    if case.maps.has("variance", label):
-        tops["variance"] = _LARGEST_VARIANCE
-    elif case.maps.has("entropy", label):
-        tops["entropy"] = math.log(2 if scheme.regions else scheme.heads)
-    layers = {kind: (case.maps.map(kind, label), top) for kind, top in tops.items()}
+    tops = {kind: scheme.largest(kind) for kind in case.kinds_to_show(label)}
+    layers = {kind: (case.map(kind, label), top) for kind, top in tops.items()}
     cropper = Cropper(case.grid, image, scheme.mask(case.mask, label), layers)
     rows, checks = {}, {}
     for kind, findings in zip(KINDS, (found.lesions, found.candidates), strict=True):
@@ -107,9 +102,7 @@ def _entry(case: OpenCase, image: np.ndarray, label: str, name: str, pictures: P
         table = findings.table[_COLUMNS].assign(i=cursor[:, 0], j=cursor[:, 1], k=cursor[:, 2])
         rows[kind] = json.loads(table.to_json(orient="values", double_precision=5))
         checks[kind] = check_code(case.name, label, kind, findings.components)
-    lesions = found.lesions.table
-    entropy = np.average(lesions["mean_entropy"], weights=lesions["voxels"]) if len(lesions) else math.nan
-    scores = found.case | {"doubt": 1 - found.case["pairwise_dice"] if case.maps.members > 1 else entropy}
+    scores = found.case | {"doubt": 1 - found.case["pairwise_dice"] if case.maps.members > 1 else found.mean_entropy}
     return {
         "case": case.name,
         "label": label,

@@ -1,0 +1,60 @@
+"""The --cases table: each scan's patient and subgroups."""
+
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from nnunet_unc.errors import UserError
+from nnunet_unc.io.tables import NameMatcher, loosened, read_table
+
+logger = logging.getLogger(__name__)
+MAX_SUBGROUPS = 12
+_ALIASES = {
+    **dict.fromkeys(("case_id", "caseid", "scan", "scan_id"), "case"),
+    **dict.fromkeys(("patient_id", "patientid", "subject", "subject_id", "participant", "participant_id"), "patient"),
+}
+_FILE_SUFFIX = re.compile(r"(_[0-9]{4})?\.(nii\.gz|nii|nrrd|mha|gipl|tiff?|png|bmp)$", re.IGNORECASE)
+_UNKNOWN = "(unknown)"
+
+
+@dataclass(frozen=True)
+class Cohort:
+    patients: Mapping[str, str]
+    """Each case's patient."""
+    subgroups: Mapping[str, Mapping[str, str]]
+    """For each column that forms subgroups, each case's."""
+    named: bool
+    """False if each case is merely taken for a patient of its own."""
+
+    @classmethod
+    def read(cls, path: Path | None, cases: Sequence[str]) -> "Cohort":
+        """Rows of other cases are passed over. Spellings that differ only in case, spaces or leading zeros agree."""
+        if path is None:
+            return cls({case: case for case in cases}, {}, False)
+        named, rows = NameMatcher(cases, "case"), dict[str, dict[str, str]]()
+        for where, row in read_table(path, ["case"], _ALIASES):
+            cell = row.pop("case")
+            if (case := named.find(cell, where) or named.find(_FILE_SUFFIX.sub("", cell), where)) is None:
+                continue
+            if row.get("patient") == "":
+                raise UserError(f"{where}: {case} has no patient. Fill it in.")
+            if [*map(loosened, rows.setdefault(case, row).values())] != [*map(loosened, row.values())]:
+                raise UserError(f"{where}: {case} has an earlier row that says otherwise. Keep one.")
+        if missing := [case for case in cases if case not in rows]:
+            raise UserError(f"{path} has no row for {len(missing)} case(s): {', '.join(missing[:10])}. Add them.")
+        columns = {name: _one_spelling({case: rows[case][name] for case in cases}) for name in rows[cases[0]]}
+        patients = columns.pop("patient", None)
+        if patients is None:
+            logger.warning("%s has no column `patient`, so each case counts as a patient of its own.", path)
+        most = min(MAX_SUBGROUPS, max(len(cases) - 1, 2))
+        subgroups = {name: values for name, values in columns.items() if 1 < len(set(values.values())) <= most}
+        if unused := [name for name in columns if name not in subgroups]:
+            logger.info("No subgroups come from %s, which do not have 2 to %d values.", ", ".join(unused), most)
+        return cls(patients or {case: case for case in cases}, subgroups, patients is not None)
+
+
+def _one_spelling(cells: Mapping[str, str]) -> dict[str, str]:
+    spellings: dict[str, str] = {}
+    return {case: spellings.setdefault(loosened(cell), cell or _UNKNOWN) for case, cell in cells.items()}
