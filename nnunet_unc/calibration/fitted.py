@@ -120,6 +120,12 @@ class Calibration(_Part):
     fitted_on: tuple[str, ...]
     """The `case_marks` of the cases."""
 
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if set(self.labels) != set(self.label_values):
+            raise ValueError("labels and label_values must name the same labels")
+        return self
+
     @classmethod
     def read(cls, path: Path) -> "Calibration":
         return cls.parse(read_json(path, _REMEDY), path)
@@ -132,8 +138,8 @@ class Calibration(_Part):
             return cls.model_validate(content)
         except ValidationError as error:
             problem = error.errors()[0]
-            where = ".".join(map(str, problem["loc"]))
-            raise UserError(f"{path} is no calibration file ({where}: {problem['msg']}). {_REMEDY}") from None
+            cause = f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}".removeprefix(": ")
+            raise UserError(f"{path} is no calibration file ({cause}). {_REMEDY}") from None
 
     @property
     def lesion_options(self) -> LesionOptions:

@@ -1,0 +1,244 @@
+"""`calibrate`, and its file in `apply`, `combine` and `predict`."""
+
+import json
+import shutil
+
+import fakes
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.special import expit, logit, softmax
+
+import nnunet_unc
+from nnunet_unc.calibration import conformal, recalibration, threshold
+from nnunet_unc.calibration.scoring import ProbabilityScore
+from nnunet_unc.report import figures
+
+SHAPE = (12, 32, 32)
+
+
+def patients(truth_of, count=12, size=40_000):
+    rng = np.random.default_rng(0)
+    samples = ((z := rng.normal(-2, 4, size), rng.random(size) < truth_of(z)) for _ in range(count))
+    return [recalibration.fitting_region(ProbabilityScore.of(expit(z), y, 10).fine) for z, y in samples]
+
+
+@pytest.mark.parametrize(
+    ("truth_of", "method"),
+    [
+        (expit, "none"),
+        (lambda z: expit(z / 2.5), "temperature"),
+        (lambda z: expit(0.7 * z - 1), "platt"),
+        (lambda z: 0.6 * expit(2 * z), "isotonic"),
+    ],
+)
+def test_the_true_miscalibration_is_chosen_and_recovered(truth_of, method):
+    histograms = patients(truth_of)
+    assert recalibration.choose(histograms)[0] == method
+    fitted, z = recalibration.fit(method, sum(histograms[1:], histograms[0])), np.linspace(-6, 6, 50)
+    np.testing.assert_allclose(
+        fitted(expit(z).astype(np.float32)), truth_of(z), atol=0.025 if method == "isotonic" else 0.003
+    )
+    if method == "temperature":
+        assert 1 / fitted.slope == pytest.approx(2.5, rel=0.01)
+
+
+@given(st.sampled_from(["temperature", "platt", "isotonic"]), st.integers(20, 3000))
+def test_a_recalibration_keeps_the_order_and_maps_back(method, size):
+    fitted, p = (
+        recalibration.fit(method, patients(lambda z: expit(z / 2), 1, size)[0]),
+        np.linspace(0.02, 0.98, 97, dtype=np.float32),
+    )
+    assert (np.diff(fitted.logits(logit(p.astype(float)))) > 0).all()
+    np.testing.assert_allclose(fitted.inverse().logits(fitted.logits(logit(p.astype(float)))), logit(p), atol=1e-5)
+    assert fitted(np.float32([0, 1]))[0] == 0 and np.isfinite(fitted(np.float32([0, 1]))).all()
+
+
+def test_a_threshold_that_only_fits_noise_is_not_taken():
+    rng, names = np.random.default_rng(0), [str(number) for number in range(10)]
+    peaked = 0.8 - (threshold.THRESHOLDS - 0.3) ** 2 + rng.normal(0, 1e-3, (10, 19))
+    assert threshold.choose_threshold(peaked[..., None], names)[0] == 0.3
+    lucky = 0.7 - np.abs(threshold.THRESHOLDS - 0.5) / 100 + np.zeros((10, 1))
+    lucky[0, 3] = 1
+    assert threshold.choose_threshold(lucky[..., None], names)[0] == 0.5
+
+
+def test_conformal_coverage_by_simulation():
+    rng, pool = np.random.default_rng(0), []
+    for _ in range(300):
+        z = rng.normal(rng.normal(-3, 1), 3, (1, 20, 20))
+        pool.append((expit(z).astype(np.float32), rng.random(z.shape) < expit(0.6 * z + rng.normal(0, 0.7))))
+    scores, covered, missed = [conformal.ConformalScore.of(*case) for case in pool], [], []
+    for _ in range(150):
+        order = rng.permutation(len(pool))
+        bounds = conformal.fit_bounds([scores[i] for i in order[:19]], list(map(str, range(19))), 0.8, 0.5)
+        for p, y in (pool[i] for i in order[19:60]):
+            covered.append(abs(int(y.sum()) - int((p > 0.5).sum())) <= bounds.volume_factor * (1 + (p * (1 - p)).sum()))
+            missed.append((p[y] < bounds.generous_threshold).mean())
+    assert np.mean(covered) == pytest.approx(0.8, abs=0.02)
+    assert 0.13 < np.mean(missed) <= 0.2
+
+
+def cohort(root, name, seeds, members=3):
+    """Members whose logits are twice too large and shifted, and references in root/truth."""
+    maps = {}
+    for seed in seeds:
+        z = 4 * fakes.noise(SHAPE, seed, 1.2) - 5
+        truth = z + fakes.noise(SHAPE, 500 + seed) * 1.7 > 0
+        fakes.save(root / "truth" / f"c{seed}.nii.gz", truth.astype(np.uint8))
+        maps[f"c{seed}"] = np.array(
+            [expit(2 * z + 2.5 + fakes.noise(SHAPE, 1000 * seed + m + 7)) for m in range(members)]
+        )
+    folders = fakes.make_members(root / f"{name}_members", maps)
+    nnunet_unc.combine(folders, root / name)
+    return folders
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("calibrate")
+    cohort(root, "fit", range(10))
+    cohort(root, "new", range(10, 16))
+    nnunet_unc.calibrate(root / "fit", root / "truth", root / "cal.json", level=0.8)
+    nnunet_unc.apply(root / "new", root / "applied", calibration=root / "cal.json")
+    return root
+
+
+def test_it_repairs_unseen_cases_and_leaves_uncertainty_alone(root, tmp_path, monkeypatch):
+    monkeypatch.setattr(figures, "render", lambda draw: {"png": b""})
+    page = nnunet_unc.write_report([root / "new", root / "applied"], root / "truth", tmp_path / "report")
+    scores = (
+        fakes.table(tmp_path / "report/metrics.csv")
+        .query("region == 'all'")
+        .pivot(index="metric", columns="run", values="value")
+    )
+    assert scores.loc["mce", "applied"] < 0.25 * scores.loc["mce", "new"]
+    assert scores.loc["dice", "applied"] > scores.loc["dice", "new"]
+    assert "was fitted on" not in page.read_text(encoding="utf-8")
+    for name in ("variance/lesion/c10.nii.gz", "entropy/c10.nii.gz", "members/c10.npz"):
+        assert (root / "applied" / name).read_bytes() == (root / "new" / name).read_bytes()
+    lesions = fakes.table(tmp_path / "report/lesions.csv").query("run == 'applied' and outcome != 'missed'")
+    real = lesions["outcome"] == "true_positive"
+    assert lesions["p_real"].mean() == pytest.approx(real.mean(), abs=0.06)
+    assert lesions["p_real"][real].mean() > lesions["p_real"][~real].mean() + 0.1
+    assert (root / "cal.json").stat().st_size < 20_000
+
+    nnunet_unc.apply(root / "fit", tmp_path / "seen", calibration=root / "cal.json")
+    page = nnunet_unc.write_report(tmp_path / "seen", root / "truth", tmp_path / "report").read_text(encoding="utf-8")
+    assert page.index("fitted on 10 of these cases") < page.index('id="summary"')
+
+
+def test_masks_and_lsu_are_those_of_the_raw_threshold(root, tmp_path):
+    fit = nnunet_unc.Calibration.read(root / "cal.json").labels["lesion"]
+    assert fit.threshold > 0.6
+    nnunet_unc.apply(root / "new", tmp_path / "raw", threshold=fit.threshold)
+    columns = ["case", "voxels", "lsu", "votes"]
+    assert fakes.table(root / "applied/lesions.csv")[columns].equals(fakes.table(tmp_path / "raw/lesions.csv")[columns])
+
+    mapped = float(fit.recalibration(np.float32([0.4]))[0])
+    nnunet_unc.apply(root / "applied", tmp_path / "recut", threshold=mapped)
+    nnunet_unc.apply(root / "new", tmp_path / "raw", threshold=0.4, overwrite=True)
+    recut = fakes.table(tmp_path / "recut/lesions.csv")
+    assert recut[columns].equals(fakes.table(tmp_path / "raw/lesions.csv")[columns]) and "p_real" not in recut
+    assert fakes.table(tmp_path / "recut/cases.csv")["volume_high_ml"].equals(
+        fakes.table(root / "applied/cases.csv")["volume_high_ml"]
+    )
+
+
+def test_bounds_are_claimed_only_for_the_same_ensemble(root, tmp_path, cli):
+    rows = fakes.table(root / "applied/cases.csv")
+    assert (rows["volume_low_ml"] < rows["volume_high_ml"]).all()
+    assert (fakes.load(root / "applied/generous/lesion/c10.nii.gz") >= fakes.load(root / "applied/c10.nii.gz")).all()
+    members = sorted((root / "new_members").iterdir())
+    assert "hold only if" in cli("combine", "-i", *members, "-o", tmp_path / "same", "--calibration", root / "cal.json")
+    assert fakes.contents(tmp_path / "same") == fakes.contents(root / "applied")
+    assert "do not hold here" in cli(
+        "combine", "-i", *members[:2], "-o", tmp_path / "other", "--calibration", root / "cal.json"
+    )
+    assert (
+        "volume_low_ml" not in fakes.table(tmp_path / "other/cases.csv") and not (tmp_path / "other/generous").exists()
+    )
+
+
+def test_what_is_refused(root, tmp_path, cli):
+    fit = ["calibrate", "--reference", root / "truth", "-o", tmp_path / "c.json", "-i"]
+    assert "needs 19 patients, and there are 10" in cli(*fit, root / "fit", "--level", 0.95, status=2)
+    (tmp_path / "cases.csv").write_text("case,patient\n" + "".join(f"c{n},p{n // 2}\n" for n in range(10)))
+    assert "there are 5" in cli(*fit, root / "fit", "--level", 0.9, "--cases", tmp_path / "cases.csv", status=2)
+    assert "calibrated already" in cli(*fit, root / "applied", status=2)
+    assert "bounds are left out" in cli(*fit, root / "new", "--objective", "lesion_f1")
+    assert "--overwrite" in cli(*fit, root / "new", status=2)
+    shutil.copy(root / "fit/run.json", tmp_path / "c.json")
+    assert "is no calibration file" in cli(*fit, root / "new", "--overwrite", status=2)
+
+    apply = ["apply", "-o", tmp_path / "out", "--calibration", tmp_path / "c.json", "-i"]
+    for change, message in (
+        ({"format": 2}, "Upgrade"),
+        ({"label_values": {"lesion": [2]}}, "is for the labels"),
+        ({"labels": {}}, "is no calibration file"),
+        ({"labels": {"lesion": {"threshold": 0.5, "recalibration": {"method": "platt", "slope": -1}}}}, "slope"),
+    ):
+        (tmp_path / "c.json").write_text(json.dumps(json.loads((root / "cal.json").read_text()) | change))
+        assert message in cli(*apply, root / "new", status=2)
+    assert "calibrated already" in cli(
+        "apply", "-i", root / "applied", "-o", tmp_path / "out", "--calibration", root / "cal.json", status=2
+    )
+
+
+@pytest.mark.parametrize("labels", [fakes.CLASSES, fakes.REGIONS])
+def test_predict_with_a_calibration_equals_apply(labels, tmp_path, cli):
+    cases = [f"c{number}" for number in range(4)]
+    model, images = (
+        fakes.make_model(tmp_path / "model", dataset=fakes.dataset_json(labels)),
+        fakes.make_images(tmp_path / "in", cases),
+    )
+    predict = ["predict", "-m", model, "-i", images, "--disable_tta", "-o"]
+    cli(*predict, tmp_path / "raw", "--save_probabilities")
+    for seed, case in enumerate(cases):
+        heads, noise = (
+            np.load(tmp_path / "raw" / f"{case}.npz")["probabilities"],
+            np.random.default_rng(seed).gumbel(size=(3, 12, 22, 20)),
+        )
+        truth = (
+            softmax(3 * np.log(heads) + noise, axis=0).argmax(axis=0)
+            if labels is fakes.CLASSES
+            else np.select(list((logit(heads) + noise > 1)[::-1]), [3, 2, 1])
+        )
+        fakes.save(tmp_path / "truth" / f"{case}.nii.gz", truth.astype(np.uint8))
+    cli(
+        "calibrate",
+        "-i",
+        tmp_path / "raw",
+        "--reference",
+        tmp_path / "truth",
+        "-o",
+        tmp_path / "c.json",
+        "--level",
+        0.5,
+        "--method",
+        "platt",
+    )
+    assert "Its calibration" not in cli(*predict, tmp_path / "direct", "--calibration", tmp_path / "c.json")
+    cli("apply", "-i", tmp_path / "raw", "-o", tmp_path / "applied", "--calibration", tmp_path / "c.json")
+    assert fakes.contents(tmp_path / "direct") == fakes.contents(tmp_path / "applied")
+    assert (tmp_path / "direct/generous").is_dir()
+    if labels is fakes.CLASSES:
+        assert sum(fakes.load(path) for path in (tmp_path / "direct").glob("probability/*/c0.nii.gz")).max() <= 1 + 1e-6
+    assert "do not hold here" in cli(
+        *predict, tmp_path / "other", "--calibration", tmp_path / "c.json", "-step_size", 1
+    )
+
+
+def test_out_of_fold_results_give_no_bounds(tmp_path, cli):
+    model, images = fakes.make_model(tmp_path / "model"), fakes.make_images(tmp_path / "in", "abcd")
+    (tmp_path / "s.json").write_text(
+        json.dumps([{"train": ["c", "d"], "val": ["a", "b"]}, {"train": ["a", "b"], "val": ["c", "d"]}])
+    )
+    cli("predict", "-m", model, "-i", images, "-o", tmp_path / "oof", "--out-of-fold", "--splits", tmp_path / "s.json")
+    fit = ["calibrate", "-i", tmp_path / "oof", "--reference", tmp_path / "oof", "-o", tmp_path / "c.json"]
+    assert "out-of-fold members are not the ensemble" in cli(*fit, "--level", 0.5, status=2)
+    cli(*fit)
+    assert "fitted on out-of-fold" in cli(
+        "predict", "-m", model, "-i", images, "-o", tmp_path / "full", "--calibration", tmp_path / "c.json"
+    )
