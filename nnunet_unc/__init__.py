@@ -21,6 +21,8 @@ _HOMES = {
     "configure": "workflows.configure",
     "correct_bias": "workflows.correct_bias",
     "ensemble_moments": "inference.moments",
+    "explain": "workflows.explain",
+    "lesion_radiomics": "interpret.radiomics.table",
     "lesion_uncertainty": "workflows.lesions",
     "model_folders": "io.nnunet",
     "predict": "workflows.predict",
@@ -40,6 +42,7 @@ if TYPE_CHECKING:
     from nnunet_unc.inference.moments import ensemble_moments as ensemble_moments
     from nnunet_unc.inference.network.ensemble import Ensemble as Ensemble
     from nnunet_unc.inference.prediction import Prediction as Prediction
+    from nnunet_unc.interpret.radiomics.table import lesion_radiomics as lesion_radiomics
     from nnunet_unc.io.nnunet import model_folders as model_folders
     from nnunet_unc.lesions.masks import LesionOptions as LesionOptions
     from nnunet_unc.workflows.apply import apply as apply
@@ -47,6 +50,7 @@ if TYPE_CHECKING:
     from nnunet_unc.workflows.combine import combine as combine
     from nnunet_unc.workflows.configure import configure as configure
     from nnunet_unc.workflows.correct_bias import correct_bias as correct_bias
+    from nnunet_unc.workflows.explain import explain as explain
     from nnunet_unc.workflows.lesions import LesionUncertainty as LesionUncertainty
     from nnunet_unc.workflows.lesions import lesion_uncertainty as lesion_uncertainty
     from nnunet_unc.workflows.predict import predict as predict

@@ -1,4 +1,7 @@
-"""Per-case work in threads. NumPy, ITK and zlib release the GIL, and threads need neither fork nor pickling."""
+"""Per-case work, in threads or on a cluster.
+
+NumPy, ITK and zlib release the GIL, and threads need neither fork nor pickling.
+"""
 
 import logging
 import os
@@ -6,8 +9,10 @@ from collections import deque
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from pathlib import Path
 from typing import TypeVar
 
+from nnunet_unc.cluster import Cluster
 from nnunet_unc.errors import cause_of
 
 logger = logging.getLogger(__name__)
@@ -16,6 +21,10 @@ Result = TypeVar("Result")
 
 Progress = Callable[[float, float], None]
 """Called with the amount of work done and the total."""
+
+
+Workers = int | Cluster
+"""So many threads, or a cluster."""
 
 
 def no_progress(done: float, total: float) -> None:
@@ -28,14 +37,32 @@ def default_workers(chosen: int | None = None) -> int:
     return chosen or min(cores, 8)
 
 
+@contextmanager
+def executor(threads: int, scheduler: str | None) -> Iterator[Workers]:
+    """The threads, unless there is the address of a Dask scheduler."""
+    if scheduler is None:
+        yield threads
+    else:
+        with closing(Cluster(scheduler)) as cluster:
+            yield cluster
+
+
+def shared(path: str | os.PathLike[str], scheduler: str | None) -> Path:
+    """A path that the workers can use: those of a cluster have working directories of their own."""
+    return Path(path) if scheduler is None else Path(path).absolute()
+
+
 def ahead(
-    job: Callable[[Item], Result], items: Iterable[Item], workers: int
+    job: Callable[[Item], Result], items: Iterable[Item], workers: Workers
 ) -> Generator[tuple[Item, Callable[[], Result]], None, None]:
     """Yield each item, in order, with a function that returns `job(item)` or raises its error.
 
     At most `workers` jobs run ahead of the consumer, so memory does not grow with the items. With 0 workers nothing
     runs ahead.
     """
+    if isinstance(workers, Cluster):
+        yield from workers.ahead(job, items)
+        return
     pool = ThreadPoolExecutor(max(workers, 1))
     pending: deque[tuple[Item, Future[Result]]] = deque()
 
@@ -56,7 +83,7 @@ def ahead(
 
 
 def run_all(
-    job: Callable[[Item], Result], items: Collection[Item], workers: int, progress: Progress = no_progress
+    job: Callable[[Item], Result], items: Collection[Item], workers: Workers, progress: Progress = no_progress
 ) -> list[Result]:
     """`job` of every item, in order. The first error is raised, once no job is running any more."""
     results = []
@@ -82,7 +109,7 @@ def run_cases(
     job: Callable[[str], Result],
     cases: list[str],
     failures: dict[str, str],
-    workers: int,
+    workers: Workers,
     progress: Progress = no_progress,
 ) -> dict[str, Result]:
     """`job` of every case that succeeds. The others' causes go into `failures`."""

@@ -1,7 +1,11 @@
 """Small models, images and stock output folders, made without the package under test."""
 
+import base64
 import copy
+import gzip
 import json
+import re
+import zlib
 
 import nibabel
 import numpy as np
@@ -85,7 +89,7 @@ def describe(folder, plans=None, dataset=None):
 
 
 def make_model(
-    folder, plans=None, dataset=None, name="net", folds=(0, 1), snapshots=0, trainer="nnUNetTrainer", seed=0
+    folder, plans=None, dataset=None, name="net", folds=(0, 1), snapshots=0, trainer="nnUNetTrainer", seed=0, drift=0.05
 ):
     """A model folder with random weights, saved as stock nnU-Net saves them."""
     import torch
@@ -109,7 +113,7 @@ def make_model(
         (folder / f"fold_{fold}").mkdir()
         for epoch in range(1, max(snapshots, 1) + 1):
             for parameter in network.parameters():
-                parameter.data += 0.05 * torch.randn_like(parameter)
+                parameter.data += drift * torch.randn_like(parameter)
             checkpoint = {
                 "network_weights": network.state_dict(),
                 "logging": {"mean_fg_dice": [np.float32(0.5)], "val_losses": [np.float64(1)], "lrs": [np.ones(2)]},
@@ -225,6 +229,12 @@ def table(path):
 
 
 def contents(folder):
-    """Every file's bytes, but for those that hold timings."""
+    """Every file's content, but for those that hold timings. ISA-L packs equal data in more ways than one."""
+
+    def unpacked(path):
+        if path.suffix == ".js":
+            return re.sub(rb'"bytes": "(.*?)"', lambda m: zlib.decompress(base64.b64decode(m[1])), path.read_bytes())
+        return gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+
     files = [path for path in folder.rglob("*") if path.is_file()]
-    return {p.relative_to(folder).as_posix(): p.suffix == ".json" or p.read_bytes() for p in files}
+    return {p.relative_to(folder).as_posix(): p.suffix == ".json" or unpacked(p) for p in files}

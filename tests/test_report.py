@@ -259,7 +259,8 @@ def test_copies_of_a_patients_scan_do_not_narrow_the_intervals(study, tmp_path, 
     "text",
     [
         "case,patient,site\n001,P1,A\n002,P1,B\nNA,P2,A\n",
-        "\ufeffOur cohort;;;\r\n;;;\r\nSubject ID;Case;Site;Age\r\nP1;1;A;61,5\r\np1 ;2;B;62\r\n;;;\r\nP2;NA; a;40\r\nP3;other;C;1\r\n",
+        "\ufeffOur cohort;;;\r\n;;;\r\nSubject ID;Case;Site;Age\r\nP1;1;A;61,5\r\n"
+        "p1 ;2;B;62\r\n;;;\r\nP2;NA; a;40\r\nP3;other;C;1\r\n",
         "scan\tpatient\tsite\n001_0000.nii.gz\tP1\tA\n002.nii.gz\tP1\tB\nna\tP2\tA\n",
         [["Our cohort"], [], ["Case", "Patient", "Site"], [1, "P1", "A"], [2.0, "P1", "B"], ["NA", "P2", "A"]],
     ],

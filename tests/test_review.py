@@ -104,7 +104,9 @@ def test_left_right_and_aspect_ratio_in_any_axis_order(tmp_path, open_page):
         views.append(drawn(page))
     assert views[0] == views[1]
     assert "no LSU" in page.inner_text(".notice")
-    grey = "([plane, x, y]) => document.querySelectorAll('#planes canvas')[plane].getContext('2d').getImageData(x, y, 1, 1).data"
+    grey = (
+        "([n, x, y]) => document.querySelectorAll('#planes canvas')[n].getContext('2d').getImageData(x, y, 1, 1).data"
+    )
 
     def shade(*where):
         pixel = page.evaluate(grey, where)

@@ -18,7 +18,7 @@ FORMAT = 1
 Method = Literal["none", "temperature", "platt", "isotonic"]
 Share = Annotated[float, Field(ge=0, lt=1)]
 _REMEDY = "Make it again with `nnunet-unc calibrate`."
-_SHAPING = ("step_size", "mirror", "average", "samples", "seed", "out_of_fold", "bias_corrected")
+_SHAPING = ("step_size", "mirror", "average", "fast", "samples", "seed", "out_of_fold", "bias_corrected")
 
 
 class _Part(BaseModel):

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from nnunet_unc import __version__
-from nnunet_unc.cli import apply, calibrate, combine, configure, correct_bias, demo, predict, report, review
+from nnunet_unc.cli import apply, calibrate, combine, configure, correct_bias, demo, explain, predict, report, review
 from nnunet_unc.cli.terminal import showing_log
 from nnunet_unc.errors import CasesFailedError, UserError
 
@@ -20,6 +20,7 @@ COMMANDS = {
     "review": review,
     "calibrate": calibrate,
     "apply": apply,
+    "explain": explain,
 }
 logger = logging.getLogger(__name__)
 

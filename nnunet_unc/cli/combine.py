@@ -8,7 +8,7 @@ from nnunet_unc.cli.terminal import progress_bar
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-i", required=True, nargs="+", metavar="DIR", help="the members' output folders")
-    options.add_workers(parser)
+    options.add_workers(parser, cluster=True)
     options.add_result_options(parser)
 
 
@@ -22,6 +22,7 @@ def run(arguments: argparse.Namespace) -> None:
             average=arguments.average,
             **options.result_options(arguments),
             workers=arguments.np,
+            scheduler=arguments.scheduler,
             progress=progress,
         )
     print(f"The results are in {arguments.o}")

@@ -13,8 +13,14 @@ def count(text: str) -> int:
     return number
 
 
-def add_workers(parser: argparse.ArgumentParser) -> None:
+def add_workers(parser: argparse.ArgumentParser, *, cluster: bool = False) -> None:
     parser.add_argument("-np", type=count, metavar="N", help="cases worked on at once (default: one a core, up to 8)")
+    if cluster:
+        add_scheduler(parser)
+
+
+def add_scheduler(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--scheduler", metavar="ADDRESS", help="share the cases among this Dask scheduler's workers")
 
 
 def add_output_options(parser: argparse.ArgumentParser) -> None:

@@ -28,7 +28,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-step_size", type=float, default=0.5, metavar="SHARE", help="distance between tiles (default: %(default)s)")
     add("--disable_tta", action="store_true", help="do not average over mirrors")
     add("-prev_stage_predictions", metavar="DIR", help="the previous stage's masks, for a cascade")
-    add("-device", help="cuda, cuda:N, mps or cpu (default: the best there is)")
+    add(
+        "--fast", action="store_true", help="run each snapshot on one mirror only, if a check on these images allows it"
+    )
+    add("-device", nargs="+", default=[None], help="cuda, cuda:N, mps or cpu, or several (default: the best there is)")
     add(
         "--precision",
         choices=["auto", "fp32", "bf16", "fp16"],
@@ -50,6 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add(f"-{flag}", type=options.count, default=default, metavar="N", help=f"cases {work} the network (default: 3)")
     add("-num_parts", type=int, default=1, metavar="N", help="the number of calls that share the cases")
     add("-part_id", type=int, default=0, metavar="K", help="which of those calls this is, from 0")
+    options.add_scheduler(parser)
 
 
 def _model_folders(arguments: argparse.Namespace) -> list[Path]:
@@ -80,11 +84,12 @@ def run(arguments: argparse.Namespace) -> None:
         folders,
         folds=arguments.f,
         checkpoint=arguments.chk,
-        device=arguments.device,
+        device=arguments.device[0],
         precision=arguments.precision,
         step_size=arguments.step_size,
         mirror=not arguments.disable_tta,
         average=arguments.average,
+        fast=arguments.fast,
         samples=arguments.samples,
         seed=arguments.seed,
         on_device=not arguments.not_on_device,
@@ -105,6 +110,8 @@ def run(arguments: argparse.Namespace) -> None:
             part_id=arguments.part_id,
             read_workers=arguments.npp,
             write_workers=arguments.nps,
+            more_devices=arguments.device[1:],
+            scheduler=arguments.scheduler,
             progress=progress,
         )
     print(f"The results are in {arguments.o}")

@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--binning", choices=["width", "count"], default="width", help="what the bins have equal (default: width)")
     add("--images", metavar="DIR", help="the images for the example rows (default: where they were when predicted)")
     add("--note", metavar="TEXT", help="a line for the top of the page")
-    options.add_workers(parser)
+    options.add_workers(parser, cluster=True)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -35,6 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
             images=arguments.images,
             note=arguments.note,
             workers=arguments.np,
+            scheduler=arguments.scheduler,
             progress=progress,
         )
     print(f"Open {page}")

@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", required=True, metavar="DIR", help="where review.html and its pictures go")
     add("--channel", type=options.count, default=0, metavar="N", help="the image channel to show (default: 0)")
     add("--note", metavar="TEXT", help="a line for the top of the page")
-    options.add_workers(parser)
+    options.add_workers(parser, cluster=True)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -27,6 +27,7 @@ def run(arguments: argparse.Namespace) -> None:
             channel=arguments.channel,
             note=arguments.note,
             workers=arguments.np,
+            scheduler=arguments.scheduler,
             progress=progress,
         )
     print(f"Open {page}")

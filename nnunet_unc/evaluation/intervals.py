@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import stdtrit
+from scipy.special import stdtr, stdtrit
 
 MIN_PATIENTS = 10
 """With fewer, intervals cover far less than they claim, and are left empty."""
@@ -31,15 +31,27 @@ class Estimate:
         return Estimate(self.value - other.value, self.leaving_out - other.leaving_out)
 
     @property
-    def margin(self) -> float:
-        """The jackknife's standard error times Student's t; for a mean, that is the ordinary t interval.
+    def _error(self) -> tuple[float, int]:
+        """The jackknife's standard error and its degrees of freedom.
 
         Only patients who bear on the value count, which for a bin or a size of lesion may be few.
         """
-        bearing = np.count_nonzero(~np.isclose(self.leaving_out, self.value, rtol=1e-11, atol=1e-15))
+        bearing = int(np.count_nonzero(~np.isclose(self.leaving_out, self.value, rtol=1e-11, atol=1e-15)))
         if bearing < MIN_PATIENTS:
-            return math.nan
-        return float(stdtrit(bearing - 1, 0.975) * np.sqrt((len(self.leaving_out) - 1) * np.var(self.leaving_out)))
+            return math.nan, 1
+        return math.sqrt((len(self.leaving_out) - 1) * np.var(self.leaving_out)), bearing - 1
+
+    @property
+    def margin(self) -> float:
+        """With Student's t; for a mean, that is the ordinary t interval."""
+        error, freedom = self._error
+        return float(stdtrit(freedom, 0.975) * error)
+
+    @property
+    def p_value(self) -> float:
+        """Two-sided, against 0."""
+        error, freedom = self._error
+        return float(2 * stdtr(freedom, -abs(self.value) / error)) if error else math.nan
 
     @property
     def low(self) -> float:

@@ -16,15 +16,15 @@ _ALIASES = {
     **dict.fromkeys(("patient_id", "patientid", "subject", "subject_id", "participant", "participant_id"), "patient"),
 }
 _FILE_SUFFIX = re.compile(r"(_[0-9]{4})?\.(nii\.gz|nii|nrrd|mha|gipl|tiff?|png|bmp)$", re.IGNORECASE)
-_UNKNOWN = "(unknown)"
+UNKNOWN = "(unknown)"
 
 
 @dataclass(frozen=True)
 class Cohort:
     patients: Mapping[str, str]
     """Each case's patient."""
-    subgroups: Mapping[str, Mapping[str, str]]
-    """For each column that forms subgroups, each case's."""
+    columns: Mapping[str, Mapping[str, str]]
+    """For each other column, each case's cell."""
     named: bool
     """False if each case is merely taken for a patient of its own."""
 
@@ -48,13 +48,17 @@ class Cohort:
         patients = columns.pop("patient", None)
         if patients is None:
             logger.warning("%s has no column `patient`, so each case counts as a patient of its own.", path)
-        most = min(MAX_SUBGROUPS, max(len(cases) - 1, 2))
-        subgroups = {name: values for name, values in columns.items() if 1 < len(set(values.values())) <= most}
-        if unused := [name for name in columns if name not in subgroups]:
+        return cls(patients or {case: case for case in cases}, columns, patients is not None)
+
+    def subgroups(self) -> dict[str, Mapping[str, str]]:
+        """The columns that have a few values."""
+        most = min(MAX_SUBGROUPS, max(len(self.patients) - 1, 2))
+        subgroups = {name: values for name, values in self.columns.items() if 1 < len(set(values.values())) <= most}
+        if unused := [name for name in self.columns if name not in subgroups]:
             logger.info("No subgroups come from %s, which do not have 2 to %d values.", ", ".join(unused), most)
-        return cls(patients or {case: case for case in cases}, subgroups, patients is not None)
+        return subgroups
 
 
 def _one_spelling(cells: Mapping[str, str]) -> dict[str, str]:
     spellings: dict[str, str] = {}
-    return {case: spellings.setdefault(loosened(cell), cell or _UNKNOWN) for case, cell in cells.items()}
+    return {case: spellings.setdefault(loosened(cell), cell or UNKNOWN) for case, cell in cells.items()}

@@ -51,6 +51,16 @@ def check_output(folder: Path, command: str) -> None:
 
 
 class ResultWriter(ResultFolder):
+    def earlier_run(self) -> dict[str, Any]:
+        """The run.json of this same run, if the folder has one from an earlier start or from another part."""
+        run = read_run(self.folder) if (self.folder / "run.json").is_file() else {}
+        return run if run.get("id") == self.run["id"] else {}
+
+    def note(self, **details: Any) -> None:
+        """Add to run.json."""
+        self.run |= details
+        write_json(self.folder / "run.json", self.run)
+
     def claim(self, inputs: Mapping[str, Any], *, overwrite: bool) -> list[str]:
         """Take the folder for this run and return the cases that are left to do.
 
@@ -117,16 +127,18 @@ class ResultWriter(ResultFolder):
         """Write what spans the cases. Repeats if another process finished a case meanwhile, so the last is complete."""
         written: list[str] = []
         while written != (cases := self.cases()):
-            timings = {}
+            timings, used = {}, {"device": set[str](), "precision": set[str]()}
             with ExitStack() as stack:
                 paths = {name: stack.enter_context(atomic(self.folder / f"{name}.csv")) for name in _TABLES}
                 files = {name: stack.enter_context(path.open("wb")) for name, path in paths.items()}
                 for case in cases:
                     if record := self.record(case):  # unless another process is replacing it
                         timings[case] = record["seconds"]
+                        for key in used.keys() & record.keys():
+                            used[key].add(record[key])
                         for name, file in files.items():
                             file.write(to_csv(_rows(case, record, name), header=not file.tell()))
-            write_json(self.folder / "run.json", {**self.run, "timings": timings})
+            self.note(**{key: " and ".join(sorted(values)) for key, values in used.items() if values}, timings=timings)
             written = cases
 
 

@@ -13,7 +13,7 @@ from matplotlib.ticker import EngFormatter, NullFormatter
 from nnunet_unc.calibration.cohort import CohortScore
 from nnunet_unc.evaluation.intervals import Estimate
 
-_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")  # Okabe and Ito's
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")  # Okabe and Ito's
 _MARKERS = "osD^v<>P"
 _REGION_TITLES = {"all": "All voxels", "candidates": "Candidates (probability ≥ 0.01)", "mask": "Within the mask"}
 _GUIDE: dict[str, Any] = {"linestyle": "--", "color": "0.55", "linewidth": 1}
@@ -45,12 +45,12 @@ def render(draw: Callable[[], Figure]) -> dict[str, bytes]:
 
 
 def _look(number: int) -> dict[str, Any]:
-    return {"color": _COLOURS[number % len(_COLOURS)], "marker": _MARKERS[number % len(_MARKERS)], "markersize": 4.5}
+    return {"color": COLOURS[number % len(COLOURS)], "marker": _MARKERS[number % len(_MARKERS)], "markersize": 4.5}
 
 
-def _legend(figure: Figure, entries: Mapping[str, Any]) -> None:
-    legend = figure.legend(entries.values(), [" "] * len(entries), frameon=False, loc="outside lower center", ncols=4)
-    for text, name in zip(legend.get_texts(), entries, strict=True):
+def legend(figure: Figure, entries: Mapping[str, Any]) -> None:
+    drawn = figure.legend(entries.values(), [" "] * len(entries), frameon=False, loc="outside lower center", ncols=4)
+    for text, name in zip(drawn.get_texts(), entries, strict=True):
         text.set_text(name)  # set afterwards, since matplotlib drops names that start with an underscore
 
 
@@ -91,7 +91,7 @@ def calibration_curves(scores: Sequence[CohortScore]) -> Figure:
     axes[1, 0].set(ylim=(0.7, 3 * max(tallest, 10)), yscale="log", ylabel="Voxels in bin")
     axes[1, 0].yaxis.set(major_formatter=EngFormatter(sep=""), minor_formatter=NullFormatter())
     axes[0, 0].set_ylabel(f"Share that is {scores[0].label} in the reference")
-    _legend(figure, entries)
+    legend(figure, entries)
     return figure
 
 
@@ -108,7 +108,7 @@ def bland_altman(scores: Sequence[CohortScore]) -> Figure:
             axes.axhline(limit, color=look["color"], linewidth=1, linestyle=":")
     axes.axhline(0, **_GUIDE)
     axes.set(xlabel=f"Mean of the two volumes ({unit})", ylabel=f"Predicted minus reference ({unit})")
-    _legend(figure, entries)
+    legend(figure, entries)
     return figure
 
 
@@ -123,7 +123,7 @@ def retention_curves(scores: Sequence[CohortScore]) -> Figure:
                     look = (
                         {"color": "black", "linestyle": ":"}
                         if measure == "ideal"
-                        else {"color": _COLOURS[_MEASURES.index(known)]}
+                        else {"color": COLOURS[_MEASURES.index(known)]}
                     )
                     axes.plot(*curve.curve(), label=MEASURE_NAMES[measure], linewidth=1.3, **look)
             axes.plot([0, 1], [0, 1], label="random", **_GUIDE)
@@ -148,5 +148,5 @@ def ensemble_size(scores: Sequence[CohortScore]) -> Figure:
         axes.set(xscale="log", xlabel="Members", title=title)
         axes.set_xticks(ticks, [str(tick) for tick in ticks])
         axes.minorticks_off()
-    _legend(figure, entries)
+    legend(figure, entries)
     return figure

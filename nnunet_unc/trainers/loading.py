@@ -1,5 +1,6 @@
 """Reading checkpoints from anywhere without running their code."""
 
+import threading
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -19,10 +20,11 @@ _ALLOWED: list[Any] = [
     *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdU"},
     *[(f, f"numpy.{core}.multiarray.{name}") for name, f in _BUILDERS.items() for core in ("core", "_core")],
 ]
+_allowing = threading.Lock()  # torch's allow-list is global state
 
 
 def load_checkpoint(path: Path) -> dict[str, Any]:
-    with reading(path, REMEDY), torch.serialization.safe_globals(_ALLOWED):
+    with reading(path, REMEDY), _allowing, torch.serialization.safe_globals(_ALLOWED):
         if not zipfile.is_zipfile(path):
             raise UserError(f"{path} is truncated or no checkpoint. Copy it again.")
         try:

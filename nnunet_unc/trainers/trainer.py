@@ -128,7 +128,9 @@ class UncertaintyTrainer(nnUNetTrainer):
     def configure_optimizers(self) -> tuple[torch.optim.Optimizer, Any]:
         optimizer, _ = super().configure_optimizers()
         if self.settings.optimizer == "adam":
-            optimizer = torch.optim.Adam(self.network.parameters(), self.initial_lr, weight_decay=self.weight_decay)
+            # Decoupled, so that the decay does not depend on the loss's scale. Added to the gradient of a normalised
+            # loss, the small-lesion recipe's 0.01 would outweigh the lesions.
+            optimizer = torch.optim.AdamW(self.network.parameters(), self.initial_lr, weight_decay=self.weight_decay)
         return optimizer, SimpleNamespace(step=self._start_epoch)  # all that nnU-Net asks of a scheduler
 
     # The data

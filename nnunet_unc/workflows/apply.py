@@ -70,7 +70,7 @@ def apply(
     if not inspected:
         raise CasesFailedError(failures)
     workers = 0 if any(large for _, large in inspected.values()) else default_workers(workers)
-    details = {key: value for key, value in earlier.items() if key in ("images", "device", "precision")}
+    details = {key: value for key, value in earlier.items() if key in ("images", "shortcut")}
     settings = earlier["settings"] | outputs.settings | {"reviewed": reviewed, "save_probabilities": False}
     run = describe_run(
         "apply",

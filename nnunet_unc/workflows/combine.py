@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from nnunet_unc.errors import CasesFailedError
@@ -12,7 +11,7 @@ from nnunet_unc.io import npz
 from nnunet_unc.io.files import StrPath, digest
 from nnunet_unc.io.result_writer import ResultWriter, describe_run
 from nnunet_unc.lesions.masks import LesionOptions
-from nnunet_unc.parallel import Progress, default_workers, no_progress, run_cases
+from nnunet_unc.parallel import Progress, default_workers, executor, no_progress, run_cases, shared
 from nnunet_unc.workflows.outputs import Outputs, is_large, timed, warn_if_alone, write_case
 
 logger = logging.getLogger(__name__)
@@ -29,14 +28,16 @@ def combine(
     calibration: StrPath | None = None,
     overwrite: bool = False,
     workers: int | None = None,
+    scheduler: str | None = None,
     progress: Progress = no_progress,
 ) -> list[str]:
     """Combine folders written by `nnUNetv2_predict --save_probabilities`, and return the cases that were done now.
 
     Members whose cases, labels or grids differ are refused before anything is written. Options and reruns are as for
     `predict`; `workers` is the number of cases worked on at once, by default one a core up to 8.
+    `scheduler` is the address of a Dask scheduler, whose workers then do the cases.
     """
-    members = stored.open_members([Path(folder) for folder in folders])
+    members = stored.open_members([shared(folder, scheduler) for folder in folders])
     dataset, images = members[0].dataset, members[0].image_folder()
     outputs = Outputs.choose(dataset.labels, maps, labels, lesions, calibration)
     workers = default_workers(workers)
@@ -61,7 +62,7 @@ def combine(
         members[0].cases(),
         images=images and str(images),
     )
-    result = ResultWriter(Path(output), dataset, outputs.with_caveats(run))
+    result = ResultWriter(shared(output, scheduler), dataset, outputs.with_caveats(run))
     todo = result.claim(sources, overwrite=overwrite)
     logger.info(
         "%d member(s); %d case(s) to combine, %d done before.", len(members), len(todo), len(sources) - len(todo)
@@ -78,7 +79,8 @@ def combine(
             maps = outputs.calibrated(prediction, grids[case], run)
             record |= write_case(stage, case, maps, grids[case], outputs, min(workers - 1, 2) if alone else 0)
 
-    run_cases(combine_case, todo, failures, 0 if alone else workers, progress)
+    with executor(0 if alone else workers, scheduler) as pool:
+        run_cases(combine_case, todo, failures, pool, progress)
     result.finish()
     if failures:
         raise CasesFailedError(failures)

@@ -1,39 +1,26 @@
-"""Predict a folder of images. Reading and writing overlap with the network."""
+"""Predict a folder of images."""
 
+import itertools
 import logging
-import pickle
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from nnunet_unc.errors import CasesFailedError, UserError
-from nnunet_unc.inference.network.ensemble import Ensemble, PreparedCase
-from nnunet_unc.inference.network.members import Member, Splits
-from nnunet_unc.inference.prediction import Prediction
-from nnunet_unc.io import npz
+from nnunet_unc.inference.network.device import choose_device
+from nnunet_unc.inference.network.ensemble import Ensemble
+from nnunet_unc.inference.network.members import Splits
 from nnunet_unc.io.files import StrPath, sha256
-from nnunet_unc.io.grid import Grid
-from nnunet_unc.io.readers import Scan
 from nnunet_unc.io.result_writer import ResultWriter, describe_run
-from nnunet_unc.io.results import ResultFolder
 from nnunet_unc.lesions.masks import LesionOptions
-from nnunet_unc.parallel import Progress, ahead, default_workers, isolating, no_progress, run_cases
-from nnunet_unc.workflows.outputs import Outputs, is_large, timed, warn_if_alone, write_case
+from nnunet_unc.parallel import Progress, default_workers, executor, no_progress, run_all, run_cases, shared
+from nnunet_unc.workflows.outputs import Outputs, is_large, warn_if_alone
+from nnunet_unc.workflows.pipeline import Case, CaseJob, run_overlapped
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class _Case:
-    name: str
-    files: list[Path]
-    previous_stage: Path | None
-    grid: Grid
-    members: Sequence[Member]
-    checksums: list[Any]
-    seconds: dict[str, float] = field(default_factory=dict)
+_CHECKED_CASES = 3
 
 
 def predict(
@@ -54,6 +41,8 @@ def predict(
     part_id: int = 0,
     read_workers: int = 3,
     write_workers: int = 3,
+    more_devices: Sequence[str] = (),
+    scheduler: str | None = None,
     progress: Progress = no_progress,
 ) -> list[str]:
     """Write the result folder for the images in a folder, and return the cases that were predicted now.
@@ -70,11 +59,19 @@ def predict(
         overwrite: replace results that `output` holds already.
         num_parts, part_id: do only every `num_parts`-th case, starting with case `part_id`.
         read_workers, write_workers: how many cases are read ahead of the network, and written behind it.
+        more_devices: devices besides the ensemble's own. Each loads the members, and takes a case when it is free.
+        scheduler: the address of a Dask scheduler. Each worker loads the members once, on the device that the ensemble
+            was asked for or else on its best one.
     """
     if not 0 <= part_id < num_parts:
         raise UserError(f"-part_id must be from 0 to {num_parts - 1} with -num_parts {num_parts}, not {part_id}.")
     if splits and not out_of_fold:
         raise UserError("--splits is only used with --out-of-fold. Pass both or neither.")
+    if scheduler and more_devices:
+        raise UserError("A Dask worker uses one device. Start a worker for each, and name at most one -device.")
+    for device in more_devices:
+        choose_device(device)
+    images, previous_stage = shared(images, scheduler), previous_stage and shared(previous_stage, scheduler)
     ensemble.check_previous_stage(given=previous_stage is not None)
     dataset = ensemble.dataset
     outputs = Outputs.choose(dataset.labels, maps, labels, lesions, calibration)
@@ -85,16 +82,17 @@ def predict(
             "Left out, since their names have no channel number: %s.", ", ".join(p.name for p in strays[:10])
         )
     earlier_masks = dataset.masks(Path(previous_stage)) if previous_stage else None
+    numbers = {member: number for number, member in enumerate(ensemble.members)}
 
-    def inspect(name: str) -> _Case:
+    def inspect(name: str) -> Case:
         files = dataset.channel_files(name, found[name])
         grid = dataset.reader.format.grid(files[0])
         if earlier_masks is not None and name not in earlier_masks:
             raise UserError(f"{previous_stage} has no mask {name}{dataset.ending}. Predict it with the previous stage.")
         mask = earlier_masks[name] if earlier_masks else None
         checksums = [sha256(path) for path in [*files, *([mask] if mask else [])]]
-        members = held_out.unseen_by(name) if held_out else ensemble.members
-        return _Case(name, files, mask, grid, members, [*checksums, *dataset.reader.format.outside_file(grid)])
+        members = [numbers[member] for member in (held_out.unseen_by(name) if held_out else ensemble.members)]
+        return Case(name, files, mask, grid, members, [*checksums, *dataset.reader.format.outside_file(grid)])
 
     failures: dict[str, str] = {}
     cases = run_cases(inspect, list(found)[part_id::num_parts], failures, default_workers())
@@ -108,70 +106,48 @@ def predict(
         ensemble.fingerprint,
         found,
         images=str(Path(images).absolute()),
-        device=str(ensemble.device),
-        precision=ensemble.precision,
     )
-    result = ResultWriter(Path(output), dataset, outputs.with_caveats(run))
-    numbers = {member: number for number, member in enumerate(ensemble.members)}
-    sources = {name: {"files": c.checksums, "members": [numbers[m] for m in c.members]} for name, c in cases.items()}
-    todo = [cases[name] for name in result.claim(sources, overwrite=overwrite)]
-    _announce(ensemble, todo, len(cases))
-    overlap = not any(is_large(case.grid, dataset.labels) for case in todo)
+    result = ResultWriter(shared(output, scheduler), dataset, outputs.with_caveats(run))
+    sources = {name: case.inputs for name, case in cases.items()}
+    earlier = result.earlier_run()
+    with executor(0, scheduler) as pool:
+        todo = [cases[name] for name in result.claim(sources, overwrite=overwrite)]
+        _announce(ensemble, todo, len(cases), scheduler)
+        job = CaseJob(ensemble, result, outputs, save_probabilities, write_workers)
+        if ensemble.fast:
+            # On the folder's first cases, whichever are left to do, so that parts and reruns decide alike.
+            def first_cases(members: list[int]) -> list[Case]:
+                inspected = (run_cases(inspect, [name], {}, 0).get(name) for name in found)
+                return list(itertools.islice((c for c in inspected if c and c.members == members), _CHECKED_CASES))
 
-    def write(item: tuple[_Case, Scan, Prediction]) -> None:
-        case, scan, prediction = item
-        record = {"inputs": sources[case.name], "device": run["device"], "precision": run["precision"]}
-        record["trained_on"] = any(member.was_trained_on(case.name) for member in case.members)
-        with result.staging(case.name, record) as stage:
-            with timed("write", case.seconds):
-                maps = outputs.calibrated(prediction, case.grid, run)
-                record |= write_case(stage, case.name, maps, case.grid, outputs, min(write_workers, 2))
-                if save_probabilities:
-                    _write_as_stock(stage, case.name, prediction, scan)
-            record["seconds"] = case.seconds
-        logger.info("%s is done.", case.name)
-
-    predictions = _predictions(ensemble, todo, result.folder, read_workers * overlap, failures, progress)
-    for item, written in ahead(write, predictions, write_workers * overlap):
-        with isolating(item[0].name, failures):
-            written()
-        del item, written  # or this case's moments would live through the next case
+            checks = {} if overwrite else {tuple(own["members"]): own for own in earlier.get("shortcut", [])}
+            due = [list(members) for members in dict.fromkeys(tuple(c.members) for c in todo) if members not in checks]
+            made = (
+                run_all(job.check, [first_cases(members) for members in due], pool)
+                if scheduler
+                else [job.check(first_cases(m)) for m in due]
+            )
+            result.note(shortcut=[*checks.values(), *made])
+            _announce_shortcut(result.run["shortcut"] if todo else [])
+        if scheduler:
+            by_name = {case.name: case for case in todo}
+            run_cases(lambda name: job.whole(by_name[name]), list(by_name), failures, pool, progress)
+        else:
+            overlap = not any(is_large(case.grid, dataset.labels) for case in todo)
+            jobs = [
+                job,
+                *(replace(job, ensemble=ensemble.on(device)) for device in more_devices[: max(len(todo) - 1, 0)]),
+            ]
+            run_overlapped(jobs, todo, read_workers * overlap, write_workers * overlap, failures, progress)
     result.finish()
     if failures:
         raise CasesFailedError(failures)
     return [case.name for case in todo]
 
 
-def _predictions(
-    ensemble: Ensemble,
-    cases: Sequence[_Case],
-    scratch: Path,
-    workers: int,
-    failures: dict[str, str],
-    progress: Progress,
-) -> Iterator[tuple[_Case, Scan, Prediction]]:
-    def prepare(case: _Case) -> PreparedCase:
-        with timed("read", case.seconds):
-            return ensemble.prepare(case.files, case.previous_stage)
-
-    def run(case: _Case, prepared: PreparedCase, before: int) -> tuple[_Case, Scan, Prediction]:
-        with timed("members", case.seconds):
-            prediction = ensemble.run(
-                prepared, case.members, scratch=scratch, progress=lambda done, _: progress(before + done, total)
-            )
-        return case, prepared.scan, prediction
-
-    total, finished = sum(len(case.members) for case in cases), 0
-    for case, prepared in ahead(prepare, cases, workers):
-        with isolating(case.name, failures):
-            yield run(case, prepared(), finished)
-        del prepared
-        finished += len(case.members)
-        progress(finished, total)
-
-
-def _announce(ensemble: Ensemble, todo: Sequence[_Case], cases: int) -> None:
-    logger.info("%d member(s) on %s in %s:", len(ensemble.members), ensemble.device, ensemble.precision)
+def _announce(ensemble: Ensemble, todo: Sequence[Case], cases: int, scheduler: str | None) -> None:
+    where = f"the workers of {scheduler}" if scheduler else f"{ensemble.device} in {ensemble.precision}"
+    logger.info("%d member(s) on %s:", len(ensemble.members), where)
     for fold, count in Counter(member.fold_folder for member in ensemble.members).items():
         names = list(dict.fromkeys(m.checkpoint.path.name for m in ensemble.members if m.fold_folder == fold))
         span = names[0] if len(names) == 1 else f"{names[0]} to {names[-1]}"
@@ -180,7 +156,20 @@ def _announce(ensemble: Ensemble, todo: Sequence[_Case], cases: int) -> None:
     warn_if_alone(min((len(case.members) for case in todo), default=0))
 
 
-def _write_as_stock(stage: ResultFolder, case: str, prediction: Prediction, scan: Scan) -> None:
-    heads = (scan.frame.view(head) for head in prediction.heads())
-    npz.write_heads(stage.folder / f"{case}.npz", heads, (prediction.labels.heads, *scan.frame.shape))
-    (stage.folder / f"{case}.pkl").write_bytes(pickle.dumps(scan.properties))
+def _announce_shortcut(records: Sequence[Mapping[str, Any]]) -> None:
+    for record in records:
+        if not record["checks"]:
+            logger.warning("--fast has nothing to save here: it needs mirrors, and several snapshots of a fold.")
+        for check in record["checks"]:
+            groups, found = len(check["anchored"]) + len(check["in_full"]), check["as_used"] or check["all_anchored"]
+            figures = f"too little of {', '.join(record['cases'])} is uncertain to check it"
+            if found["dice"] is not None:
+                figures = (
+                    f"on {check['tiles']} tiles, Dice {found['dice']:.4f}, variance correlation "
+                    f"{found['variance_correlation']:.4f} and ratio {found['variance_ratio']:.3f}"
+                )
+            logger.log(
+                logging.WARNING if check["in_full"] else logging.INFO,
+                "--fast holds for %d of %d group(s) of members (%s). Any others are computed in full.",
+                *(len(check["anchored"]), groups, figures),
+            )

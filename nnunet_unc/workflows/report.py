@@ -11,7 +11,7 @@ from nnunet_unc.calibration.cohort import CaseScore, CohortScore
 from nnunet_unc.errors import CasesFailedError, UserError
 from nnunet_unc.io.cohort import Cohort
 from nnunet_unc.io.files import StrPath, check_owner, publish
-from nnunet_unc.parallel import Progress, default_workers, no_progress, run_all, run_cases
+from nnunet_unc.parallel import Progress, default_workers, executor, no_progress, run_all, run_cases, shared
 from nnunet_unc.report.document import Section, report_files
 from nnunet_unc.workflows import examples
 from nnunet_unc.workflows.findings import stored_calibration
@@ -35,6 +35,7 @@ def write_report(
     images: StrPath | None = None,
     note: str | None = None,
     workers: int | None = None,
+    scheduler: str | None = None,
     progress: Progress = no_progress,
 ) -> Path:
     """Report on result folders or stock probability folders, and return the path of report.html.
@@ -48,18 +49,19 @@ def write_report(
         bins, binning: so many bins of equal width, or of equal count.
         images: the images for the example rows; by default, the folder that the runs were predicted from.
         note: a line for the top of the page.
+        scheduler: the address of a Dask scheduler, whose workers score the cases.
     """
     if not 2 <= bins <= MAX_BINS or binning not in ("width", "count"):
         raise UserError(f"Use 2 to {MAX_BINS} bins of equal 'width' or 'count', not {bins} of equal {binning!r}.")
     check_owner(Path(output), "report")
-    study = Study.open([runs] if isinstance(runs, str | os.PathLike) else runs, Path(reference))
+    study = Study.open([runs] if isinstance(runs, str | os.PathLike) else runs, shared(reference, scheduler))
     cohort = Cohort.read(Path(cases) if cases else None, study.cases)
-    masks = study.first.dataset.masks(Path(mask)) if mask else None
+    masks = study.first.dataset.masks(shared(mask, scheduler)) if mask else None
     image_files, workers = examples.image_files(study, images), default_workers(workers)
     failures: dict[str, str] = {}
-    scored = run_cases(
-        partial(score_case, study, masks, bins, binning == "count"), list(study.cases), failures, workers, progress
-    )
+    with executor(workers, scheduler) as pool:
+        score = partial(score_case, study, masks, bins, binning == "count")
+        scored = run_cases(score, list(study.cases), failures, pool, progress)
     if not scored:
         first = study.cases[0]
         raise UserError(f"None of the {len(study.cases)} case(s) could be scored. {first}: {failures[first]}")
@@ -71,12 +73,12 @@ def write_report(
             CohortScore(run, label, c, cohort.patients, equal_count) for run, c in zip(study.runs, per_run, strict=True)
         ]
 
-    sections = []
+    sections, columns = [], cohort.subgroups()
     for number, label in enumerate(study.labels):
         scores = summarise(label, scored)
         subgroups = {
             (column, value): summarise(label, {case: scored[case] for case in scored if values[case] == value})
-            for column, values in cohort.subgroups.items()
+            for column, values in columns.items()
             for value in sorted({values[case] for case in scored})
         }
         shown = examples.example_cases(scores[0]) if number < _EXAMPLE_LABELS else []

@@ -14,7 +14,7 @@ from nnunet_unc.io.files import StrPath, digest, publish
 from nnunet_unc.io.results import open_predictions
 from nnunet_unc.io.tables import as_text
 from nnunet_unc.lesions.decisions import KINDS, check_code
-from nnunet_unc.parallel import Progress, default_workers, no_progress, run_cases
+from nnunet_unc.parallel import Progress, default_workers, executor, no_progress, run_cases, shared
 from nnunet_unc.report.crops import ITEMS_PER_FILE, Cropper, focus_points
 from nnunet_unc.report.pages import render_page
 from nnunet_unc.report.planes import PROBABILITY_COLOURS, UNCERTAINTY_COLOURS
@@ -31,14 +31,16 @@ def write_review(
     channel: int = 0,
     note: str | None = None,
     workers: int | None = None,
+    scheduler: str | None = None,
     progress: Progress = no_progress,
 ) -> Path:
     """Write review.html and its pictures for a result folder or a stock probability folder, and return its path.
 
     A case that cannot be shown is named on the page; the others are written, and `CasesFailedError` is raised.
+    `scheduler` is the address of a Dask scheduler, whose workers then draw the cases.
     """
-    output, folder = Path(output), open_predictions(Path(result))
-    files, _ = folder.dataset.images(Path(images))
+    output, folder = shared(output, scheduler), open_predictions(shared(result, scheduler))
+    files, _ = folder.dataset.images(shared(images, scheduler))
     cases = sorted({*folder.cases(), *folder.unfinished()})
     if not folder.labels():
         raise UserError(f"{result} has no probability maps. Predict again without --maps.")
@@ -46,10 +48,7 @@ def write_review(
         raise UserError(
             f"{images} has no image like {cases[0]}_{channel:04d}{folder.dataset.ending}. Check --images and --channel."
         )
-    publish(output, "review", {})  # an earlier page goes before its pictures do
-    shutil.rmtree(pictures := output / "pictures", ignore_errors=True)
-    pictures.mkdir()
-    numbers = {case: number for number, case in enumerate(cases)}
+    numbers, pictures = {case: number for number, case in enumerate(cases)}, output / "pictures"
 
     def draw(name: str) -> list[dict[str, Any]]:
         if channel not in files.get(name, {}):
@@ -59,11 +58,11 @@ def write_review(
         return [_entry(case, image, label, f"{numbers[name]}-{n}", pictures) for n, label in enumerate(folder.labels())]
 
     failures: dict[str, str] = {}
-    entries = [
-        entry
-        for drawn in run_cases(draw, cases, failures, default_workers(workers), progress).values()
-        for entry in drawn
-    ]
+    with executor(default_workers(workers), scheduler) as pool:
+        publish(output, "review", {})  # an earlier page goes before its pictures do
+        shutil.rmtree(pictures, ignore_errors=True)
+        pictures.mkdir()
+        entries = [entry for drawn in run_cases(draw, cases, failures, pool, progress).values() for entry in drawn]
     if not entries:
         raise UserError(f"None of the {len(cases)} case(s) can be shown. {cases[0]}: {failures[cases[0]]}")
     notices = [note] if note else []

@@ -10,6 +10,7 @@ import numpy as np
 from nnunet_unc.errors import UserError
 from nnunet_unc.io.files import StrPath
 from nnunet_unc.io.grid import Grid
+from nnunet_unc.io.nnunet import Dataset
 from nnunet_unc.io.results import Predictions, open_predictions
 
 
@@ -23,18 +24,8 @@ class Study:
 
     @classmethod
     def open(cls, folders: Sequence[StrPath], reference: Path) -> "Study":
-        """Runs are named by their folders, with as many parent folders as tell them apart."""
-        paths = [Path(os.path.abspath(folder)) for folder in folders]  # noqa: PTH100 (a link keeps its own name)
-        if not paths or len(set(paths)) < len(paths):
-            raise UserError("Give at least one run, and each only once.")
-        depth = next(n for n in range(1, 999) if len({path.parts[-n:] for path in paths}) == len(paths))
-        runs = {"/".join(path.parts[-depth:]): open_predictions(path) for path in paths}
-        first = next(iter(runs.values()))
-        for run in runs.values():
-            first.dataset.require_same_labels(run.dataset, first.folder, run.folder)
-        labels = [label for label in first.labels() if all(label in run.labels() for run in runs.values())]
-        if not labels:
-            raise UserError("No label has a probability map in every run. Predict again without --maps and --labels.")
+        runs = open_runs(folders)
+        first, labels = next(iter(runs.values())), common_labels(list(runs.values()))
         cases = sorted({case for run in runs.values() for case in [*run.cases(), *run.unfinished()]})
         references = first.dataset.masks(reference)
         if not set(cases) & set(references):
@@ -49,10 +40,30 @@ class Study:
         return next(iter(self.runs.values()))
 
     def reference(self, case: str, grid: Grid) -> tuple[np.ndarray, np.ndarray | None]:
-        """The reference on `grid`, and where it is annotated, or None if it is everywhere."""
         if case not in self.references:
             raise UserError(f"{self.reference_folder} has no mask {case}{self.first.dataset.ending}. Add it.")
-        path, scheme = self.references[case], self.first.dataset.labels
-        reference = np.ascontiguousarray(scheme.validated(self.first.format.read(path, grid), path))
-        annotated = None if scheme.ignore is None else reference != scheme.ignore
-        return reference, None if annotated is None or annotated.all() else annotated
+        return read_reference(self.first.dataset, self.references[case], grid)
+
+
+def open_runs(folders: Sequence[StrPath]) -> dict[str, Predictions]:
+    """Runs are named by their folders, with as many parent folders as tell them apart."""
+    paths = [Path(os.path.abspath(folder)) for folder in folders]  # noqa: PTH100 (a link keeps its own name)
+    if not paths or len(set(paths)) < len(paths):
+        raise UserError("Give at least one run, and each only once.")
+    depth = next(n for n in range(1, 999) if len({path.parts[-n:] for path in paths}) == len(paths))
+    return {"/".join(path.parts[-depth:]): open_predictions(path) for path in paths}
+
+
+def common_labels(runs: Sequence[Predictions]) -> list[str]:
+    for run in runs:
+        runs[0].dataset.require_same_labels(run.dataset, runs[0].folder, run.folder)
+    if not (labels := [label for label in runs[0].labels() if all(label in run.labels() for run in runs)]):
+        raise UserError("No label has a probability map in every run. Predict again without --maps and --labels.")
+    return labels
+
+
+def read_reference(dataset: Dataset, path: Path, grid: Grid) -> tuple[np.ndarray, np.ndarray | None]:
+    """The reference on `grid`, and where it is annotated, or None if it is everywhere."""
+    reference = np.ascontiguousarray(dataset.labels.validated(dataset.reader.format.read(path, grid), path))
+    annotated = None if dataset.labels.ignore is None else reference != dataset.labels.ignore
+    return reference, None if annotated is None or annotated.all() else annotated

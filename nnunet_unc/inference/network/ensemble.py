@@ -1,13 +1,15 @@
 """An ensemble that is loaded once and predicts many cases."""
 
-import contextlib
 import dataclasses
+import functools
+import itertools
 import logging
+import math
 import os
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -15,20 +17,25 @@ import torch
 from nnunet_unc.bias import BiasCorrection
 from nnunet_unc.errors import UserError
 from nnunet_unc.inference.network import device as devices
+from nnunet_unc.inference.network import shortcut
+from nnunet_unc.inference.network.anchors import Stretch, passes, stretches
 from nnunet_unc.inference.network.members import Member, find_checkpoints
 from nnunet_unc.inference.network.model import Model, Preprocessed
-from nnunet_unc.inference.network.resampling import resample
+from nnunet_unc.inference.network.resampling import reframe, resample
 from nnunet_unc.inference.network.runner import Runner
-from nnunet_unc.inference.network.tiles import TiledImage
-from nnunet_unc.inference.network.tuning import reusing_memory
+from nnunet_unc.inference.network.sweep import Sweep
+from nnunet_unc.inference.network.tiles import Mirror, mirror_combinations
+from nnunet_unc.inference.network.tuning import AUTOTUNING, REUSING_MEMORY
 from nnunet_unc.inference.prediction import Average, Prediction
-from nnunet_unc.inference.storage import Workspace
 from nnunet_unc.io.files import StrPath, digest
 from nnunet_unc.io.grid import Frame, Grid, check_size
 from nnunet_unc.io.readers import Scan
 from nnunet_unc.parallel import Progress, no_progress
 
 logger = logging.getLogger(__name__)
+Result = TypeVar("Result")
+Check = dict[str, Any]
+"""What the check of `fast` found for one model, as run.json holds it. Members are given by their numbers."""
 DEFAULT_SAMPLES = 10
 MAX_SAMPLES = 1000
 _SLAB_VALUES = {"cpu": 2**20, "cuda": 2**25, "mps": 2**24}
@@ -57,6 +64,8 @@ class Ensemble:
         step_size: the distance between tiles, as a share of the patch.
         mirror: average each tile over the mirrors that the model was trained with.
         average: "logits" takes the probability and the mask from the mean logits, as stock nnU-Net does.
+        fast: run each snapshot on one mirror only, and take the other mirrors from its fold's mean weights. That is
+            checked against the full computation on the first case, and not used for folds where it does not hold.
         samples: dropout samples for each checkpoint; by default 10 for our dropout trainers. 0 turns dropout off.
         seed: the same seed draws the same samples on the same kind of device.
         on_device: False keeps everything but the network in main memory.
@@ -76,6 +85,7 @@ class Ensemble:
         step_size: float = 0.5,
         mirror: bool = True,
         average: Average = "probabilities",
+        fast: bool = False,
         samples: int | None = None,
         seed: int = 0,
         on_device: bool = True,
@@ -86,7 +96,28 @@ class Ensemble:
             raise UserError(f"The step size must be between 0.01 and 1, not {step_size}.")
         if samples is not None and not 0 <= samples <= MAX_SAMPLES:
             raise UserError(f"--samples must be from 0 to {MAX_SAMPLES}, not {samples}.")
-        self._samples, self._seed = samples, seed
+        folders = [
+            Path(folder).absolute() for folder in ([models] if isinstance(models, str | os.PathLike) else models)
+        ]
+        self._again = functools.partial(
+            Ensemble,
+            folders,
+            folds=folds,
+            checkpoint=checkpoint,
+            device=device,
+            precision=precision,
+            step_size=step_size,
+            mirror=mirror,
+            average=average,
+            fast=fast,
+            samples=samples,
+            seed=seed,
+            on_device=on_device,
+            trust=trust,
+            bias_corrected=bias_corrected,
+        )
+        self._samples, self._seed, self.fast = samples, seed, fast
+        self._checks: dict[tuple[Member, ...], list[Check]] = {}
         self.device = devices.choose_device(device)
         self.precision = devices.choose_precision(precision, self.device)
         self._step_size, self._mirror, self._average = step_size, mirror, average
@@ -96,12 +127,13 @@ class Ensemble:
             "mirror": mirror,
             "average": average,
             "precision": precision,
+            "fast": fast,
         }
         self.members: list[Member] = []
         self._models: dict[Member, Model] = {}
         self._runners: dict[str, Runner] = {}
-        for folder in [models] if isinstance(models, str | os.PathLike) else models:
-            self._add_model(Path(folder).absolute(), [folds] if isinstance(folds, str) else folds, checkpoint, trust)
+        for folder in folders:
+            self._add_model(folder, [folds] if isinstance(folds, str) else folds, checkpoint, trust)
         if not self.members:
             raise UserError("Give at least one model folder.")
         if any(member.sample is not None for member in self.members):
@@ -110,6 +142,14 @@ class Ensemble:
         if any(model.dataset.bias for model in self._models.values()):
             self.settings["bias_corrected"] = bias_corrected
         self.cascade = any(model.cascade for model in self._models.values())
+
+    def on(self, device: str | torch.device) -> "Ensemble":
+        """The same members, loaded again on a device."""
+        return _loaded_again(functools.partial(self._again, device=device), self.fingerprint)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process reads the model's files itself."""
+        return _loaded_again, (self._again, self.fingerprint)
 
     def _add_model(
         self, folder: Path, folds: Sequence[int | str] | None, pattern: str | None, trust: Collection[str]
@@ -237,18 +277,26 @@ class Ensemble:
         case: PreparedCase,
         members: Sequence[Member] | None = None,
         *,
+        checks: Sequence[Check] | None = None,
         scratch: Path | None = None,
         progress: Progress = no_progress,
     ) -> Prediction:
-        """Run the members. If the device runs out of memory, start the case again with less on it."""
+        """Run the members. `checks` is what `check_shortcut` gave for them."""
+        chosen = tuple(members or self.members)
+        if self.fast and checks is None:
+            checks = self._checks.get(chosen) or self.check_shortcut([case], chosen)
+            if all(check["all_anchored"]["dice"] is not None for check in checks):  # or the next case is checked
+                self._checks[chosen] = checks
+        anchored = {tuple(self.members[n] for n in group) for check in checks or () for group in check["anchored"]}
+        return self._fitting(lambda load: self._run(case, chosen, anchored, load, scratch, progress))
+
+    def _fitting(self, work: Callable[[devices.Load], Result]) -> Result:
+        """If the device runs out of memory, start the work again with less on it."""
         load = self._load
         while True:
             try:
-                with (
-                    torch.inference_mode(),
-                    reusing_memory() if self.device.type == "cpu" else contextlib.nullcontext(),
-                ):
-                    return self._run(case, members or self.members, load, scratch, progress)
+                with torch.inference_mode(), REUSING_MEMORY if self.device.type == "cpu" else AUTOTUNING:
+                    return work(load)
             except RuntimeError as error:
                 if not devices.is_out_of_memory(error):
                     raise
@@ -264,59 +312,83 @@ class Ensemble:
             if self.device.type != "cpu":
                 getattr(torch, self.device.type).empty_cache()
 
+    def _workspace(self, load: devices.Load, scratch: Path | None) -> devices.TorchWorkspace:
+        home = self.device if load.volumes else devices.HOST
+        room = devices.free_bytes(home) // 3 if load.moments else 0
+        return devices.TorchWorkspace(scratch, _SLAB_VALUES[home.type], home, room)
+
+    def _by_model(self, members: Sequence[Member]) -> list[tuple[Model, dict[Stretch, list[Mirror]]]]:
+        """Stretches with their mirrors, for each series of members that share their network and their input."""
+
+        def kind(member: Member) -> tuple[str, str]:
+            return self._models[member].preprocessing_key, self._models[member].network_key
+
+        def mirrors(stretch: Stretch) -> list[Mirror]:
+            return mirror_combinations(stretch[0].checkpoint.mirror_axes if self._mirror else ())
+
+        series = (list(own) for _, own in itertools.groupby(members, kind))
+        return [(self._models[own[0]], {s: mirrors(s) for s in stretches(own)}) for own in series]
+
     def _run(
         self,
         case: PreparedCase,
         members: Sequence[Member],
+        anchored: Collection[Stretch],
         load: devices.Load,
         scratch: Path | None,
         progress: Progress,
     ) -> Prediction:
-        home = self.device if load.volumes else devices.HOST
-        room = devices.free_bytes(home) // 3 if load.moments else 0
-        workspace = devices.TorchWorkspace(scratch, _SLAB_VALUES[home.type], home, room)
-        labels = self.dataset.labels
+        workspace, labels, work = self._workspace(load, scratch), self.dataset.labels, self._by_model(members)
         frame = next(iter(case.inputs.values())).frame
         prediction = Prediction(labels, frame, workspace, self._average, [member.fold_folder for member in members])
-        current = None
-        for number, member in enumerate(members):
-            model = self._models[member]
-            runner, source = self._runners[model.network_key], case.inputs[model.preprocessing_key]
-            runner.use(member, keep=load.keep_weights)
-            if current != (current := (model.preprocessing_key, model.network_key)):
-                rows = workspace.rows_per_slab((labels.heads, *source.data.shape[1:]))
-                image = TiledImage(source.data.to(home), model.patch, self._step_size, rows)
-                batch_size = runner.batch_size(len(source.data), load)
+        total = sum(passes(len(s), len(m), anchored=s in anchored) for _, groups in work for s, m in groups.items())
+        done = 0.0
 
-            def report(share: float, done: int = number) -> None:
-                progress(done + share, len(members))
+        def advance(more: float) -> None:
+            nonlocal done
+            progress((done := done + more) / total * len(members), len(members))
 
-            slabs = image.logits(runner, member.checkpoint.mirror_axes if self._mirror else (), batch_size, report)
+        for model, groups in work:
+            source = case.inputs[model.preprocessing_key]
+            sweep = Sweep(self._runners[model.network_key], source.data, self._step_size, workspace, load, advance)
             rows = workspace.rows_per_slab((labels.heads, *source.frame.shape))
-            slabs = resample(_finite(slabs, member, self.precision), model, source, rows)
-            if source.frame != frame:
-                slabs = _reframe(slabs, source.frame, frame, labels.heads, workspace)
-            prediction.add_member(slabs, logits=True)
+            for stretch, mirrors in groups.items():
+                for logits in sweep.members(stretch, mirrors, anchored=stretch in anchored):
+                    slabs = resample(logits, model, source, rows)
+                    if source.frame != frame:
+                        slabs = reframe(slabs, source.frame, frame, labels.heads, workspace)
+                    prediction.add_member(slabs, logits=True)
         return prediction.finish()
 
+    def check_shortcut(self, cases: Sequence[PreparedCase], members: Sequence[Member]) -> list[Check]:
+        """Find the groups of members for which `fast` holds, on the most uncertain tiles of these cases."""
+        labels, numbers, checks = self.dataset.labels, {member: n for n, member in enumerate(self.members)}, []
 
-def _finite(slabs: Iterator[torch.Tensor], member: Member, precision: str) -> Iterator[torch.Tensor]:
-    for slab in slabs:
-        if not slab.sum().isfinite():
-            remedy = "Try --precision fp32" if precision == "fp16" else "Retrain that fold"
-            raise UserError(f"{member.checkpoint.path} gives NaN or infinite outputs. {remedy}, or leave it out.")
-        yield slab
+        def check(
+            model: Model, groups: dict[Stretch, list[Mirror]], chosen: list[Stretch], load: devices.Load
+        ) -> Check:
+            sweep = functools.partial(
+                Sweep, self._runners[model.network_key], step_size=1, workspace=self._workspace(load, None), load=load
+            )
+            images = (case.inputs[model.preprocessing_key].data for case in cases)
+            tiles = (tile for image in images for tile in sweep(image).tiles(chosen[-1][-1]))
+            mosaic = shortcut.most_uncertain(tiles, model.patch, labels)
+            kept, agreement = shortcut.check(sweep(mosaic), groups, chosen, labels)
+            return {
+                "anchored": [[numbers[member] for member in stretch] for stretch in groups if stretch in kept],
+                "in_full": [[numbers[member] for member in stretch] for stretch in groups if stretch not in kept],
+                "tiles": mosaic[0].numel() // math.prod(model.patch),
+                **agreement,
+            }
+
+        for model, groups in self._by_model(members):
+            costs = {s: [passes(len(s), len(m), anchored=a) for a in (True, False)] for s, m in groups.items()}
+            if chosen := [stretch for stretch, (fast, full) in costs.items() if fast < full]:
+                checks.append(self._fitting(functools.partial(check, model, groups, chosen)))
+        return checks
 
 
-def _reframe(
-    slabs: Iterator[torch.Tensor], source: Frame, target: Frame, heads: int, workspace: Workspace
-) -> Iterator[torch.Tensor]:
-    """Slabs of a model that orders the axes differently from the first model."""
-    if source.extent != target.extent:
-        raise UserError("The models crop the image differently. Predict with each, then use `nnunet-unc combine`.")
-    (store,) = Workspace(workspace.scratch).allocate([(heads, *source.shape)])
-    start = 0
-    for slab in slabs:
-        store[:, start : (start := start + slab.shape[1])] = workspace.to_host(slab)
-    channels = (target.view(source.restore(store[head : head + 1, :][0])) for head in range(heads))
-    yield from workspace.regroup(channels, (heads, *target.shape))
+def _loaded_again(load: Callable[[], Ensemble], fingerprint: str) -> Ensemble:
+    if (ensemble := load()).fingerprint != fingerprint:
+        raise UserError("The model's files changed while they were in use. Wait for the training to end.")
+    return ensemble

@@ -75,7 +75,6 @@ def _fold_folders(model: Path, folds: Sequence[int | str] | None) -> list[Path]:
 
 
 def _read(paths: Sequence[Path]) -> list[Checkpoint]:
-    # torch's allow-list is global state, so only the hashing runs in threads.
     checkpoints = []
     for path, checksum in ahead(sha256, paths, default_workers()):
         with reading(path, "Check its permissions."):

@@ -9,7 +9,10 @@ from nnunetv2.preprocessing.resampling.default_resampling import determine_do_se
 from torch import Tensor
 from torch.nn import functional
 
+from nnunet_unc.errors import UserError
 from nnunet_unc.inference.network.model import Model, Preprocessed
+from nnunet_unc.inference.storage import Workspace
+from nnunet_unc.io.grid import Frame
 
 
 def resample(slabs: Iterable[Tensor], model: Model, case: Preprocessed, slab_rows: int) -> Iterator[Tensor]:
@@ -72,3 +75,17 @@ def _linear(
         done = ready
         spent = held.shape[1] if done == target[0] else min(int(low[done]) - first, held.shape[1])
         held, first = held[:, spent:], first + spent
+
+
+def reframe(
+    slabs: Iterator[Tensor], source: Frame, target: Frame, heads: int, workspace: Workspace
+) -> Iterator[Tensor]:
+    """Slabs of a model that orders the axes differently from the first model."""
+    if source.extent != target.extent:
+        raise UserError("The models crop the image differently. Predict with each, then use `nnunet-unc combine`.")
+    (store,) = Workspace(workspace.scratch).allocate([(heads, *source.shape)])
+    start = 0
+    for slab in slabs:
+        store[:, start : (start := start + slab.shape[1])] = workspace.to_host(slab)
+    channels = (target.view(source.restore(store[head : head + 1, :][0])) for head in range(heads))
+    yield from workspace.regroup(channels, (heads, *target.shape))

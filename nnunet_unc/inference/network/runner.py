@@ -2,11 +2,15 @@
 
 import itertools
 import math
+import os
+from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from nnunet_unc.errors import UserError, cause_of
+from nnunet_unc.inference.network.anchors import Stretch, mean_weights
 from nnunet_unc.inference.network.device import Load, free_bytes
 from nnunet_unc.inference.network.members import Member
 from nnunet_unc.inference.network.model import Model
@@ -20,7 +24,8 @@ _CPU_WEIGHT_BYTES = 2**26
 
 class Runner:
     def __init__(self, model: Model, device: torch.device, dtype: torch.dtype, seed: int) -> None:
-        self.device, self._dtype, self._patch = device, dtype, model.patch
+        self.device, self._dtype, self.patch = device, dtype, model.patch
+        self.heads, self.can_overflow = model.dataset.labels.heads, dtype == torch.float16
         channels_last = device.type != "mps"  # MPS runs the network exactly as stock nnU-Net does
         self._layout = CHANNELS_LAST[len(model.patch)] if channels_last else torch.contiguous_format
         with torch.random.fork_rng(devices=[]):
@@ -28,6 +33,9 @@ class Runner:
         self._seed, self._dropouts = seed, freeze_dropout(self._network)
         tune(self._network, len(model.patch), dtype, channels_last=channels_last)
         self._network.to(device)
+        # Weights are swapped in place, so one compilation serves all members. Dropout masks would each need their own.
+        wanted = os.environ.get("nnUNet_compile", "").lower() in ("true", "1", "t") and not self._dropouts
+        self._forward = torch.compile(self._network, dynamic=False) if wanted else self._network
         self._state = list(itertools.chain(self._network.parameters(), self._network.buffers()))
         self._kept: dict[str, list[Tensor]] = {}
         self._current: str | None = None
@@ -42,24 +50,34 @@ class Runner:
         checkpoint = member.checkpoint
         for layer, dropout in enumerate(self._dropouts):
             dropout.draw(None if member.sample is None else (self._seed, checkpoint.sha256, member.sample, layer))
-        if checkpoint.sha256 == self._current:
+        self._swap(checkpoint.sha256, checkpoint.weights, checkpoint.path, keep=keep)
+
+    def use_anchor(self, stretch: Stretch, *, keep: bool) -> None:
+        """As `use`, with the members' mean weights and without dropout."""
+        for dropout in self._dropouts:
+            dropout.draw(None)
+        key = " ".join(dict.fromkeys(member.checkpoint.sha256 for member in stretch))
+        self._swap(key, lambda: mean_weights(stretch), stretch[0].checkpoint.path, keep=keep)
+
+    def _swap(self, key: str, read: Callable[[], dict[str, Tensor]], path: Path, *, keep: bool) -> None:
+        if key == self._current:
             return
         self._current = None
-        if kept := self._kept.get(checkpoint.sha256):
+        if kept := self._kept.get(key):
             for target, source in zip(self._state, kept, strict=True):
                 target.copy_(source)
         else:
-            weights = checkpoint.weights()
+            weights = read()
             try:
                 self._network.load_state_dict(weights)
             except RuntimeError as error:
                 raise UserError(
-                    f"{checkpoint.path} does not fit the network that plans.json and dataset.json describe "
+                    f"{path} does not fit the network that plans.json and dataset.json describe "
                     f"({cause_of(error)[:200]}). Restore the files that the model was trained with."
                 ) from error
             if keep and self._has_room():
-                self._kept[checkpoint.sha256] = [tensor.detach().clone() for tensor in self._state]
-        self._current = checkpoint.sha256
+                self._kept[key] = [tensor.detach().clone() for tensor in self._state]
+        self._current = key
 
     def _has_room(self) -> bool:
         needed = (len(self._kept) + 1) * sum(tensor.nbytes for tensor in self._state)
@@ -70,7 +88,7 @@ class Runner:
 
     def batch_size(self, channels: int, load: Load) -> int:
         """A power of two, so that mirrors fill batches and cuDNN tunes few shapes. Fixed on a CPU, so runs repeat."""
-        voxels = math.prod(self._patch)
+        voxels = math.prod(self.patch)
         if self.device.type == "cpu":
             fitting = _CPU_BATCH_VOXELS / voxels
         else:
@@ -79,17 +97,19 @@ class Runner:
 
     def _bytes_per_tile(self, channels: int) -> int:
         if self.device.type != "cuda":
-            return 2048 * math.prod(self._patch)  # MPS keeps no peak statistics: 16 float32 maps of 32 channels
+            return 2048 * math.prod(self.patch)  # MPS keeps no peak statistics: 16 float32 maps of 32 channels
         if self._tile_bytes is None:
             torch.cuda.reset_peak_memory_stats(self.device)
             before = torch.cuda.memory_allocated(self.device)
-            self(torch.zeros(1, channels, *self._patch), autotune=False)  # tuning borrows all free memory
+            with torch.backends.cudnn.flags(
+                enabled=True, benchmark=False, allow_tf32=False
+            ):  # tuning borrows all memory
+                self(torch.zeros(1, channels, *self.patch))
             self._tile_bytes = max(1, torch.cuda.max_memory_allocated(self.device) - before)
         return self._tile_bytes
 
-    def __call__(self, tiles: Tensor, *, autotune: bool = True) -> Tensor:
+    def __call__(self, tiles: Tensor) -> Tensor:
         """Float32 logits (tiles, heads, ...) on the device."""
-        cudnn = torch.backends.cudnn.flags(enabled=True, benchmark=autotune, allow_tf32=False)
         autocast = torch.autocast(self.device.type, self._dtype) if self._dtype != torch.float32 else torch.no_grad()
-        with cudnn, autocast:
-            return self._network(tiles.to(self.device, memory_format=self._layout)).float()
+        with autocast:
+            return self._forward(tiles.to(self.device, memory_format=self._layout)).float()

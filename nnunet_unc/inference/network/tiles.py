@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 
 Corner = tuple[int, ...]
+Mirror = tuple[int, ...]
+"""The axes of the patch that are flipped."""
 
 
 def _blending_weights(size: int, tile: int, starts: list[int]) -> Tensor:
@@ -26,7 +28,7 @@ def _blending_weights(size: int, tile: int, starts: list[int]) -> Tensor:
     return torch.tensor(np.array([gaussian / total[start : start + tile] for start in starts]), dtype=torch.float32)
 
 
-def mirror_combinations(axes: Sequence[int]) -> list[tuple[int, ...]]:
+def mirror_combinations(axes: Sequence[int]) -> list[Mirror]:
     return [chosen for count in range(len(axes) + 1) for chosen in itertools.combinations(axes, count)]
 
 
@@ -54,18 +56,21 @@ class TiledImage:
         starts = (self._starts[axis][index] for axis, index in enumerate(corner))
         return [slice(start, start + tile) for start, tile in zip(starts, self._patch, strict=True)]
 
-    def _tile_logits(
-        self, network: Callable[[Tensor], Tensor], mirror_axes: Sequence[int], batch_size: int
+    def tile(self, corner: Corner) -> Tensor:
+        return self._image[:, *self._window(corner)]
+
+    def tile_logits(
+        self, network: Callable[[Tensor], Tensor], mirrors: Sequence[Mirror], batch_size: int
     ) -> Iterator[tuple[Corner, Tensor]]:
         """Each tile's logits, averaged over its mirrors. A batch may span tiles."""
-        mirrors = mirror_combinations([axis + 1 + self._flat for axis in mirror_axes])
+        mirrors = [tuple(axis + 1 + self._flat for axis in mirror) for mirror in mirrors]
         passes = itertools.product(self.corners, mirrors)
         while batch := list(itertools.islice(passes, batch_size)):
-            tiles = torch.stack([self._image[:, *self._window(corner)].flip(mirror) for corner, mirror in batch])
+            tiles = torch.stack([self.tile(corner).flip(mirror) for corner, mirror in batch])
             outputs = network(tiles[:, :, 0])[:, :, None] if self._flat else network(tiles)
             for (corner, mirror), logits in zip(batch, outputs, strict=True):
-                if not mirror:
-                    total = logits.clone(memory_format=torch.contiguous_format)
+                if mirror == mirrors[0]:
+                    total = logits.flip(mirror).contiguous()
                 else:
                     total += logits.flip(mirror)
                 if mirror == mirrors[-1]:
@@ -74,15 +79,15 @@ class TiledImage:
     def logits(
         self,
         network: Callable[[Tensor], Tensor],
-        mirror_axes: Sequence[int],
+        mirrors: Sequence[Mirror],
         batch_size: int,
         report: Callable[[float], None],
     ) -> Iterator[Tensor]:
-        """Consecutive float32 slabs (heads, z, y, x) that fill the image. `report` gets the share done."""
+        """Consecutive float32 slabs (heads, z, y, x) that fill the image. `report` gets each tile's share of it."""
         rows, *plane = self._inside
         cuts = [*range(rows.start, rows.stop, self._slab_rows), rows.stop]
         open_slabs: dict[int, Tensor] = {}
-        for done, (corner, logits) in enumerate(self._tile_logits(network, mirror_axes, batch_size), 1):
+        for corner, logits in self.tile_logits(network, mirrors, batch_size):
             z, y, x = self._window(corner)
             for slab in [slab for slab in open_slabs if cuts[slab + 1] <= z.start]:
                 yield open_slabs.pop(slab)[:, :, *plane]
@@ -95,6 +100,6 @@ class TiledImage:
                     open_slabs[slab] = logits.new_zeros(len(logits), bottom - top, *self._image.shape[2:])
                 start, stop = max(top, z.start), min(bottom, z.stop)
                 open_slabs[slab][:, start - top : stop - top, y, x] += logits[:, start - z.start : stop - z.start]
-            report(done / len(self.corners))
+            report(1 / len(self.corners))
         for slab in list(open_slabs):
             yield open_slabs.pop(slab)[:, :, *plane]

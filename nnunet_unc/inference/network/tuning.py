@@ -10,7 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from nnunet_unc.process_wide import ProcessWide
+
 _CONVOLUTIONS = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_SMALL_VOXELS = 2**10
 CHANNELS_LAST = {2: torch.channels_last, 3: torch.channels_last_3d}
 
 
@@ -22,6 +25,8 @@ class ChannelsLastInstanceNorm(nn.Module):
         self.weight, self.bias, self.eps = norm.weight, norm.bias, norm.eps
 
     def forward(self, batch: Tensor) -> Tensor:
+        if len(batch) > 1 and batch[0, 0].numel() <= _SMALL_VOXELS:
+            return self._side_by_side(batch)
         samples = []
         for sample in batch.split(1):
             mean, variance = _statistics(sample) if sample.is_cpu else (None, None)
@@ -29,6 +34,14 @@ class ChannelsLastInstanceNorm(nn.Module):
                 functional.batch_norm(sample, mean, variance, self.weight, self.bias, mean is None, 0, self.eps)
             )
         return samples[0] if len(samples) == 1 else torch.cat(samples)
+
+    def _side_by_side(self, batch: Tensor) -> Tensor:
+        """Many small samples in one call, as further channels of one. Two copies cost less than a call for each."""
+        samples, channels, *shape = batch.shape
+        columns = batch.flatten(2).permute(2, 0, 1).reshape(-1, samples * channels)
+        weight, bias = (None if values is None else values.repeat(samples) for values in (self.weight, self.bias))
+        columns = functional.batch_norm(columns, None, None, weight, bias, True, 0, self.eps)
+        return columns.view(*shape, samples, channels).movedim(-2, 0).contiguous().movedim(-1, 1)
 
 
 def _statistics(sample: Tensor) -> tuple[Tensor, Tensor]:
@@ -61,7 +74,7 @@ def tune(network: nn.Module, dimensions: int, dtype: torch.dtype, *, channels_la
 
 
 @contextmanager
-def reusing_memory() -> Iterator[None]:
+def _reusing_memory() -> Iterator[None]:
     """Have glibc keep freed blocks. Otherwise it maps each activation afresh, and page faults take 40% of a pass."""
     if platform.libc_ver()[0] != "glibc":
         yield
@@ -76,3 +89,7 @@ def reusing_memory() -> Iterator[None]:
         libc.mallopt(mmap_threshold, 2**25)
         libc.mallopt(trim_threshold, 2**26)
         libc.malloc_trim(0)
+
+
+REUSING_MEMORY = ProcessWide(_reusing_memory)
+AUTOTUNING = ProcessWide(lambda: torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False))

@@ -1,0 +1,73 @@
+"""Grey level co-occurrence: the levels i and j of neighbouring voxels, in each direction that has any."""
+
+import numpy as np
+
+from nnunet_unc.interpret.groups import Features, Groups, Histogram, ratio
+from nnunet_unc.interpret.radiomics.voxels import DIRECTIONS, GreyLevels
+
+_BATCH_VALUES = 2**22
+
+
+def glcm(grey: GreyLevels) -> Features:
+    direction, first, second = grey.voxels.pairs
+    pairs, a, b = grey.voxels.by_direction(direction, first), grey.levels[first], grey.levels[second]
+    width = int(grey.levels.max(initial=0)) + 1
+    both_ways = Groups(np.tile(pairs.of, 2), pairs.count)
+    joint = both_ways.histogram(np.concatenate([a * width + b, b * width + a]))
+    marginal = both_ways.histogram(np.concatenate([a, b]))
+    sums, gaps = pairs.histogram(a + b), pairs.histogram(np.abs(a - b))
+
+    mean = marginal.expect(marginal.values)
+    variance = marginal.expect((marginal.values - mean[marginal.bins.of]) ** 2)
+    cluster = sums.values - 2 * mean[sums.bins.of]
+    k, mean_gap = gaps.values, gaps.expect(gaps.values)
+    relative_k = k / grey.voxels.lesions.max(grey.levels)[gaps.bins.of // len(DIRECTIONS)]
+    tendency, contrast = sums.expect(cluster**2), gaps.expect(k**2)
+    covariance = (tendency - contrast) / 4
+    information = (2 * marginal.entropy - joint.entropy).clip(0)
+    constant = np.repeat(grey.histogram.bins.sizes == 1, len(DIRECTIONS))
+    features = {
+        "Autocorrelation": covariance + mean**2,
+        "ClusterProminence": sums.expect((cluster**2) ** 2),
+        "ClusterShade": sums.expect(cluster**2 * cluster),
+        "ClusterTendency": tendency,
+        "Contrast": contrast,
+        "Correlation": ratio(covariance, variance, 1),
+        "DifferenceAverage": mean_gap,
+        "DifferenceEntropy": gaps.entropy,
+        "DifferenceVariance": gaps.expect((k - mean_gap[gaps.bins.of]) ** 2),
+        "Id": gaps.expect(1 / (1 + k)),
+        "Idm": gaps.expect(1 / (1 + k**2)),
+        "Idmn": gaps.expect(1 / (1 + relative_k**2)),
+        "Idn": gaps.expect(1 / (1 + relative_k)),
+        "Imc1": ratio(-information, marginal.entropy, 0),
+        "Imc2": np.sqrt(-np.expm1(-2 * information)),
+        "InverseVariance": gaps.expect(ratio(np.ones(len(k)), k**2, 0)),
+        "JointAverage": mean,
+        "JointEnergy": joint.uniformity,
+        "JointEntropy": joint.entropy,
+        "MCC": np.where(constant, 1, _maximal_correlation(joint, marginal, width)),
+        "MaximumProbability": joint.bins.max(joint.shares),
+        "SumAverage": 2 * mean,
+        "SumEntropy": sums.entropy,
+        "SumSquares": variance,
+    }
+    return grey.voxels.over_directions(features, pairs.sizes > 0)
+
+
+def _maximal_correlation(joint: Histogram, marginal: Histogram, width: int) -> np.ndarray:
+    """The second largest absolute eigenvalue of p(i, j) / sqrt(p(i) p(j)). Matrices of one size form a batch."""
+    group, sizes = joint.bins.of, marginal.bins.sizes
+    keys = marginal.bins.of * width + marginal.values
+    i, j = (np.searchsorted(keys, group * width + level) for level in np.divmod(joint.values, width))
+    entries = joint.shares / np.sqrt(marginal.shares[i] * marginal.shares[j])
+    rows, columns = i - marginal.bins.starts[group], j - marginal.bins.starts[group]
+    result = np.zeros(joint.bins.count)
+    for size in np.unique(sizes[sizes > 1]):
+        alike, step = np.flatnonzero(sizes == size), max(1, _BATCH_VALUES // size**2)
+        for batch in (alike[start : start + step] for start in range(0, len(alike), step)):
+            matrix, cells = joint.bins.items_of(batch)
+            matrices = np.zeros((len(batch), size, size))
+            matrices[matrix, rows[cells], columns[cells]] = entries[cells]
+            result[batch] = np.sort(np.abs(np.linalg.eigvalsh(matrices)))[:, -2]
+    return result

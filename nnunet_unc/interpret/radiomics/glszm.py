@@ -1,0 +1,35 @@
+"""Grey level size zones: 26-connected patches of one level."""
+
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from nnunet_unc.interpret.groups import Features, Groups
+from nnunet_unc.interpret.radiomics.emphasis import emphases
+from nnunet_unc.interpret.radiomics.voxels import GreyLevels
+
+NAMES = {
+    "GrayLevelNonUniformity": "same_level",
+    "GrayLevelNonUniformityNormalized": "same_level_share",
+    "GrayLevelVariance": "level_variance",
+    "HighGrayLevelZoneEmphasis": "high",
+    "LargeAreaEmphasis": "large",
+    "LargeAreaHighGrayLevelEmphasis": "large_high",
+    "LargeAreaLowGrayLevelEmphasis": "large_low",
+    "LowGrayLevelZoneEmphasis": "low",
+    "SizeZoneNonUniformity": "same_size",
+    "SizeZoneNonUniformityNormalized": "same_size_share",
+    "SmallAreaEmphasis": "small",
+    "SmallAreaHighGrayLevelEmphasis": "small_high",
+    "SmallAreaLowGrayLevelEmphasis": "small_low",
+    "ZoneEntropy": "entropy",
+    "ZonePercentage": "per_voxel",
+    "ZoneVariance": "size_variance",
+}
+
+
+def glszm(grey: GreyLevels) -> Features:
+    lesions, (_, first, second) = grey.voxels.lesions, grey.equal_pairs
+    links = coo_array((np.ones(len(first), bool), (first, second)), shape=(len(grey.levels),) * 2)
+    _, voxel, sizes = np.unique(connected_components(links, directed=False)[1], return_index=True, return_counts=True)
+    return emphases(Groups(lesions.of[voxel], lesions.count), grey.levels[voxel], sizes, NAMES)

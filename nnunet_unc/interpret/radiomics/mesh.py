@@ -1,0 +1,99 @@
+"""A lesion's surface as marching cubes draws it, summed from a table of the 256 kinds of cube."""
+
+import itertools
+from functools import cache
+
+import numpy as np
+from skimage.measure import marching_cubes
+
+from nnunet_unc.interpret.groups import Groups
+from nnunet_unc.interpret.radiomics.voxels import DIRECTIONS, Voxels
+
+_CORNERS = np.array([(0, 0, 0), (0, 0, 1), (0, 1, 1), (0, 1, 0), (1, 0, 0), (1, 0, 1), (1, 1, 1), (1, 1, 0)])
+
+
+@cache
+def _triangles() -> np.ndarray:
+    """(kind, triangle, vertex, axis), padded with points. Bit n of a kind says that corner n is in the lesion."""
+    table = np.zeros((256, 5, 3, 3))
+    for kind in range(1, 128):
+        cube = np.zeros((2, 2, 2))
+        cube[*_CORNERS.T] = kind >> np.arange(8) & 1
+        vertices, faces, *_ = marching_cubes(cube, 0.5, method="lorensen", gradient_direction="ascent")
+        table[kind, : len(faces)] = vertices[faces]
+        table[255 - kind, : len(faces)] = vertices[faces[:, ::-1]]
+    return table
+
+
+def _cells(voxels: Voxels, corners: np.ndarray) -> tuple[Groups, np.ndarray, np.ndarray]:
+    """The cubes or squares with a corner in a lesion: their lesion, their kind, and their first corner."""
+    span = int(voxels.padded.max(initial=0)) + 1
+    keys = (voxels.lesions.of * span + voxels.padded)[None] - (corners @ voxels.strides)[:, None]
+    _, first, cell = np.unique(keys.ravel(), return_index=True, return_inverse=True)
+    kinds = np.bincount(cell, np.repeat(2.0 ** np.arange(len(corners)), keys.shape[1])).astype(int)
+    corner, voxel = np.divmod(first, max(keys.shape[1], 1))
+    return Groups(voxels.lesions.of[voxel], voxels.lesions.count), kinds, voxels.coordinates.T[voxel] - corners[corner]
+
+
+def area_and_volume(voxels: Voxels, spacing: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    cubes, kinds, origins = _cells(voxels, _CORNERS)
+    a, b, c = np.moveaxis(_triangles() * spacing, 2, 0)
+    normals = np.cross(b - a, c - a) / 2
+    # Where a cube is ambiguous the mesh has a gap, so the volume depends on the origin. This one is PyRadiomics'.
+    origins = (origins - np.array([cubes.min(axis) for axis in origins.T]).T[cubes.of]) * spacing
+    volumes = (a * normals).sum(axis=(1, 2))[kinds] + (origins * normals.sum(axis=1)[kinds]).sum(axis=1)
+    return cubes.sum(np.linalg.norm(normals, axis=2).sum(axis=1)[kinds]), cubes.sum(volumes) / 3
+
+
+def perimeter_and_area(voxels: Voxels, spacing: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Marching squares, for an image of one slice. Pixels that touch only at a corner get separate outlines."""
+    squares, kinds, _ = _cells(voxels, _CORNERS[:4])
+    _, height, width = spacing
+    cut = np.hypot(height, width) / 2
+    perimeters, areas = np.zeros((2, 16))
+    for kinds_alike, perimeter, area in (
+        ([1, 2, 4, 8], cut, 1 / 8),
+        ([3, 12], width, 1 / 2),
+        ([6, 9], height, 1 / 2),
+        ([5, 10], 2 * cut, 2 / 8),
+        ([7, 11, 13, 14], cut, 7 / 8),
+        ([15], 0, 1),
+    ):
+        perimeters[kinds_alike], areas[kinds_alike] = perimeter, area * height * width
+    return squares.sum(perimeters[kinds]), squares.sum(areas[kinds])
+
+
+def vertices(voxels: Voxels, axes: list[int]) -> tuple[Groups, np.ndarray]:
+    """The mesh's vertices (vertex, axis) in half voxels: the centres of the faces that lie open along `axes`."""
+    owners, points = [], []
+    for axis, sign in itertools.product(axes, (-1, 1)):
+        step = np.eye(3, dtype=int)[axis]
+        following = voxels.following[DIRECTIONS.tolist().index(step.tolist())]
+        exposed = following < 0
+        if sign < 0:
+            exposed = np.bincount(following[~exposed], minlength=len(following)) == 0
+        owners.append(voxels.lesions.of[exposed])
+        points.append(2 * voxels.coordinates.T[exposed] + sign * step)
+    return Groups(np.concatenate(owners), voxels.lesions.count), np.concatenate(points)
+
+
+def diameters(groups: Groups, points: np.ndarray) -> np.ndarray:
+    """The largest distance between two points of each group."""
+
+    def distances(origins: np.ndarray) -> np.ndarray:
+        return np.linalg.norm(points - origins[groups.of], axis=1)
+
+    radii = distances(np.array([groups.max(axis) + groups.min(axis) for axis in points.T]).T / 2)
+    reach, outermost = groups.max(radii), np.zeros((groups.count, 3))
+    outermost[groups.of[radii == reach[groups.of]]] = points[radii == reach[groups.of]]
+    best = groups.max(distances(outermost))
+    # Two points are no farther apart than their radii add up to, which rules most of them out.
+    (left,) = np.nonzero(radii + reach[groups.of] > best[groups.of])
+    left = left[np.argsort(groups.of[left], kind="stable")]
+    group, points, first = np.append(groups.of[left], -1), points[left], np.arange(len(left))
+    farthest = np.zeros(len(left))
+    for lag in itertools.count(1):
+        if not len(first := first[group[first + lag] == group[first]]):
+            break
+        farthest[first] = np.maximum(farthest[first], np.square(points[first] - points[first + lag]).sum(axis=1))
+    return np.sqrt(np.maximum(best**2, Groups(group[:-1], groups.count).max(farthest)))

@@ -1,0 +1,27 @@
+"""Neighbouring grey tone difference. Level i has the share p, and its voxels differ from their neighbours by s."""
+
+import numpy as np
+
+from nnunet_unc.interpret.groups import Features, Groups, ratio
+from nnunet_unc.interpret.radiomics.voxels import GreyLevels
+
+
+def ngtdm(grey: GreyLevels) -> Features:
+    lesions, (_, first, second) = grey.voxels.lesions, grey.voxels.pairs
+    neighbours = Groups(np.concatenate([first, second]), len(grey.levels))
+    differences = np.nan_to_num(np.abs(grey.levels - neighbours.mean(grey.levels[np.concatenate([second, first])])))
+    bins, i, p = grey.histogram.bins, grey.histogram.values, grey.histogram.shares
+    width = i.max(initial=0) + 1
+    s = np.bincount(np.searchsorted(bins.of * width + i, lesions.of * width + grey.levels), differences, len(i))
+
+    a, b = bins.items_of(bins.of)  # every two levels of a lesion
+    level_pairs, gap = Groups(bins.of[a], lesions.count), np.abs(i[a] - i[b])
+    weighted, total = bins.sum(p * s), bins.sum(s)
+    spread = ratio(level_pairs.sum(p[a] * p[b] * gap**2), bins.sizes * (bins.sizes - 1), 0)
+    return {
+        "Busyness": ratio(weighted, level_pairs.sum(np.abs(i[a] * p[a] - i[b] * p[b])).round(12), 0),
+        "Coarseness": ratio(np.ones(lesions.count), weighted, 1e6),
+        "Complexity": level_pairs.sum(gap * (p[a] * s[a] + p[b] * s[b]) / (p[a] + p[b])) / lesions.sizes,
+        "Contrast": spread * total / lesions.sizes,
+        "Strength": ratio(level_pairs.sum((p[a] + p[b]) * gap**2), total, 0),
+    }

@@ -1,0 +1,72 @@
+"""All families as one table."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+
+from nnunet_unc.errors import UserError
+from nnunet_unc.interpret.groups import Features
+from nnunet_unc.interpret.radiomics.firstorder import firstorder
+from nnunet_unc.interpret.radiomics.glcm import glcm
+from nnunet_unc.interpret.radiomics.gldm import gldm
+from nnunet_unc.interpret.radiomics.glrlm import glrlm
+from nnunet_unc.interpret.radiomics.glszm import glszm
+from nnunet_unc.interpret.radiomics.ngtdm import ngtdm
+from nnunet_unc.interpret.radiomics.shape import shape, shape2d
+from nnunet_unc.interpret.radiomics.voxels import GreyLevels, Voxels
+from nnunet_unc.lesions.components import Components
+
+
+def radiomics_table(
+    lesions: Components, images: Mapping[str, np.ndarray], spacing: np.ndarray, bin_width: float
+) -> pd.DataFrame:
+    """A row for each lesion. `images` maps the prefix of a channel's columns to its (z, y, x) voxels."""
+    voxels = Voxels(lesions)
+    families: dict[str, Features] = (
+        {"original_shape2D": shape2d(voxels, spacing)}
+        if lesions.shape[0] == 1
+        else {"original_shape": shape(voxels, spacing)}
+    )
+    for prefix, image in images.items():
+        values = image[*voxels.coordinates].astype(float)
+        if not np.isfinite(values).all():
+            raise UserError("The image holds NaN or infinite values within a lesion. Replace them.")
+        grey = GreyLevels.of(voxels, values, bin_width)
+        families[f"{prefix}original_firstorder"] = firstorder(grey, values, spacing.prod())
+        families |= {
+            f"{prefix}original_{family.__name__}": family(grey) for family in (glcm, gldm, glrlm, glszm, ngtdm)
+        }
+    columns = {f"{family}_{name}": values for family, own in families.items() for name, values in own.items()}
+    return pd.DataFrame(np.column_stack(list(columns.values())), pd.RangeIndex(1, len(lesions) + 1), list(columns))
+
+
+def lesion_radiomics(
+    image: np.ndarray, lesions: np.ndarray, *, spacing: Sequence[float] | None = None, bin_width: float = 25
+) -> pd.DataFrame:
+    """PyRadiomics' default features under its own names, with a row for each positive number in `lesions`.
+
+    The arrays are (z, y, x) or (y, x), and `spacing` is in that order. The intensities are used as they are. An image
+    of one slice gets the shape2D features. What a tiny lesion does not define is NaN.
+
+    >>> lesions = np.array([[1, 1, 0, 0], [1, 1, 0, 7]])
+    >>> lesion_radiomics(np.arange(8).reshape(2, 4), lesions)["original_firstorder_Mean"].to_dict()
+    {1: 2.5, 7: 7.0}
+    """
+    image, lesions = np.asarray(image), np.asarray(lesions)
+    steps = np.ones(image.ndim) if spacing is None else np.array(spacing, float)
+    if image.shape != lesions.shape or image.ndim not in (2, 3) or steps.shape != (image.ndim,):
+        raise UserError(
+            f"The image and the lesions need one 2D or 3D shape and a spacing for each axis, not {image.shape}, "
+            f"{lesions.shape} and {spacing}."
+        )
+    if not all(0 < value < math.inf for value in (bin_width, *steps)):
+        raise UserError(f"The bin width and the spacing must be positive, not {bin_width} and {spacing}.")
+    indices = np.flatnonzero(lesions != 0)
+    numbers, ranks = np.unique(lesions.ravel()[indices], return_inverse=True)
+    if not (np.isfinite(numbers).all() and (numbers > 0).all() and (numbers == numbers.astype(int)).all()):
+        raise UserError("The lesions must be numbered with whole numbers from 1, and 0 elsewhere.")
+    components = Components((1, *image.shape)[-3:], indices, ranks + 1)
+    table = radiomics_table(components, {"": image.reshape(components.shape)}, np.r_[1, steps][-3:], bin_width)
+    return table.set_axis(pd.Index(numbers.astype(int), name="lesion"))

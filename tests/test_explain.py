@@ -1,0 +1,209 @@
+"""`explain` from folders to its page."""
+
+import shutil
+
+import fakes
+import numpy as np
+import pandas as pd
+import pytest
+import SimpleITK as sitk
+
+import nnunet_unc
+from nnunet_unc.interpret.glossary import describe
+from nnunet_unc.io.covariates import covariates
+
+SHAPE, AFFINE = (8, 30, 30), fakes.oblique((1, 1, 2))
+
+
+def make_cases(root, split, cases, seed):
+    """Nine lesions a case. The fainter a lesion, the fewer members find it."""
+    rng, maps = np.random.default_rng(seed), {}
+    for case in cases:
+        image, members = 100 + rng.normal(0, 2, SHAPE), np.zeros((8, *SHAPE))
+        for y, x in np.ndindex(3, 3):
+            box = np.s_[2 : rng.integers(4, 7), 10 * y + 2 : 10 * y + rng.integers(5, 8), 10 * x + 2 : 10 * x + 6]
+            votes = rng.integers(5, 9)
+            image[box] += 10 * votes - 40
+            members[:votes, *box] = 1
+        maps[case] = members
+        fakes.save(root / f"images{split}/{case}_0000.nii.gz", image.astype(np.float32), AFFINE)
+        fakes.save(root / f"labels/{case}.nii.gz", np.roll(members[5], 1, 2).astype(np.uint8), AFFINE)
+    nnunet_unc.combine(fakes.make_members(root / f"members{split}", maps, affine=AFFINE), root / split)
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("explain")
+    make_cases(root, "Tr", ["<b>x", "=1+1", "001", "NA", "e", "f"], 0)
+    make_cases(root, "Ts", ["g", "h"], 1)
+    rows = zip(["<b>x", "=1+1", "1", "NA", "e", "f", "g", "h"], "12345678", "mfmfmfmf", strict=True)
+    (root / "cases.csv").write_text("Case;Patient;Age;Sex\n" + "".join(f"{c};p{n};4{n},5;{s}\n" for c, n, s in rows))
+    options = {"test": root / "Ts", "reference": root / "labels", "cases": root / "cases.csv", "atlas": "none"}
+    nnunet_unc.explain(root / "Tr", [root / "imagesTr", root / "imagesTs"], root / "out", seeds=2, **options)
+    return root
+
+
+@pytest.fixture
+def features(root, tmp_path, cli):
+    """Runs on the two test cases, which are too few to regress, and returns their features."""
+
+    def run(*flags, result=root / "Ts", images=root / "imagesTs", atlas="none"):
+        printed = cli(
+            "explain", "--train", result, "--images", images, "-o", tmp_path / "out", "--atlas", atlas, *flags, status=2
+        )
+        assert "18 lesions of 2 patient(s)" in printed and not (tmp_path / "out/scores.csv").exists()
+        return fakes.table(tmp_path / "out/features.csv")
+
+    return run
+
+
+def test_the_planted_cause_is_found(root):
+    scores = fakes.table(root / "out/scores.csv").set_index(["feature_set", "split"])["r2"]
+    assert len(scores) == 6 and scores["no_iou", "cv"] > 0.9 and scores["no_iou"].min() > scores["only_iou"].max()
+    leading = fakes.table(root / "out/coefficients.csv").query("feature_set == 'no_iou'").iloc[0]
+    assert leading["family"] in ("intensity", "surroundings") and leading["mean"] < 0
+    table = fakes.table(root / "out/features.csv")
+    assert list(table)[:4] == ["case", "label", "lesion", "original_shape_Elongation"]
+    assert len(table.filter(like="original_").columns) == 107 and "MR0_original_glcm_Contrast" in table
+    assert table.query("split == 'train'")["lsu"].tolist() == fakes.table(root / "Tr/lesions.csv")["lsu"].tolist()
+    assert table.query("case == '001'")[["patient_age", "patient_sex=m"]].iloc[0].tolist() == [43.5, 1]
+    assert "'=1+1" in set(table["case"])
+
+
+def test_the_page(root, open_page):
+    page = open_page(root / "out/report.html")
+    assert "unexplained" in page.inner_text("#summary") and "not causes" in page.inner_text("body")
+    assert page.locator("#scores tr").count() == 7
+    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 500)") == [True, True]
+
+
+def test_every_feature_has_a_meaning():
+    tables = [nnunet_unc.lesion_radiomics(np.ones(shape), np.ones(shape)) for shape in ((2, 2), (2, 2, 2))]
+    assert not [name for table in tables for name in table if "PyRadiomics" in describe(f"T1_a_{name}")[1]]
+
+
+def test_features_are_those_of_the_arrays(root, features):
+    image, lesions = fakes.load(root / "imagesTs/g_0000.nii.gz"), fakes.load(root / "Ts/lesions/lesion/g.nii.gz")
+    inside = fakes.load(root / "labels/g.nii.gz") > 0
+    scored = (image - image[inside].mean(dtype=float)) / image[inside].std(dtype=float)
+    for flags, values, width in (
+        (["--no-normalize", "--bin-width", 3], image, 3),
+        (["--mask", root / "labels"], scored, 0.1),
+    ):
+        table = features("--paper", *flags).query("case == 'g'")
+        expected = nnunet_unc.lesion_radiomics(values, lesions, spacing=(2, 1, 1), bin_width=width)
+        np.testing.assert_allclose(table.filter(like="original_"), expected, rtol=1e-5, atol=1e-6)
+        assert not len(table.filter(like="surroundings").columns)
+
+
+def test_the_cache_serves_only_the_same_inputs(root, features, tmp_path, monkeypatch):
+    images = shutil.copytree(root / "imagesTs", tmp_path / "images")
+    first = features(images=images)
+    with monkeypatch.context() as patch:
+        patch.setattr("nnunet_unc.workflows.features.radiomics_table", None)
+        pd.testing.assert_frame_equal(features(images=images), first)
+    fakes.save(images / "g_0000.nii.gz", 300 - fakes.load(images / "g_0000.nii.gz"), AFFINE)
+    changed = features(images=images)["MR0_surroundings_ShellContrast"] < 0
+    assert changed.tolist() == [True] * 9 + [False] * 9
+
+
+def test_a_case_in_another_axis_order_gets_the_same_features(root, features, tmp_path):
+    members = sorted(shutil.copytree(root / "membersTs", tmp_path / "members").iterdir())
+    for member in members:
+        fakes.reorient(member / "h.nii.gz", [[2, -1], [0, 1], [1, -1]])
+        mask = fakes.load(member / "h.nii.gz").astype(np.float32)
+        np.savez(member / "h.npz", probabilities=[1 - mask, mask])
+    nnunet_unc.combine(members, tmp_path / "turned")
+    expected, found = (
+        features(result=result)
+        .select_dtypes("number")
+        .drop(columns="lesion")
+        .sort_values("MR0_original_firstorder_Mean")
+        for result in (root / "Ts", tmp_path / "turned")
+    )
+    np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-6)
+
+
+def test_a_failed_registration_gives_no_location(features, tmp_path, open_page):
+    table = features(atlas="mni").filter(like="location_")
+    assert table.shape == (18, 18) and table.isna().all(axis=None)
+    page = open_page(tmp_path / "out/report.html")
+    assert "2 of 2 case(s) do not fit" in page.inner_text("body") and page.locator(".tiles img").count() == 2
+
+
+def test_own_atlas_template_and_transforms(root, features, tmp_path):
+    shifted = AFFINE.copy()
+    shifted[:3, 3] += [30, 0, 0]
+    halves = np.broadcast_to(1 + (np.arange(30) >= 10).astype(np.uint8), SHAPE)
+    atlas, brain = fakes.save(tmp_path / "atlas.nii.gz", halves, shifted), np.pad(np.ones((6, 26, 26)), [[1], [2], [2]])
+    images = tmp_path / "images"
+    for case in "gh":
+        fakes.save(images / f"{case}_0000.nii.gz", brain * fakes.load(root / f"imagesTs/{case}_0000.nii.gz"), AFFINE)
+        sitk.WriteTransform(sitk.TranslationTransform(3, (30, 0, 0)), images / f"{case}.tfm")
+    template = ["--template", fakes.save(tmp_path / "template.nii.gz", brain, shifted)]
+    table = features(*template, "--transforms", images, atlas=atlas, images=images)
+    assert table["structure"].value_counts().to_dict() == {"structure 2": 12, "structure 1": 6}
+    assert fakes.table(tmp_path / "out/structures.csv")["lesions"].tolist() == [6, 12]
+    assert features(*template, "--in-mni", atlas=atlas, images=images)["structure"].isna().all()
+
+
+def test_pyradiomics_with_a_parameter_file(features, tmp_path):
+    pytest.importorskip("radiomics")
+    (tmp_path / "p.yaml").write_text(
+        "imageType: {Original: {}}\nfeatureClass: {glcm: [Contrast]}\nsetting: {binWidth: 2}\n"
+    )
+    theirs = features("--radiomics-params", tmp_path / "p.yaml").filter(like="original_")
+    pd.testing.assert_frame_equal(theirs, features("--no-normalize", "--bin-width", 2)[["MR0_original_glcm_Contrast"]])
+
+
+def test_runs_side_by_side_with_one_member_and_a_bad_case(root, tmp_path, cli):
+    images = shutil.copytree(root / "imagesTr", tmp_path / "images")
+    (images / "f_0000.nii.gz").unlink()
+    flags = ["--images", images, "-o", tmp_path / "out", "--atlas", "none", "--seeds", 1]
+    printed = cli("explain", "--train", root / "Tr", root / "membersTr/m0", *flags, status=1)
+    assert "f: --images has no f_0000" in printed and "One member has no LSU" in printed
+    assert set(fakes.table(tmp_path / "out/features.csv")["run"].str[-2:]) == {"Tr", "m0"}
+
+
+def test_case_scale(tmp_path, monkeypatch):
+    monkeypatch.setattr("nnunet_unc.interpret.regression.FEWEST_ROWS", 15)
+    make_cases(tmp_path, "Tr", [f"c{n:02d}" for n in range(15)], 2)
+    nnunet_unc.explain(tmp_path / "Tr", tmp_path / "imagesTr", tmp_path / "out", atlas="none", scale="case", seeds=1)
+    table, cases = fakes.table(tmp_path / "out/features.csv"), fakes.table(tmp_path / "Tr/cases.csv")
+    np.testing.assert_allclose(table[["psu", "lesions", "lesion_volume"]], cases[["psu", "lesions", "volume_ml"]])
+    assert fakes.table(tmp_path / "out/scores.csv")["r2"].item() > 0.5
+
+
+def test_what_is_refused(root, tmp_path, cli):
+    images = shutil.copytree(root / "imagesTs", tmp_path / "images")
+    base = [
+        "explain",
+        "--train",
+        root / "Tr",
+        "--images",
+        root / "imagesTr",
+        images,
+        "--atlas",
+        "none",
+        "-o",
+        tmp_path / "out",
+    ]
+    assert "in both --train and --test" in cli(*base, "--test", root / "Tr", status=2)
+    (tmp_path / "cases.csv").write_text((root / "cases.csv").read_text().replace("p8", "P1"))
+    assert "same patient" in cli(*base, "--test", root / "Ts", "--cases", tmp_path / "cases.csv", status=2)
+    shutil.copy(root / "imagesTr/e_0000.nii.gz", images / "g_0000.nii.gz")
+    assert "e in --train and g in --test have the same image" in cli(*base, "--test", root / "Ts", status=2)
+    assert "Choose --target from" in cli(*base, "--target", "doubt", status=2)
+    assert "did not make" in cli(*base, "--cache", images, status=2)
+
+
+def test_covariates():
+    def read(*cells):
+        return covariates({"x": dict(enumerate(cells))}, "cases.csv").fillna(-1).to_dict("list")
+
+    assert read("1,5", "n/a", "3", "2e1") == {"patient_x": [1.5, 3, 20]}
+    assert read(*"abcabc") == {f"patient_x={word}": [float(word == cell) for cell in "abcabc"] for word in "abc"}
+    assert read("Ann", "Bo", "Cy") == {}
+    for cells in (("41", "52", "60 years"), ("1,250", "980"), ("1,5", "2.5")):
+        with pytest.raises(nnunet_unc.UserError, match="column 'x'"):
+            read(*cells)
