@@ -47,7 +47,7 @@ def configuration(patch=(8, 16, 16), spacing=(1, 1, 1), channels=1, residual=Fal
             "network_class_name": f"dynamic_network_architectures.architectures.unet.{network}",
             "arch_kwargs": {
                 "n_stages": stages,
-                "features_per_stage": [4, 8, 8][:stages],
+                "features_per_stage": [4] + [8] * (stages - 1),
                 "conv_op": f"torch.nn.modules.conv.Conv{n}d",
                 "kernel_sizes": [[3] * n] * stages,
                 "strides": [[1] * n] + [[2] * n] * (stages - 1),

@@ -106,6 +106,8 @@ def case_marks(case: str, record: Mapping[str, Any]) -> set[str]:
 
 
 class Calibration(_Part):
+    """The content of a calibration file; `read` opens one."""
+
     format: int = FORMAT
     version: str
     ensemble: str

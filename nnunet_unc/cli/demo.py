@@ -1,4 +1,4 @@
-"""Train, predict and report on a generated cohort, with no download and no GPU."""
+"""Run every command on a generated cohort, with no download and no GPU."""
 
 import argparse
 from pathlib import Path
@@ -11,5 +11,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from nnunet_unc.demo.tour import run_demo
 
-    pages = run_demo(Path(arguments.o))
-    print("\nOpen these in a browser:", *pages, sep="\n  ")
+    print(f"\nOpen {run_demo(Path(arguments.o))}")

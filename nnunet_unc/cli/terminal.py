@@ -39,13 +39,23 @@ def progress_bar(title: str, *, disable: bool = False) -> Iterator[Callable[[flo
         *columns, console=console, speed_estimate_period=600, disable=disable or not console.is_terminal
     ) as bar:
         task = bar.add_task(title, total=None)
-        start = shown = time.monotonic()
+        shown, first = (
+            time.monotonic(),
+            list[float](),
+        )  # the time left counts from the first step: set-up is not repeated
 
         def update(done: float, total: float) -> None:
             nonlocal shown
             bar.update(task, completed=done, total=total)
-            if not disable and not console.is_terminal and done and (now := time.monotonic()) > shown + _LINE_SECONDS:
-                shown, left = now, timedelta(seconds=round((now - start) * (total - done) / done))
+            now = time.monotonic()
+            first[:] = first or [now, done]
+            if (
+                not disable
+                and not console.is_terminal
+                and done > first[1]
+                and now > max(shown, first[0]) + _LINE_SECONDS
+            ):
+                shown, left = now, timedelta(seconds=round((now - first[0]) * (total - done) / (done - first[1])))
                 print(f"{title}: {done / total:.0%}, {left} left", file=sys.stderr)
 
         yield update

@@ -1,5 +1,6 @@
 """Synthetic FLAIR-like heads with lesions of varied size and contrast."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -38,14 +39,19 @@ def phantom(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     return (image * (depth < 1.05)).clip(0).astype(np.int16), mask.astype(np.uint8)
 
 
-def write_dataset(folder: Path, *, training: int, test: int, seed: int = 0) -> None:
-    """A raw nnU-Net dataset, with the test cases' masks in labelsTs."""
+def write_dataset(folder: Path, counts: Mapping[str, int], seed: int = 0) -> None:
+    """A raw nnU-Net dataset, with so many cases in imagesTr and labelsTr, and likewise for each other suffix."""
     rng = np.random.default_rng(seed)
     grid = itk_grid(SHAPE, [SPACING_MM] * 3, [0.0] * 3, np.eye(3).ravel().tolist(), folder)
-    for number, split in enumerate(["Tr"] * training + ["Ts"] * test, 1):
+    for number, split in enumerate((split for split, count in counts.items() for _ in range(count)), 1):
         for kind, channel, array in zip(("images", "labels"), ("_0000", ""), phantom(rng), strict=True):
             (folder / f"{kind}{split}").mkdir(parents=True, exist_ok=True)
             Itk().write(folder / f"{kind}{split}" / f"phantom{number:02d}{channel}{_ENDING}", array, grid)
     labels = {"background": 0, "lesion": 1}
-    description = {"channel_names": {"0": "FLAIR"}, "labels": labels, "numTraining": training, "file_ending": _ENDING}
+    description = {
+        "channel_names": {"0": "FLAIR"},
+        "labels": labels,
+        "numTraining": counts["Tr"],
+        "file_ending": _ENDING,
+    }
     write_json(folder / "dataset.json", description)

@@ -13,58 +13,79 @@ from pathlib import Path
 
 from nnunet_unc.demo.phantoms import write_dataset
 from nnunet_unc.errors import UserError
-from nnunet_unc.io.files import claim_folder, write_json
+from nnunet_unc.io.files import publish, write_json
 from nnunet_unc.parallel import default_workers
+from nnunet_unc.report.pages import render_page
 
-_RAW = "nnUNet_raw/Dataset901_Phantoms"
+_RAW, _CORRECTED = "nnUNet_raw/Dataset901_Phantoms", "nnUNet_raw/Dataset902_Corrected"
 _TRAINER = "-tr nnUNetTrainerCheckpointSampling"
 _FOLDS = (0, 1)
 _SETTINGS = (
     "epochs=6 iterations_per_epoch=30 validation_iterations=2 snapshots=3 seed=0 "
     "optimizer=adam features=8,16,32 patch_size=24,32,32"  # nnU-Net's SGD needs thousands of steps to be reliable
 )
-_NOTE = "These data are synthetic: generated brain phantoms, and a small model that was trained for under a minute."
-_MADE = ("nnUNet_raw", "nnUNet_preprocessed", "nnUNet_results", "logs", "predictions", "report", "review")
+_NOTE = "These data are synthetic: generated brain phantoms, and a small model that was only briefly trained."
+_ROOTS = ("nnUNet_raw", "nnUNet_preprocessed", "nnUNet_results")
+_MADE = (*_ROOTS, "logs", "results", "report", "review", "explanation")
 
 
-def run_demo(folder: Path) -> list[Path]:
-    """Generate a cohort in `folder`, train, predict and report. Returns the pages to open."""
+def run_demo(folder: Path) -> Path:
+    """Generate a cohort in `folder` and run every command on it. Returns the page to open."""
     folder = folder.absolute()
-    claim_folder(folder, "demo")
+    publish(folder, "demo", {})
     for name in _MADE:
         shutil.rmtree(folder / name, ignore_errors=True)
     (folder / "logs").mkdir()
-    roots = {name: str(folder / name) for name in _MADE[:3]}
-    print(f"The commands below run in {folder}, with {', '.join(roots)} set to its subfolders.")
-    environment = {**os.environ, **roots, "nnUNet_def_n_proc": "1"}
+    print(f"The commands below run in {folder}, with {', '.join(_ROOTS)} set to its subfolders.")
+    environment = {**os.environ, **{name: str(folder / name) for name in _ROOTS}, "nnUNet_def_n_proc": "1"}
+    steps: dict[str, tuple[str, ...]] = {}
 
     def step(title: str, *commands: str, **variables: str) -> None:
         print(f"\n{title}")
+        steps[title] = commands
         _run_together([shlex.split(command) for command in commands], folder, {**environment, **variables})
 
-    print("\nGenerating 20 training and 10 test phantoms.")
-    write_dataset(folder / _RAW, training=20, test=10)
-    step("Planning and preprocessing.", "nnUNetv2_plan_and_preprocess -d 901 -c 3d_fullres -npfp 1 -np 1")
-    step("Making the training short.", f"nnunet-unc configure -d 901 -c 3d_fullres --name quick --set {_SETTINGS}")
+    print("\nGenerating phantoms: 20 to train on, 10 to calibrate on and 10 to test on.")
+    write_dataset(folder / _RAW, {"Tr": 20, "Cal": 10, "Ts": 10})
+    step("Correcting the bias field.", f"nnunet-unc correct-bias -i {_RAW} -o {_CORRECTED} --levels 1")
+    step("Planning and preprocessing.", "nnUNetv2_plan_and_preprocess -d 902 -c 3d_fullres -npfp 1 -np 1")
+    step("Making the training short.", f"nnunet-unc configure -d 902 -c 3d_fullres --name quick --set {_SETTINGS}")
     _write_splits(folder)
     step(
         "Training two folds.",
-        *(f"nnUNetv2_train 901 quick {fold} {_TRAINER} -device cpu" for fold in _FOLDS),
+        *(f"nnUNetv2_train 902 quick {fold} {_TRAINER} -device cpu" for fold in _FOLDS),
         nnUNet_n_proc_DA="0",
     )
+    model, note = f"-d 902 -c quick {_TRAINER} -step_size 1", f"--note '{_NOTE}'"
     step(
-        "Predicting with their six snapshots.",
-        f"nnunet-unc predict -i {_RAW}/imagesTs -o predictions -d 901 -c quick {_TRAINER} -step_size 1",
+        "Predicting with their six snapshots. The raw images are corrected as the training images were.",
+        f"nnunet-unc predict -i {_RAW}/imagesCal -o results/held_out {model}",
+        f"nnunet-unc predict -i {_RAW}/imagesTs -o results/sampled {model}",
+    )
+    stock = f"nnUNetv2_predict -i {_CORRECTED}/imagesTs {model} -device cpu -npp 0 -nps 0 --save_probabilities"
+    step(
+        "For comparison, stock nnU-Net with each fold's final checkpoint.",
+        *(f"{stock} --disable_tta -f {fold} -o results/fold{fold}" for fold in _FOLDS),
     )
     step(
-        "Checking the calibration.",
-        f"nnunet-unc report -i predictions --reference {_RAW}/labelsTs -o report --note '{_NOTE}'",
+        "Combining those, and fitting a calibration on the held-out cases.",
+        "nnunet-unc combine -i results/fold0 results/fold1 -o results/stock",
+        f"nnunet-unc calibrate -i results/held_out --reference {_RAW}/labelsCal -o results/calibration.json",
     )
     step(
-        "Finding what to check by eye.",
-        f"nnunet-unc review -i predictions --images {_RAW}/imagesTs -o review --note '{_NOTE}'",
+        "Applying it, and finding what to check by eye.",
+        "nnunet-unc apply -i results/sampled -o results/calibrated --calibration results/calibration.json",
+        f"nnunet-unc review -i results/sampled --images {_RAW}/imagesTs -o review {note}",
     )
-    return [folder / "report" / "report.html", folder / "review" / "review.html"]
+    step(
+        "Checking the calibration, and explaining the uncertainty.",
+        f"nnunet-unc report -i results/stock results/sampled results/calibrated --reference {_RAW}/labelsTs "
+        f"--images {_RAW}/imagesTs -o report {note}",
+        f"nnunet-unc explain --train results/held_out --test results/sampled --images {_RAW}/imagesCal {_RAW}/imagesTs "
+        f"--reference {_RAW}/labelsCal {_RAW}/labelsTs --atlas none --seeds 3 -o explanation {note}",
+    )
+    publish(folder, "demo", {"index.html": render_page("demo.html", note=_NOTE, steps=steps)})
+    return folder / "index.html"
 
 
 def _write_splits(folder: Path) -> None:
@@ -72,7 +93,7 @@ def _write_splits(folder: Path) -> None:
     cases = sorted(path.name.partition(".")[0] for path in (folder / _RAW / "labelsTr").iterdir())
     held_out = [cases[2 * fold : 2 * fold + 2] for fold in _FOLDS]
     splits = [{"train": [case for case in cases if case not in val], "val": val} for val in held_out]
-    write_json(folder / "nnUNet_preprocessed" / Path(_RAW).name / "splits_final.json", splits)
+    write_json(folder / "nnUNet_preprocessed" / Path(_CORRECTED).name / "splits_final.json", splits)
 
 
 def _run_together(commands: Sequence[list[str]], folder: Path, environment: Mapping[str, str]) -> None:

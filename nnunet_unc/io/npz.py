@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
+from isal import isal_zlib
 from numpy.lib import format as npy
 
 from nnunet_unc.errors import UserError, reading
@@ -24,6 +25,9 @@ def checksum(path: Path) -> str:
 def read_heads(path: Path, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
     """Yield each head as float32. The header must promise `shape` before anything is allocated."""
     with reading(path, _REMEDY), zipfile.ZipFile(path) as archive, archive.open(_ENTRY) as file:
+        if archive.getinfo(_ENTRY).compress_type == zipfile.ZIP_DEFLATED:
+            # Unpacking is most of the time of `combine`, and zipfile offers no choice of library. It checks the CRC.
+            vars(file)["_decompressor"] = isal_zlib.decompressobj(-15)
         read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
         found, fortran, dtype = read_header(file)
         if found != shape or dtype.kind != "f":

@@ -29,7 +29,7 @@ class Tile:
 
 
 def short_name(feature: str) -> str:
-    return feature.replace("original_", "").replace("_", " ")
+    return {"iou_adj": "adjusted IoU"}.get(feature, feature).replace("original_", "").replace("_", " ")
 
 
 def coefficient_bars(panels: Mapping[str, pd.DataFrame], target: str) -> Figure:
@@ -55,8 +55,10 @@ def coefficient_bars(panels: Mapping[str, pd.DataFrame], target: str) -> Figure:
 def gallery(rows: Mapping[str, Sequence[Tile]], target: str) -> Figure:
     """As Figure 3 of Molchanova et al."""
     columns = max(map(len, rows.values()))
-    figure = Figure(figsize=(1.4 * max(columns, 5), 2.05 * len(rows)), layout="constrained")
-    for row, (feature, tiles) in zip(figure.subfigures(len(rows), squeeze=False)[:, 0], rows.items(), strict=True):
+    figure = Figure(figsize=(1.4 * max(columns, 5), 2.1 * len(rows)), layout="constrained")
+    for row, (feature, tiles) in zip(
+        figure.subfigures(len(rows), squeeze=False, hspace=0.08)[:, 0], rows.items(), strict=True
+    ):
         row.suptitle(f"{short_name(feature)}, from low to high", x=0.005, ha="left", weight="bold")
         panels = row.subplots(1, columns, squeeze=False)[0]
         for axes in panels:

@@ -36,8 +36,6 @@ def render_page(template: str, **content: Any) -> bytes:
         loader=PackageLoader("nnunet_unc.report"),
         autoescape=True,
         undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
     )
     environment.filters.update(number=_number, percent=_percent, fine=_fine, png=_png)
     environment.tests.update(nan=math.isnan, contains=operator.contains)

@@ -122,11 +122,10 @@ def predict(
 
             checks = {} if overwrite else {tuple(own["members"]): own for own in earlier.get("shortcut", [])}
             due = [list(members) for members in dict.fromkeys(tuple(c.members) for c in todo) if members not in checks]
-            made = (
-                run_all(job.check, [first_cases(members) for members in due], pool)
-                if scheduler
-                else [job.check(first_cases(m)) for m in due]
-            )
+            if due:
+                logger.info("Checking --fast against the full computation, on a few tiles.")
+            samples = [first_cases(members) for members in due]
+            made = run_all(job.check, samples, pool) if scheduler else list(map(job.check, samples))
             result.note(shortcut=[*checks.values(), *made])
             _announce_shortcut(result.run["shortcut"] if todo else [])
         if scheduler:

@@ -4,11 +4,13 @@ import itertools
 from functools import cache
 
 import numpy as np
+from scipy.spatial.distance import cdist
 from skimage.measure import marching_cubes
 
 from nnunet_unc.interpret.groups import Groups
 from nnunet_unc.interpret.radiomics.voxels import DIRECTIONS, Voxels
 
+_FEW, _BLOCK = 20, 256
 _CORNERS = np.array([(0, 0, 0), (0, 0, 1), (0, 1, 1), (0, 1, 0), (1, 0, 0), (1, 0, 1), (1, 1, 1), (1, 1, 0)])
 
 
@@ -90,10 +92,13 @@ def diameters(groups: Groups, points: np.ndarray) -> np.ndarray:
     # Two points are no farther apart than their radii add up to, which rules most of them out.
     (left,) = np.nonzero(radii + reach[groups.of] > best[groups.of])
     left = left[np.argsort(groups.of[left], kind="stable")]
-    group, points, first = np.append(groups.of[left], -1), points[left], np.arange(len(left))
+    kept, points = Groups(groups.of[left], groups.count), points[left]
     farthest = np.zeros(len(left))
-    for lag in itertools.count(1):
-        if not len(first := first[group[first + lag] == group[first]]):
-            break
+    for start, size in zip(kept.starts[kept.sizes > _FEW], kept.sizes[kept.sizes > _FEW], strict=True):
+        own, blocks = points[start : start + size], range(0, size, _BLOCK)
+        farthest[start] = max(cdist(own[at : at + _BLOCK], own[at:], "sqeuclidean").max() for at in blocks)
+    group, (first,) = np.append(kept.of, -1), np.nonzero(kept.sizes[kept.of] <= _FEW)
+    for lag in range(1, _FEW):  # all small groups at once
+        first = first[group[first + lag] == group[first]]
         farthest[first] = np.maximum(farthest[first], np.square(points[first] - points[first + lag]).sum(axis=1))
-    return np.sqrt(np.maximum(best**2, Groups(group[:-1], groups.count).max(farthest)))
+    return np.sqrt(np.maximum(best**2, kept.max(farthest)))

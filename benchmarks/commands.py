@@ -1,0 +1,158 @@
+"""The commands that need no network, at their usual size and at ten times the cases, members, lesions or classes."""
+
+import shutil
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import cohorts
+import numpy as np
+from measure import apart, call, command, show
+
+from nnunet_unc.parallel import default_workers
+
+SMALL = (slice(60, 120), slice(60, 160), slice(40, 140))
+COHORTS = {  # cases, members, classes, the part of the 182x218x182 mask, and how often it is repeated along z
+    "brain": (4, 5, 1, (), 1),
+    "small": (10, 5, 1, SMALL, 1),
+    "small, 10x cases": (100, 5, 1, SMALL, 1),
+    "small, 10x members": (10, 50, 1, SMALL, 1),
+    "small, 10x lesions and voxels": (10, 5, 1, SMALL, 10),
+    "small, 10x classes": (10, 5, 10, SMALL, 1),
+}
+_DISTINCT = 2
+
+
+def _build(
+    folder: Path, data: Path, cases: int, count: int, classes: int, part: tuple[slice, ...], repeats: int
+) -> None:
+    """Only a few cases and members differ; the others are links to them."""
+    import fakes
+
+    labels = {"background": 0} | {f"class{value}": value for value in range(1, classes + 1)}
+    maps = {}
+    for number, path in enumerate(sorted((data / "masks/ms").glob("*.nii.gz"))[:_DISTINCT]):
+        mask = np.tile(cohorts.read_mask(path)[part], (repeats, 1, 1))
+        masks = [np.roll(mask, 9 * shift, 2) for shift in range(classes)]
+        odds = np.array([cohorts.members(own, 5, seed) for seed, own in enumerate(masks)]).swapaxes(0, 1)
+        odds = np.concatenate([np.ones_like(odds[:, :1]), odds / (1.0000001 - odds)], axis=1)
+        maps[f"c{number}"] = odds / odds.sum(axis=1, keepdims=True)
+        fakes.save(folder / f"labels/c{number}.nii.gz", np.argmax([0 * mask, *masks], axis=0).astype(np.uint8))
+        image = 500 + 200 * maps[f"c{number}"][0, 1] + 30 * fakes.noise(mask.shape)
+        fakes.save(folder / f"images/c{number}_0000.nii.gz", image.astype(np.int16))
+    for member in fakes.make_members(folder, maps, labels):
+        for case in maps:
+            _write_properties(member / f"{case}.nii.gz")
+    for path in list(folder.glob("*/c[0-9]*")):
+        for number in range(int(path.name[1]) + _DISTINCT, cases, _DISTINCT):
+            path.with_name(f"c{number}{path.name[2:]}").hardlink_to(path)
+    for number in range(5, count):
+        shutil.copytree(
+            folder / f"m{number % 5}", folder / f"m{number}", copy_function=lambda a, b: Path(b).hardlink_to(a)
+        )
+
+
+def _write_properties(mask: Path) -> None:
+    """For nnUNetv2_ensemble."""
+    import pickle
+
+    from nnunetv2.imageio.simpleitk_reader_writer import SimpleITKIO
+
+    mask.with_name(mask.name.replace(".nii.gz", ".pkl")).write_bytes(pickle.dumps(SimpleITKIO().read_seg(str(mask))[1]))
+
+
+def _only_files(read: list[Path], write: list[Path], scratch: Path) -> Callable[[], Any]:
+    """Reading and writing alone, with the code and the threads that the commands use for it."""
+    from nnunet_unc.io.formats import Itk
+
+    distinct = {path.stat().st_size: path for path in write}
+    held = {size: (Itk().read(path, grid := Itk().grid(path)), grid) for size, path in distinct.items()}
+
+    def one(number: int) -> None:
+        if number >= len(read):
+            Itk().write(scratch / f"{number}.nii.gz", *held[write[number - len(read)].stat().st_size])
+        elif read[number].suffix == ".npz":
+            with np.load(read[number]) as archive:
+                dict(archive)
+        else:
+            Itk().read(read[number], Itk().grid(read[number]))
+
+    scratch.mkdir(exist_ok=True)
+    return lambda: len(list(ThreadPoolExecutor(default_workers()).map(one, range(len(read) + len(write)))))
+
+
+def run(folder: Path, data: Path, name: str) -> None:
+    apart(_build, folder, data, *COHORTS[name])
+    members, out = sorted(folder.glob("m[0-9]*")), folder / "out"
+    images, reference = ["--images", folder / "images"], ["--reference", folder / "labels"]
+    combine = command("combine", "-i", *members, "-o", out)
+    files = call(_only_files, sorted(folder.glob("m*/*.npz")), sorted(out.rglob("*.nii.gz")), folder / "scratch")
+    show(f"combine, {name}", combine, "its files alone", files)
+    if name in ("brain", "small"):
+        stock = command(
+            "-i", *members, "-o", folder / "stock", "--save_npz", "-np", default_workers(), program="nnUNetv2_ensemble"
+        )
+        show(f"combine, {name}", combine, "nnUNetv2_ensemble --save_npz", stock)
+    read = [*out.rglob("*.nii.gz"), *out.glob("members/*.npz"), *folder.glob("labels/*")]
+    report = command("report", "-i", out, *reference, *images, "-o", folder / "report")
+    show(f"report, {name}", report, "reading its files", call(_only_files, read, [], folder / "scratch"))
+    show(f"review, {name}", command("review", "-i", out, *images, "-o", folder / "review"))
+    show(f"calibrate, {name}", command("calibrate", "-i", out, *reference, "-o", folder / "calibration.json"))
+    show(
+        f"apply, {name}",
+        command("apply", "-i", out, "-o", folder / "applied", "--calibration", folder / "calibration.json"),
+    )
+    if name.startswith("small") and name != "small, 10x classes":
+        explain = ["explain", "--train", out, *images, *reference, "--atlas", "none", "--seeds", 1]
+        show(f"explain --seeds 1, {name}", command(*explain, "-o", folder / "explanation"))
+
+
+def _build_crowd(folder: Path) -> None:
+    import fakes
+
+    mask = np.zeros((32, 64, 64), bool)
+    for corner in np.array(list(np.ndindex(2, 5, 4))) * (14, 12, 15) + 4:
+        mask[tuple(slice(start, start + 4) for start in corner)] = True
+    fakes.make_members(folder, {"c0": cohorts.members(mask, 3)})
+    fakes.make_images(folder / "images", ["c0"], shape=mask.shape)
+    for path in list(folder.glob("*/c0*")):
+        for number in range(1, 500):
+            path.with_name(f"c{number}{path.name[2:]}").hardlink_to(path)
+
+
+def _browse(page_path: Path, keys: int) -> Callable[[], None]:
+    from playwright.sync_api import sync_playwright
+
+    browser = (
+        sync_playwright()
+        .start()
+        .chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-background-networking"])
+    )
+    page = browser.new_page()
+
+    def step(action: Callable[[], object]) -> None:
+        action()
+        page.wait_for_function("document.getElementById('planes').style.visibility === 'visible'")
+
+    step(lambda: page.goto(page_path.as_uri()))
+    return lambda: step(lambda: page.keyboard.press("ArrowRight") if keys else page.reload())
+
+
+def crowd(folder: Path) -> None:
+    apart(_build_crowd, folder)
+    show("combine, 500 cases, 20,000 lesions", command("combine", "-i", *folder.glob("m?"), "-o", folder / "out"))
+    show(
+        "review of them",
+        command("review", "-i", folder / "out", "--images", folder / "images", "-o", folder / "review"),
+    )
+    show("  opening the page in Chromium", call(_browse, folder / "review/review.html", 0, repeats=3))
+    show("  going to the next case", call(_browse, folder / "review/review.html", 1, repeats=3))
+
+
+def start_up(data: Path, folder: Path) -> None:
+    show(
+        "nnunet-unc --help", command("--help"), "nnUNetv2_predict --help", command("--help", program="nnUNetv2_predict")
+    )
+    images = data / "raw/Dataset501_MSFlair/imagesTs"
+    show("correct-bias, 3 scans of 256x256x20", command("correct-bias", "-i", images, "-o", folder / "corrected"))
