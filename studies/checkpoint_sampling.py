@@ -4,6 +4,7 @@ conventional   the folds' final checkpoints, with their logits averaged as stock
 probabilities  the same five, with their probabilities averaged
 sampled        every snapshot of every fold
 calibrated     the same, with a calibration that was fitted on the training cases, out of fold
+repaired       no snapshots: `conventional` with a calibration that was fitted on its own out-of-fold predictions
 """
 
 from pathlib import Path
@@ -31,13 +32,12 @@ def main() -> None:
     here.predict("imagesTs", "probabilities", *finals)
     here.predict("imagesTs", "sampled", "-m", model)
     splits = ["--splits", arguments.splits.absolute()] if arguments.splits else []
-    here.predict("imagesTr", "out_of_fold", "-m", model, "--out-of-fold", *splits)
-    fit = ["-i", "out_of_fold", "--reference", here.raw / "labelsTr", "-o", "calibration.json", "--overwrite"]
-    here.run("nnunet-unc", "calibrate", *fit)
-    here.run(
-        "nnunet-unc", "apply", "-i", "sampled", "-o", "calibrated", "--calibration", "calibration.json", "--overwrite"
-    )
-    here.report("report", "conventional", "probabilities", "sampled", "calibrated")
+    for new, raw, members in (("calibrated", "sampled", ["-m", model]), ("repaired", "conventional", finals)):
+        here.predict("imagesTr", held_out := f"{raw}_out_of_fold", *members, "--out-of-fold", *splits)
+        fit = ["-i", held_out, "--reference", here.raw / "labelsTr", "-o", f"{new}.json"]
+        here.run("nnunet-unc", "calibrate", *fit, "--overwrite")
+        here.run("nnunet-unc", "apply", "-i", raw, "-o", new, "--calibration", f"{new}.json", "--overwrite")
+    here.report("report", "conventional", "probabilities", "sampled", "calibrated", "repaired")
 
 
 if __name__ == "__main__":

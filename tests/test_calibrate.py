@@ -242,3 +242,22 @@ def test_out_of_fold_results_give_no_bounds(tmp_path, cli):
     assert "fitted on out-of-fold" in cli(
         "predict", "-m", model, "-i", images, "-o", tmp_path / "full", "--calibration", tmp_path / "c.json"
     )
+
+
+def test_with_exclusive_classes_the_default_repairs_the_probability_and_keeps_the_mask(tmp_path):
+    heads, rng = {}, np.random.default_rng(0)
+    for number in range(8):
+        logits = 3 * fakes.noise((10, 24, 22), number) - 2
+        liver = np.arange(22) < 11
+        heads[f"c{number}"] = [expit(-logits), expit(logits) * liver, expit(logits) * ~liver]
+        truth = (rng.random(logits.shape) < expit(0.5 * logits - 0.6)) * (2 - liver)
+        fakes.save(tmp_path / f"truth/c{number}.nii.gz", truth.astype(np.uint8))
+    stock = fakes.make_stock_folder(tmp_path / "stock", heads, fakes.CLASSES)
+    nnunet_unc.calibrate(stock, tmp_path / "truth", tmp_path / "c.json")
+    nnunet_unc.apply(stock, tmp_path / "new", calibration=tmp_path / "c.json")
+    np.testing.assert_array_equal(fakes.load(tmp_path / "new/c0.nii.gz"), fakes.load(stock / "c0.nii.gz"))
+    before, after = (
+        nnunet_unc.reliability(probability, fakes.load(tmp_path / "truth/c0.nii.gz") == 1).ece
+        for probability in (heads["c0"][1], fakes.load(tmp_path / "new/probability/liver/c0.nii.gz"))
+    )
+    assert after < 0.6 * before

@@ -15,6 +15,7 @@ from nnunet_unc.calibration.reliability import Reliability
 from nnunet_unc.calibration.scoring import bin_logits, logistic_fit
 
 FOLDS = 5
+_LEAST_SLOPE = 0.05
 
 
 def fitting_region(fine: Reliability) -> Reliability:
@@ -25,8 +26,12 @@ def fitting_region(fine: Reliability) -> Reliability:
     return Reliability(*(np.concatenate([[0], values[1:]]) for values in vars(fine).values()))
 
 
-def fit(method: Method, fine: Reliability) -> Recalibration:
-    """Where the data do not give an increasing map, the probability is left alone."""
+def fit(method: Method, fine: Reliability, *, pinned: bool = False) -> Recalibration:
+    """Where the data do not give an increasing map, the probability is left alone.
+
+    A `pinned` isotonic map keeps 0.5 at 0.5, as a temperature does. That is for exclusive classes, whose mask is the
+    argmax: Dice is best below a calibrated 0.5, and they have no threshold with which to win that back.
+    """
     if method in ("temperature", "platt"):
         slope, intercept = logistic_fit(fine, intercept=method == "platt")
         return Recalibration(method=method, slope=slope, intercept=intercept) if slope > 0 else Recalibration()
@@ -39,7 +44,12 @@ def fit(method: Method, fine: Reliability) -> Recalibration:
     starts = steps.blocks[:-1]
     # Each step becomes one knot at its centre, so that the map keeps the voxels' order and a threshold maps back.
     centres = np.add.reduceat(x * (counts + 1), starts) / steps.weights
-    knots = np.column_stack([centres, logit(steps.x[starts])]).round(4)
+    knots = np.column_stack([centres, logit(steps.x[starts])])
+    if pinned:
+        knots = np.insert(knots, np.searchsorted(centres, 0), 0, axis=0)
+        raw, new = knots.T
+        knots[:, 1] = np.where(raw < 0, np.minimum(new, _LEAST_SLOPE * raw), np.maximum(new, _LEAST_SLOPE * raw))
+    knots = knots.round(4)
     distinct = np.concatenate([[True], (np.diff(knots, axis=0) > 0).all(axis=1)])
     return Recalibration(method="isotonic", knots=tuple(map(tuple, knots[distinct].tolist())))
 
@@ -50,17 +60,17 @@ def log_loss_sum(recalibration: Recalibration, fine: Reliability) -> float:
     return -float(positives @ log_expit(logits) + (fine.counts[filled] - positives) @ log_expit(-logits))
 
 
-def choose(patients: Sequence[Reliability]) -> tuple[Method, dict[str, float]]:
+def choose(patients: Sequence[Reliability], *, pinned: bool = False) -> tuple[Method, dict[str, float]]:
     """By log loss in patient-wise cross-validation: the simplest method within one standard error of the best.
 
-    Also returns each method's log loss for a voxel.
+    Also returns each method's log loss for a voxel. Platt scaling cannot be `pinned`, so it is then no choice.
     """
     total, folds = reduce(operator.add, patients), min(FOLDS, len(patients))
-    losses = {method: np.zeros(len(patients)) for method in get_args(Method)}
+    losses = {method: np.zeros(len(patients)) for method in get_args(Method) if not (pinned and method == "platt")}
     for fold in range(folds):
         training = reduce(operator.sub, patients[fold::folds], total)
         for method, loss in losses.items():
-            fitted = fit(method, training)
+            fitted = fit(method, training, pinned=pinned)
             loss[fold::folds] = [log_loss_sum(fitted, patient) for patient in patients[fold::folds]]
     best = min(losses.values(), key=np.sum)
     chosen = next(

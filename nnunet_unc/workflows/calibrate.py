@@ -194,12 +194,14 @@ def _fit_label(
     by_patient: dict[str, Reliability] = {}
     for patient, case in sorted(zip(patients, cases, strict=True), key=operator.itemgetter(0)):
         by_patient[patient] = by_patient[patient] + case.fine if patient in by_patient else case.fine
-    chosen, scores = recalibration.choose(list(by_patient.values()))
-    threshold = None
-    if cases[0].thresholds is not None:
+    threshold, argmax = None, cases[0].thresholds is None
+    chosen, scores = recalibration.choose(list(by_patient.values()), pinned=argmax)
+    if not argmax:
         threshold, gains = choose_threshold(np.array([case.thresholds for case in cases]), patients)
         scores |= {f"{objective}_{name}": value for name, value in gains.items()}
-    fitted = recalibration.fit(chosen if method == "auto" else method, reduce(operator.add, by_patient.values()))
+    fitted = recalibration.fit(
+        chosen if method == "auto" else method, reduce(operator.add, by_patient.values()), pinned=argmax
+    )
     if method not in ("auto", fitted.method):
         raise UserError(f"These cases give no increasing {method} recalibration. Check the references, or use auto.")
     return LabelCalibration(recalibration=fitted, threshold=threshold, cross_validation=scores)
