@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
@@ -23,8 +24,31 @@ Progress = Callable[[float, float], None]
 """Called with the amount of work done and the total."""
 
 
-Workers = int | Cluster
-"""So many threads, or a cluster."""
+@dataclass(frozen=True)
+class Processes:
+    """For a job that holds the GIL. joblib starts them without fork, and without running the user's script again."""
+
+    count: int
+
+    def ahead(
+        self, job: Callable[[Item], Result], items: Iterable[Item]
+    ) -> Iterator[tuple[Item, Callable[[], Result]]]:
+        from joblib import Parallel, delayed
+
+        def caught(item: Item) -> tuple[Item, Result | Exception]:
+            try:
+                return item, job(item)
+            except Exception as error:
+                return item, error
+
+        for item, outcome in Parallel(self.count, return_as="generator")(map(delayed(caught), items)):
+            future: Future[Result] = Future()
+            future.set_exception(outcome) if isinstance(outcome, Exception) else future.set_result(outcome)
+            yield item, future.result
+
+
+Workers = int | Processes | Cluster
+"""A number means so many threads."""
 
 
 def no_progress(done: float, total: float) -> None:
@@ -38,10 +62,10 @@ def default_workers(chosen: int | None = None) -> int:
 
 
 @contextmanager
-def executor(threads: int, scheduler: str | None) -> Iterator[Workers]:
-    """The threads, unless there is the address of a Dask scheduler."""
+def executor(local: int | Processes, scheduler: str | None) -> Iterator[Workers]:
+    """The local workers, unless there is the address of a Dask scheduler."""
     if scheduler is None:
-        yield threads
+        yield local
     else:
         with closing(Cluster(scheduler)) as cluster:
             yield cluster
@@ -60,7 +84,7 @@ def ahead(
     At most `workers` jobs run ahead of the consumer, so memory does not grow with the items. With 0 workers nothing
     runs ahead.
     """
-    if isinstance(workers, Cluster):
+    if not isinstance(workers, int):
         yield from workers.ahead(job, items)
         return
     pool = ThreadPoolExecutor(max(workers, 1))

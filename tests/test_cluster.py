@@ -14,22 +14,19 @@ import nnunet_unc
 
 distributed = pytest.importorskip("distributed")
 CASES = [f"c{number}" for number in range(8)]
-# The test's process and the workers must split sums among threads alike.
-ONE_THREAD = {**os.environ, "OMP_NUM_THREADS": "1"}
 
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     import torch
 
-    root, threads = tmp_path_factory.mktemp("cluster"), torch.get_num_threads()
-    torch.set_num_threads(1)
+    root = tmp_path_factory.mktemp("cluster")
+    torch.set_num_threads(1)  # as in the workers, so that sums are split alike
     model = fakes.make_model(root / "model", snapshots=3, drift=0.0003)
     nnunet_unc.predict(
         nnunet_unc.Ensemble(model, fast=True, device="cpu"), fakes.make_images(root / "in", CASES), root / "alone"
     )
-    yield root
-    torch.set_num_threads(threads)
+    return root
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +38,7 @@ def cluster(tmp_path_factory):
     ) as local:
         command = [sys.executable, "-m", "distributed.cli.dask_worker", local.scheduler_address, "--host", "127.0.0.1"]
         command += ["--no-nanny", "--no-dashboard", "--nthreads", "2", "--dashboard-address", "127.0.0.1:0"]
-        workers = [subprocess.Popen(command, cwd=elsewhere, env=ONE_THREAD, stderr=subprocess.DEVNULL) for _ in "12"]
+        workers = [subprocess.Popen(command, cwd=elsewhere, stderr=subprocess.DEVNULL) for _ in "12"]
         try:
             local.wait_for_workers(2, timeout=120)
             yield local.scheduler_address, workers
@@ -119,6 +116,6 @@ def test_several_devices_share_the_cases(root, tmp_path, cli, monkeypatch):
 def test_parts_that_run_at_once_end_with_complete_tables(root, tmp_path):
     command = [sys.executable, "-m", "nnunet_unc", "predict", "-m", root / "model", "-i", root / "in", "-o", tmp_path]
     command += ["--fast", "-device", "cpu", "-num_parts", "2", "-part_id"]
-    parts = [subprocess.Popen([*command, part], env=ONE_THREAD) for part in "01"]
+    parts = [subprocess.Popen([*command, part]) for part in "01"]
     assert [part.wait() for part in parts] == [0, 0]
     assert fakes.contents(tmp_path) == fakes.contents(root / "alone")

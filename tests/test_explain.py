@@ -207,3 +207,17 @@ def test_covariates():
     for cells in (("41", "52", "60 years"), ("1,250", "980"), ("1,5", "2.5")):
         with pytest.raises(nnunet_unc.UserError, match="column 'x'"):
             read(*cells)
+
+
+@pytest.mark.parametrize("scale", ["lesion", "case"])
+def test_2d_images_classes_and_cases_without_lesions(scale, tmp_path, cli):
+    maps = {f"c{n}": fakes.blobs(3, (1, 60, 60), n, -3 if n else -40) for n in range(6)}
+    heads = {case: np.stack([1 - own, own, 0 * own], axis=1) for case, own in maps.items()}
+    nnunet_unc.combine(fakes.make_members(tmp_path, heads, fakes.CLASSES), tmp_path / "result")
+    images = fakes.make_images(tmp_path / "in", maps, shape=(1, 60, 60))
+    explain = ["explain", "--train", tmp_path / "result", "--images", images, "-o", tmp_path / "out", "--scale", scale]
+    assert "Pass --atlas none" in cli(*explain, status=2)
+    printed = cli(*explain, "--atlas", "none", "--seeds", 1, "--target", "Mean_Entropy", status=2 * (scale == "case"))
+    assert f"tumour: No regression: there are 0 {scale}s" in printed
+    table = fakes.table(tmp_path / "out/features.csv")
+    assert len(table) == len(fakes.table(tmp_path / f"result/{scale}s.csv")) and "original_shape2D_Perimeter" in table

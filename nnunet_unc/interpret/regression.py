@@ -16,7 +16,7 @@ from nnunet_unc.errors import UserError
 from nnunet_unc.evaluation.intervals import Estimate, patient_groups
 from nnunet_unc.interpret.search import FOLDS, Scaler, Search, SearchGrid, patient_folds, r_squared, search
 from nnunet_unc.interpret.significance import confirm, near_copies
-from nnunet_unc.parallel import Progress, no_progress, run_all
+from nnunet_unc.parallel import Processes, Progress, no_progress, run_all
 
 QUALITY = "iou_adj"
 FEWEST_ROWS, FEWEST_TEST_ROWS, FEWEST_PER_PATIENT = 30, 10, 5
@@ -84,19 +84,19 @@ def regress(
 
     def job(key: tuple[str, int | str]) -> Any:
         name, kind = key
-        if kind == "confirm":
-            return confirm(train.features[sets[name]], train.target, train.patients, grid)
-        if kind == "forest":
-            return _forest(x[name], train, x_test.get(name))
-        return search(x[name], train.target, train.patients, int(kind), grid)
+        with warnings.catch_warnings(), threadpool_limits(1):
+            # At the grid's weakest penalties, near copies keep the solver from its tolerance, as they do in the paper.
+            warnings.simplefilter("ignore", ConvergenceWarning)
+            warnings.filterwarnings("ignore", "Coordinate descent with")
+            if kind == "confirm":
+                return confirm(train.features[sets[name]], train.target, train.patients, grid)
+            if kind == "forest":
+                return _forest(x[name], train, x_test.get(name))
+            return search(x[name], train.target, train.patients, int(kind), grid)
 
     keys: list[tuple[str, int | str]] = [(list(sets)[-1], "confirm")]
     keys += itertools.product(reversed(sets), [*range(seeds), "forest"])
-    with warnings.catch_warnings(), threadpool_limits(1):
-        # At the grid's weakest penalties, near copies keep the solver from its tolerance, as in the paper's pipeline.
-        warnings.simplefilter("ignore", ConvergenceWarning)
-        warnings.filterwarnings("ignore", "Coordinate descent with")
-        done = dict(zip(keys, run_all(job, keys, workers, progress), strict=True))
+    done = dict(zip(keys, run_all(job, keys, Processes(max(workers, 1)), progress), strict=True))
 
     scores, coefficients, copies = [], [], near_copies(train.features[varying])
     for name, columns in sets.items():

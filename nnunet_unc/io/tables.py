@@ -35,8 +35,8 @@ def to_csv(table: pd.DataFrame, *, header: bool = True) -> bytes:
 
 
 def loosened(text: str) -> str:
-    """The same for spellings that differ in case, spaces, or what a spreadsheet does to a number."""
-    text = unicodedata.normalize("NFC", " ".join(text.split())).casefold().lstrip("'")
+    """The same for spellings that differ in case, spaces, a last full stop, or what a spreadsheet does to a number."""
+    text = unicodedata.normalize("NFKC", " ".join(text.split())).casefold().lstrip("'").rstrip(".")
     return number[1] if (number := re.fullmatch(r"0*([0-9]+)([.,]0+)?", text)) else text
 
 

@@ -18,7 +18,7 @@ from nnunet_unc.io.cohort import Cohort
 from nnunet_unc.io.covariates import covariates
 from nnunet_unc.io.files import StrPath, check_owner, claim_folder, publish
 from nnunet_unc.io.grid import Grid, upright
-from nnunet_unc.parallel import Progress, default_workers, executor, no_progress, run_cases, shared
+from nnunet_unc.parallel import Processes, Progress, default_workers, executor, no_progress, run_cases, shared
 from nnunet_unc.report.explanation import Analysis, explanation_files
 from nnunet_unc.workflows.features import CaseFeatures, Extractor
 from nnunet_unc.workflows.galleries import galleries
@@ -135,7 +135,7 @@ def explain(
         Counter(replace(upright(grid), full_shape=()) for grid in grids.values()).most_common(1)[0][0],
         _claim(output, path(cache)),
     )
-    with executor(threads, scheduler) as pool:
+    with executor(Processes(threads) if parameters else threads, scheduler) as pool:
         found = run_cases(
             lambda case: extractor(case, splits.folders(case)),
             list(grids),

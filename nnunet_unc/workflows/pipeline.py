@@ -132,7 +132,8 @@ def run_overlapped(
         # One device stays in this thread, where Ctrl-C reaches it at once. Several get a few cases more than they
         # are, so that none waits for another's slow case.
         inline = ((item, partial(run, *item)) for item in read)
-        running = ahead(lambda item: run(*item), read, 2 * len(jobs) - 1) if len(jobs) > 1 else inline
+        at_once = 2 * len(jobs) - 1 if read_workers else len(jobs)
+        running = ahead(lambda item: run(*item), read, at_once) if len(jobs) > 1 else inline
         try:
             for item, result in running:
                 case = item[0]
