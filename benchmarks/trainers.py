@@ -3,7 +3,7 @@
     python benchmarks/trainers.py RAW_DATASET WORK_DIR
 
 RAW_DATASET is an nnU-Net raw dataset with imagesTs and labelsTs. Every recipe gets the same small network, iterations
-and voxels a batch, on fold 0. The patch sizes suit thick-slice brain MRI.
+and batch, on fold 0. The patch size suits thick-slice brain MRI.
 """
 
 import argparse
@@ -20,7 +20,7 @@ import nnunet_unc
 
 BUDGET = {"epochs": 24, "iterations_per_epoch": 25, "validation_iterations": 5}
 NETWORK = {"features": [16, 32, 48, 48], "patch_size": [4, 96, 96], "batch_size": 2}
-SMALL_LESION = {"patch_size": [4, 48, 48], "batch_size": 8, "warmup_iterations": 50}
+SMALL_LESION = {"warmup_iterations": 50, "plateau_patience": 2}  # scaled to the budget
 RECIPES = {
     "stock": ("nnUNetTrainer", {}),
     "checkpoints": ("nnUNetTrainerCheckpointSampling", {"snapshots": 2}),
@@ -64,7 +64,9 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("--recipes", nargs="+", default=list(RECIPES), choices=list(RECIPES))
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--epochs", type=int, default=BUDGET["epochs"])
     arguments = parser.parse_args()
+    BUDGET["epochs"] = arguments.epochs
     raw, work = arguments.raw.absolute(), arguments.work.absolute()
     os.environ.update(
         nnUNet_raw=str(raw.parent), nnUNet_preprocessed=str(work / "pre"), nnUNet_results=str(work / "res")
