@@ -41,7 +41,8 @@ class Processes:
             except Exception as error:
                 return item, error
 
-        for item, outcome in Parallel(self.count, return_as="generator")(map(delayed(caught), items)):
+        pool = Parallel(self.count, return_as="generator", idle_worker_timeout=10)  # idle ones can hold up an exit
+        for item, outcome in pool(map(delayed(caught), items)):
             future: Future[Result] = Future()
             future.set_exception(outcome) if isinstance(outcome, Exception) else future.set_result(outcome)
             yield item, future.result

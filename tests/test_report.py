@@ -273,8 +273,9 @@ def test_cases_tables_as_people_save_them(text, tmp_path):
         for row in text:
             book.active.append(row)
         book.save(path := tmp_path / "cases.xlsx")
-    expected = Cohort({"001": "P1", "002": "P1", "NA": "P2"}, {"site": {"001": "A", "002": "B", "NA": "A"}}, True)
-    assert Cohort.read(path, ["001", "002", "NA"]) == expected
+    cohort = Cohort.read(path, ["001", "002", "NA"])
+    assert cohort.named and cohort.patients == {"001": "P1", "002": "P1", "NA": "P2"}
+    assert cohort.subgroups() == {"site": {"001": "A", "002": "B", "NA": "A"}}
 
 
 @pytest.mark.parametrize(

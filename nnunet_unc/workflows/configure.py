@@ -56,7 +56,7 @@ def configure(
             resolved = resolve_settings(TRAINERS[trainer], merged, "--set")
             apply_settings(parent, resolved, labels, "--set")
             added[stage_name] = {"inherits_from": stage, KEY: resolved.model_dump(mode="json", include=set(merged))}
-            if "next_stage" in parent:
+            if parent.get("next_stage"):
                 added[stage_name]["next_stage"] = member if stage_name != member else None
         if len(stages) == 2:
             added[member]["previous_stage"] = names[0]
