@@ -40,7 +40,7 @@ def _optimise(
     method.SetInterpolator(sitk.sitkLinear)
     method.SetOptimizerAsRegularStepGradientDescent(step, step / 40, steps, 0.6, 1e-8)
     # A parameter that turns or scales moves the brain's edge by about 60 mm for each unit.
-    shifts = {6: (3, 4, 5), 7: (3, 4, 5), 12: (9, 10, 11)}[count := transform.GetNumberOfParameters()]
+    shifts = {7: (3, 4, 5), 12: (9, 10, 11)}[count := transform.GetNumberOfParameters()]
     method.SetOptimizerScales([1 if index in shifts else 60.0**2 for index in range(count)])
     method.SetInitialTransform(transform, inPlace=True)
     try:

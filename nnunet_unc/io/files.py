@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,11 @@ from nnunet_unc.errors import UserError, reading
 StrPath = str | os.PathLike[str]
 _OWNER = ".nnunet-unc.json"
 _SYSTEM_FILES = {"thumbs.db", "desktop.ini"}
+
+
+def as_list(paths: StrPath | Sequence[StrPath] | None) -> list[StrPath]:
+    """One path, several or none."""
+    return [paths] if isinstance(paths, str | os.PathLike) else list(() if paths is None else paths)
 
 
 @contextmanager

@@ -8,7 +8,6 @@ from typing import Any
 from nnunet_unc.calibration.cohort import CohortScore
 from nnunet_unc.evaluation.intervals import MAX_GROUPS, MIN_PATIENTS
 from nnunet_unc.io.cohort import Cohort
-from nnunet_unc.io.results import file_name
 from nnunet_unc.report import figures
 from nnunet_unc.report.examples import ExampleRow, example_rows
 from nnunet_unc.report.pages import render_page
@@ -51,13 +50,12 @@ def report_files(
             drawings["members"] = partial(figures.ensemble_size, section.scores)
         if section.examples:
             drawings["examples"] = partial(example_rows, section.examples)
-        for name, draw in drawings.items():
-            files |= {f"{name}_{file_name(section.label)}.{end}": data for end, data in figures.render(draw).items()}
+        files |= figures.figure_files(drawings, section.label)
     cases = sections[0].scores[0].cases
     files["report.html"] = render_page(
         "report.html",
         sections=sections,
-        picture=lambda name, label: files.get(f"{name}_{file_name(label)}.png"),
+        picture=partial(figures.picture, files),
         runs=runs,
         notices=notices,
         cases=len(cases),

@@ -12,10 +12,9 @@ from nnunet_unc.interpret.glossary import describe
 from nnunet_unc.interpret.location import by_structure
 from nnunet_unc.interpret.regression import FEWEST_PER_PATIENT, Regression
 from nnunet_unc.interpret.significance import FEWEST_PATIENTS, NEAR_COPY
-from nnunet_unc.io.results import file_name
 from nnunet_unc.io.tables import to_csv
 from nnunet_unc.report import explanation_figures as drawn
-from nnunet_unc.report.figures import render
+from nnunet_unc.report.figures import figure_files, picture
 from nnunet_unc.report.pages import render_page
 
 _BARS = 15
@@ -82,12 +81,11 @@ def explanation_files(
         for number, analysis in enumerate(own, 1):
             if analysis.galleries:
                 drawings[f"gallery{number}"] = partial(drawn.gallery, analysis.galleries, analysis.target_name)
-        for name, draw in drawings.items():
-            files |= {f"{name}_{file_name(label)}.{ending}": data for ending, data in render(draw).items()}
+        files |= figure_files(drawings, label)
     files["report.html"] = render_page(
         "explanation.html",
         sections=sections,
-        picture=lambda name, label: files.get(f"{name}_{file_name(label)}.png"),
+        picture=partial(picture, files),
         registrations=registrations,
         notices=notices,
         describe=describe,

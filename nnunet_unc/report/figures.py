@@ -12,6 +12,7 @@ from matplotlib.ticker import EngFormatter, NullFormatter
 
 from nnunet_unc.calibration.cohort import CohortScore
 from nnunet_unc.evaluation.intervals import Estimate
+from nnunet_unc.io.results import file_name
 
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")  # Okabe and Ito's
 _MARKERS = "osD^v<>P"
@@ -32,7 +33,22 @@ _STYLE = {
 }
 
 
-def render(draw: Callable[[], Figure]) -> dict[str, bytes]:
+def figure_files(drawings: Mapping[str, Callable[[], Figure]], label: str) -> dict[str, bytes]:
+    """One label's figures as PNG and PDF, by file name."""
+    rendered = {name: _render(draw) for name, draw in drawings.items()}
+    return {_file(name, label, ending): data for name, own in rendered.items() for ending, data in own.items()}
+
+
+def picture(files: Mapping[str, bytes], name: str, label: str) -> bytes | None:
+    """The PNG of one of `figure_files`, if it was drawn."""
+    return files.get(_file(name, label, "png"))
+
+
+def _file(name: str, label: str, ending: str) -> str:
+    return f"{name}_{file_name(label)}.{ending}"
+
+
+def _render(draw: Callable[[], Figure]) -> dict[str, bytes]:
     """A figure's files by ending."""
     files = {}
     with mpl.rc_context(_STYLE):  # type: ignore[arg-type]

@@ -16,7 +16,7 @@ from nnunet_unc.interpret.regression import FEWEST_TEST_ROWS, regress
 from nnunet_unc.io.cache import Cache
 from nnunet_unc.io.cohort import Cohort
 from nnunet_unc.io.covariates import covariates
-from nnunet_unc.io.files import StrPath, check_owner, claim_folder, publish
+from nnunet_unc.io.files import StrPath, as_list, check_owner, claim_folder, publish
 from nnunet_unc.io.grid import Grid, upright
 from nnunet_unc.parallel import Processes, Progress, default_workers, executor, no_progress, run_cases, shared
 from nnunet_unc.report.explanation import Analysis, explanation_files
@@ -24,7 +24,7 @@ from nnunet_unc.workflows.features import CaseFeatures, Extractor
 from nnunet_unc.workflows.galleries import galleries
 from nnunet_unc.workflows.locating import Locator
 from nnunet_unc.workflows.samples import Rows
-from nnunet_unc.workflows.splits import Folders, Splits, as_list
+from nnunet_unc.workflows.splits import Folders, Splits
 
 logger = logging.getLogger(__name__)
 Z_BIN_WIDTH, RAW_BIN_WIDTH = 0.1, 25

@@ -126,14 +126,17 @@ def run_overlapped(
         finally:
             idle.put(job)
 
+    def deferred(item: tuple[Case, Callable[[], PreparedCase]]) -> tuple[Any, Callable[[], Callable[[], None]]]:
+        """For `map`: a generator would hold the last case's voxels while the next is read."""
+        return item, partial(run, *item)
+
     def predicted() -> Iterator[tuple[Case, Callable[[], None]]]:
         nonlocal finished
         read = ahead(jobs[0].read, cases, read_workers)
         # One device stays in this thread, where Ctrl-C reaches it at once. Several get a few cases more than they
         # are, so that none waits for another's slow case.
-        inline = ((item, partial(run, *item)) for item in read)
         at_once = 2 * len(jobs) - 1 if read_workers else len(jobs)
-        running = ahead(lambda item: run(*item), read, at_once) if len(jobs) > 1 else inline
+        running = ahead(lambda item: run(*item), read, at_once) if len(jobs) > 1 else map(deferred, read)
         try:
             for item, result in running:
                 case = item[0]

@@ -1,7 +1,6 @@
 """Score runs against reference masks, and write the page, its figures and its tables."""
 
 import logging
-import os
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Literal
 from nnunet_unc.calibration.cohort import CaseScore, CohortScore
 from nnunet_unc.errors import CasesFailedError, UserError
 from nnunet_unc.io.cohort import Cohort
-from nnunet_unc.io.files import StrPath, check_owner, publish
+from nnunet_unc.io.files import StrPath, as_list, check_owner, publish
 from nnunet_unc.parallel import Progress, default_workers, executor, no_progress, run_all, run_cases, shared
 from nnunet_unc.report.document import Section, report_files
 from nnunet_unc.workflows import examples
@@ -54,7 +53,7 @@ def write_report(
     if not 2 <= bins <= MAX_BINS or binning not in ("width", "count"):
         raise UserError(f"Use 2 to {MAX_BINS} bins of equal 'width' or 'count', not {bins} of equal {binning!r}.")
     check_owner(Path(output), "report")
-    study = Study.open([runs] if isinstance(runs, str | os.PathLike) else runs, shared(reference, scheduler))
+    study = Study.open(as_list(runs), shared(reference, scheduler))
     cohort = Cohort.read(Path(cases) if cases else None, study.cases)
     masks = study.first.dataset.masks(shared(mask, scheduler)) if mask else None
     image_files, workers = examples.image_files(study, images), default_workers(workers)

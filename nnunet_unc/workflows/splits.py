@@ -1,6 +1,5 @@
 """The runs that `explain` fits on and tests on, and what must hold between them."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,10 +14,6 @@ from nnunet_unc.workflows.study import common_labels, open_runs
 
 Files = TypeVar("Files")
 Folders = StrPath | Sequence[StrPath]
-
-
-def as_list(folders: Folders | None) -> list[StrPath]:
-    return [folders] if isinstance(folders, str | os.PathLike) else list(folders or ())
 
 
 @dataclass(frozen=True)

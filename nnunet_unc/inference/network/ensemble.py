@@ -5,7 +5,6 @@ import functools
 import itertools
 import logging
 import math
-import os
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,7 +26,7 @@ from nnunet_unc.inference.network.sweep import Sweep
 from nnunet_unc.inference.network.tiles import Mirror, mirror_combinations
 from nnunet_unc.inference.network.tuning import AUTOTUNING, REUSING_MEMORY
 from nnunet_unc.inference.prediction import Average, Prediction
-from nnunet_unc.io.files import StrPath, digest
+from nnunet_unc.io.files import StrPath, as_list, digest
 from nnunet_unc.io.grid import Frame, Grid, check_size
 from nnunet_unc.io.readers import Scan
 from nnunet_unc.parallel import Progress, no_progress
@@ -96,9 +95,7 @@ class Ensemble:
             raise UserError(f"The step size must be between 0.01 and 1, not {step_size}.")
         if samples is not None and not 0 <= samples <= MAX_SAMPLES:
             raise UserError(f"--samples must be from 0 to {MAX_SAMPLES}, not {samples}.")
-        folders = [
-            Path(folder).absolute() for folder in ([models] if isinstance(models, str | os.PathLike) else models)
-        ]
+        folders = [Path(folder).absolute() for folder in as_list(models)]
         self._again = functools.partial(
             Ensemble,
             folders,
@@ -210,7 +207,7 @@ class Ensemble:
 
     def predict_files(self, files: StrPath | Sequence[StrPath], *, previous_stage: StrPath | None = None) -> Prediction:
         """Predict one case from its files, in channel order. Maps are (z, y, x) as the first file stores its voxels."""
-        paths = [Path(file) for file in ([files] if isinstance(files, str | os.PathLike) else files)]
+        paths = [Path(file) for file in as_list(files)]
         return self.run(self.prepare(paths, Path(previous_stage) if previous_stage else None))
 
     def predict_array(
