@@ -73,7 +73,7 @@ def explanation_files(
 
     sections = {a.label: [other for other in analyses if other.label == a.label] for a in analyses}
     for label, own in sections.items():
-        drawings, target = {}, own[0].target_name
+        drawings, target = {}, " or ".join(dict.fromkeys(a.target_name for a in own))  # one member has no LSU
         if panels := {a.run: top for a in own if a.regression and len(top := a.regression.leading(_BARS))}:
             drawings["coefficients"] = partial(drawn.coefficient_bars, panels, target)
         if "structures" in tables and len(rows := tables["structures"].query("label == @label")):
