@@ -106,7 +106,7 @@ def root(tmp_path_factory):
 
 
 def test_it_repairs_unseen_cases_and_leaves_uncertainty_alone(root, tmp_path, monkeypatch):
-    monkeypatch.setattr(figures, "render", lambda draw: {"png": b""})
+    monkeypatch.setattr(figures, "_render", lambda draw: {"png": b""})
     page = nnunet_unc.write_report([root / "new", root / "applied"], root / "truth", tmp_path / "report")
     scores = (
         fakes.table(tmp_path / "report/metrics.csv")

@@ -23,7 +23,7 @@ CASES = [f"{number:03d}" for number in range(12)]
 @pytest.fixture
 def undrawn(monkeypatch):
     """Figures take most of a small report's time."""
-    monkeypatch.setattr(figures, "render", lambda draw: {"png": b""})
+    monkeypatch.setattr(figures, "_render", lambda draw: {"png": b""})
 
 
 @pytest.fixture(scope="module")
