@@ -71,7 +71,7 @@ def _ours(folder: Path, members: int, device: str, precision: str, mode: str) ->
     if mode == "check":
         return lambda: ensemble.check_shortcut([ensemble.prepare(files, None)], ensemble.members)
     # Random weights know nothing of mirrors and would fail the check, so it is timed apart and all folds are anchored.
-    checks = [{"anchored": np.arange(50).reshape(5, 10).tolist()}] if mode == "fast" else []
+    checks = [{"anchored": np.arange(50).reshape(5, 10).tolist(), "mirrors": [1] * 5}] if mode == "fast" else []
 
     def work() -> np.ndarray:
         prediction = ensemble.run(ensemble.prepare(files, None), checks=checks)

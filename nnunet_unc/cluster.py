@@ -24,8 +24,9 @@ def _work(name: str, version: str, packed: bytes, item: Any) -> Any:
         raise UserError(f"A worker has nnunet-unc {__version__}, not {version}. Install one version everywhere.")
     with _unpacking:
         if name not in _jobs:
+            unpacked = cloudpickle.loads(packed)  # while the last job lives, so that they can share what they hold
             _jobs.clear()
-            _jobs[name] = cloudpickle.loads(packed)
+            _jobs[name] = unpacked
         job = _jobs[name]
     return job(item)
 

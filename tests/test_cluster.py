@@ -99,6 +99,20 @@ def test_a_worker_unpacks_a_job_once(cluster):
     assert len(seen) == len({pid for pid, _ in seen}) and os.getpid() not in dict(seen)
 
 
+def test_a_worker_loads_an_ensemble_once_for_all_jobs(root, cluster):
+    from nnunet_unc.parallel import executor, run_all
+
+    ensemble = nnunet_unc.Ensemble(root / "model", device="cpu")
+
+    def job(_):
+        return os.getpid(), vars(ensemble).setdefault("mark", os.urandom(8))
+
+    with executor(0, cluster[0]) as pool:
+        first, second = (dict(run_all(job, range(20), pool)) for _ in "12")
+    both = first.keys() & second.keys()
+    assert both and all(first[pid] == second[pid] for pid in both)
+
+
 def test_a_wrong_address_is_named(root, tmp_path, cli):
     review = ["review", "-i", root / "alone", "--images", root / "in", "-o", tmp_path / "review"]
     cli(*review)

@@ -1,5 +1,6 @@
 """--fast: the anchor scheme and its check."""
 
+import itertools
 import json
 import shutil
 from dataclasses import replace
@@ -30,35 +31,48 @@ def checks(folder):
     return json.loads((folder / "run.json").read_text())["shortcut"][0]["checks"]
 
 
-@pytest.mark.parametrize("ram", [2**31, 0])
-def test_equal_to_the_formula_on_one_tile(ram, tmp_path, monkeypatch):
+EVEN, ODD = [(), (2, 3), (2, 4), (3, 4)], [(2,), (3,), (4,), (2, 3, 4)]
+
+
+@pytest.mark.parametrize(
+    ("sets", "ram"),
+    [
+        ([[()], [(2,)], [(3,)], [(2, 3)]], 2**31),
+        ([[()], [(2,)], [(3,)], [(2, 3)]], 0),
+        ([[(), (2, 3)], [(2,), (3,)]], 2**31),
+        ([[(), (2, 3, 4)], [(2,), (3, 4)], [(3,), (2, 4)], [(4,), (2, 3)]], 2**31),
+        ([EVEN, ODD], 0),
+    ],
+)
+def test_equal_to_the_formula_on_one_tile(sets, ram, tmp_path, monkeypatch):
     from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
 
-    model = fakes.make_model(
-        tmp_path / "model", fakes.plans_json(patch=(16, 16), spacing=(1, 1)), folds=[0], snapshots=5
-    )
+    mirrors = [mirror for own in sets for mirror in own]
+    patch = (16, 16) if len(mirrors) == 4 else (8, 16, 16)
+    plans = fakes.plans_json(patch=patch, spacing=(1,) * len(patch))
+    model = fakes.make_model(tmp_path / "model", plans, folds=[0], snapshots=5)
     predictor = nnUNetPredictor(device=torch.device("cpu"))
     predictor.initialize_from_trained_model_folder(str(model), [0])
     states = [torch.load(path, weights_only=False)["network_weights"] for path in sorted(model.glob("*/*epoch*"))]
-    image = fakes.noise((1, 16, 16))
-    tile, mirrors = torch.tensor((image - image.mean()) / image.std())[None], [(), (2,), (3,), (2, 3)]
+    image = fakes.noise((1, *patch)[-3:])
+    tile = torch.tensor((image - image.mean()) / image.std()).reshape(1, 1, *patch)
 
-    def logits(state, mirror):
+    def logits(state, own):
         predictor.network.load_state_dict(state)
-        return predictor.network.eval()(tile.flip(mirror)).flip(mirror).detach()
+        return sum(predictor.network.eval()(tile.flip(mirror)).flip(mirror).detach() for mirror in own) / len(own)
 
     anchor = {key: sum(state[key] for state in states) / 5 for key in states[0]}
-    mean = sum(logits(anchor, mirror) for mirror in mirrors) / 4
-    members = [mean + logits(s, mirrors[c % 4]) - logits(anchor, mirrors[c % 4]) for c, s in enumerate(states)]
-    expected = torch.cat(members).softmax(1)[:, 1].numpy()
+    turns = zip(states, itertools.cycle(sets))
+    members = [logits(anchor, mirrors) + logits(state, own) - logits(anchor, own) for state, own in turns]
+    expected = torch.cat(members).softmax(1)[:, 1].numpy().reshape(5, *image.shape)
 
     monkeypatch.setattr("nnunet_unc.inference.storage.RAM_BYTES", ram)
-    monkeypatch.setattr(shortcut, "check", lambda *given: (given[2], {"all_anchored": {"dice": 1}}))
-    found = nnunet_unc.Ensemble(model, fast=True, precision="fp32", device="cpu").predict_array(
-        image[None], (999, 1, 1)
-    )
-    np.testing.assert_allclose(found.probability()[0], expected.mean(0), atol=1e-5)
-    np.testing.assert_allclose(found.variance()[0], expected.var(0), atol=1e-5)
+    verdict = {"one_mirror": {"dice": 1}}
+    monkeypatch.setattr(shortcut, "check", lambda _, groups, labels: (dict.fromkeys(groups, len(sets[0])), verdict))
+    ensemble = nnunet_unc.Ensemble(model, fast=True, precision="fp32", device="cpu")
+    found = ensemble.predict_array(image[None], (999 if len(patch) == 2 else 1, 1, 1))
+    np.testing.assert_allclose(found.probability(), expected.mean(0), atol=1e-5)
+    np.testing.assert_allclose(found.variance(), expected.var(0), atol=1e-5)
 
 
 def test_close_snapshots_take_fewer_passes_and_agree(close, tmp_path, cli, monkeypatch):
@@ -86,10 +100,27 @@ def test_snapshots_that_lie_far_apart_are_computed_in_full(close, tmp_path, cli)
     predict = ["predict", "-m", model, "-i", fakes.make_images(tmp_path / "in", ["a"]), "--precision", "fp32", "-o"]
     assert "holds for 2 of 3" in cli(*predict, tmp_path / "fast", "--fast")
     (check,) = checks(tmp_path / "fast")
-    assert check["in_full"] == [[4, 5, 6, 7]] and not check["all_anchored"]["holds"] and check["as_used"]["holds"]
+    assert check["in_full"] == [[4, 5, 6, 7]] and not check["one_mirror"]["holds"] and check["as_used"]["holds"]
     assert "holds for 0 of 1" in cli(*predict, tmp_path / "alone", "--fast", "-f", 1)
     cli(*predict, tmp_path / "full", "-f", 1)
     assert fakes.contents(tmp_path / "alone") == fakes.contents(tmp_path / "full")
+
+
+def test_groups_that_narrowly_fail_get_more_mirrors(tmp_path, cli, monkeypatch):
+    model = fakes.make_model(tmp_path / "model", snapshots=4, drift=0.003)
+    predict = ["predict", "-m", model, "-i", fakes.make_images(tmp_path / "in", ["a"]), "--precision", "fp32", "-o"]
+    cli(*predict, tmp_path / "full")
+    printed = cli(*predict, tmp_path / "fast", "--fast")
+    (check,) = checks(tmp_path / "fast")
+    assert check["mirrors"] == [4, 2] and "with 4, 2 mirror(s)" in printed and not check["one_mirror"]["holds"]
+    full, fast = (fakes.load(tmp_path / run / "variance/lesion/a.nii.gz").ravel() for run in ("full", "fast"))
+    assert np.corrcoef(full, fast)[0, 1] > 0.99 and fast.sum() == pytest.approx(full.sum(), rel=0.05)
+
+    tiles, call = [], Runner.__call__
+    (tmp_path / "fast/a.nii.gz").unlink()
+    monkeypatch.setattr(Runner, "__call__", lambda self, batch: tiles.append(len(batch)) or call(self, batch))
+    cli(*predict, tmp_path / "fast", "--fast")
+    assert sum(tiles) == 8 * (8 + 4 * 4) + 8 * (8 + 4 * 2)
 
 
 def test_nothing_uncertain_is_no_proof(tmp_path, cli):

@@ -117,7 +117,7 @@ def predict(
         if ensemble.fast:
             # On the folder's first cases, whichever are left to do, so that parts and reruns decide alike.
             def first_cases(members: list[int]) -> list[Case]:
-                inspected = (run_cases(inspect, [name], {}, 0).get(name) for name in found)
+                inspected = (cases.get(name) or run_cases(inspect, [name], {}, 0).get(name) for name in found)
                 return list(itertools.islice((c for c in inspected if c and c.members == members), _CHECKED_CASES))
 
             checks = {} if overwrite else {tuple(own["members"]): own for own in earlier.get("shortcut", [])}
@@ -160,15 +160,17 @@ def _announce_shortcut(records: Sequence[Mapping[str, Any]]) -> None:
         if not record["checks"]:
             logger.warning("--fast has nothing to save here: it needs mirrors, and several snapshots of a fold.")
         for check in record["checks"]:
-            groups, found = len(check["anchored"]) + len(check["in_full"]), check["as_used"] or check["all_anchored"]
+            groups, found = len(check["anchored"]) + len(check["in_full"]), check["as_used"] or check["one_mirror"]
             figures = f"too little of {', '.join(record['cases'])} is uncertain to check it"
             if found["dice"] is not None:
                 figures = (
                     f"on {check['tiles']} tiles, Dice {found['dice']:.4f}, variance correlation "
                     f"{found['variance_correlation']:.4f} and ratio {found['variance_ratio']:.3f}"
                 )
+            mirrors = f", with {', '.join(map(str, check['mirrors']))} mirror(s) a member" * bool(check["mirrors"])
             logger.log(
                 logging.WARNING if check["in_full"] else logging.INFO,
-                "--fast holds for %d of %d group(s) of members (%s). Any others are computed in full.",
-                *(len(check["anchored"]), groups, figures),
+                "--fast holds for %d of %d group(s) of members%s (%s).%s",
+                *(len(check["anchored"]), groups, mirrors, figures),
+                " The others are computed in full." * bool(check["in_full"]),
             )

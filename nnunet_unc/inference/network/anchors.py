@@ -1,10 +1,11 @@
-"""Which members may share an anchor, and its weights."""
+"""Which members may share an anchor, its weights, and the mirrors that each member then runs on."""
 
 from collections.abc import Sequence
 
 from torch import Tensor
 
 from nnunet_unc.inference.network.members import Member
+from nnunet_unc.inference.network.tiles import Mirror
 
 Stretch = tuple[Member, ...]
 """Members from one unbroken stretch of one training run."""
@@ -33,9 +34,29 @@ def stretches(members: Sequence[Member]) -> list[Stretch]:
     return found
 
 
-def passes(members: int, mirrors: int, *, anchored: bool) -> int:
-    """Forward passes for each tile."""
-    return members + mirrors if anchored else members * mirrors
+def mirror_sets(mirrors: Sequence[Mirror], size: int) -> list[list[Mirror]]:
+    """`mirror_combinations` in sets of `size`, which the members take in turn.
+
+    A set of two or four flips each axis as often as not, so what a flip does to one member largely cancels within it.
+
+    >>> mirror_sets([(), (0,), (1,), (0, 1)], 2)
+    [[(), (0, 1)], [(0,), (1,)]]
+    """
+    if size == len(mirrors):
+        return [list(mirrors)]
+    if size == 4:
+        return [[mirror for mirror in mirrors if len(mirror) % 2 == odd] for odd in (0, 1)]
+    return [[mirrors[number], mirrors[-1 - number]][:size] for number in range(len(mirrors) // size)]
+
+
+def passes(members: int, mirrors: int, size: int) -> int:
+    """Forward passes for each tile, if each member runs on `size` mirrors. On all of them it needs no anchor."""
+    return members * size + (mirrors if size < mirrors else 0)
+
+
+def saving_sizes(members: int, mirrors: int) -> list[int]:
+    """The numbers of mirrors for each member that take fewer passes than the full computation, the fewest first."""
+    return [size for size in (1, 2, 4) if passes(members, mirrors, size) < members * mirrors]
 
 
 def mean_weights(stretch: Stretch) -> dict[str, Tensor]:

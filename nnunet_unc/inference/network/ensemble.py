@@ -5,7 +5,9 @@ import functools
 import itertools
 import logging
 import math
-from collections.abc import Callable, Collection, Sequence
+import uuid
+import weakref
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,7 +19,7 @@ from nnunet_unc.bias import BiasCorrection
 from nnunet_unc.errors import UserError
 from nnunet_unc.inference.network import device as devices
 from nnunet_unc.inference.network import shortcut
-from nnunet_unc.inference.network.anchors import Stretch, passes, stretches
+from nnunet_unc.inference.network.anchors import Stretch, passes, saving_sizes, stretches
 from nnunet_unc.inference.network.members import Member, find_checkpoints
 from nnunet_unc.inference.network.model import Model, Preprocessed
 from nnunet_unc.inference.network.resampling import reframe, resample
@@ -64,7 +66,7 @@ class Ensemble:
         mirror: average each tile over the mirrors that the model was trained with.
         average: "logits" takes the probability and the mask from the mean logits, as stock nnU-Net does.
         fast: run each snapshot on one mirror only, and take the other mirrors from its fold's mean weights. That is
-            checked against the full computation on the first case, and not used for folds where it does not hold.
+            checked against the full computation on the first case. Folds where it does not hold get more mirrors.
         samples: dropout samples for each checkpoint; by default 10 for our dropout trainers. 0 turns dropout off.
         seed: the same seed draws the same samples on the same kind of device.
         on_device: False keeps everything but the network in main memory.
@@ -113,6 +115,7 @@ class Ensemble:
             trust=trust,
             bias_corrected=bias_corrected,
         )
+        self._token = uuid.uuid4().hex
         self._samples, self._seed, self.fast = samples, seed, fast
         self._checks: dict[tuple[Member, ...], list[Check]] = {}
         self.device = devices.choose_device(device)
@@ -146,7 +149,7 @@ class Ensemble:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process reads the model's files itself."""
-        return _loaded_again, (self._again, self.fingerprint)
+        return _unpickled, (self._token, self._again, self.fingerprint)
 
     def _add_model(
         self, folder: Path, folds: Sequence[int | str] | None, pattern: str | None, trust: Collection[str]
@@ -282,9 +285,13 @@ class Ensemble:
         chosen = tuple(members or self.members)
         if self.fast and checks is None:
             checks = self._checks.get(chosen) or self.check_shortcut([case], chosen)
-            if all(check["all_anchored"]["dice"] is not None for check in checks):  # or the next case is checked
+            if all(check["one_mirror"]["dice"] is not None for check in checks):  # or the next case is checked
                 self._checks[chosen] = checks
-        anchored = {tuple(self.members[n] for n in group) for check in checks or () for group in check["anchored"]}
+        anchored = {
+            tuple(self.members[n] for n in group): size
+            for check in checks or ()
+            for group, size in zip(check["anchored"], check["mirrors"], strict=True)
+        }
         return self._fitting(lambda load: self._run(case, chosen, anchored, load, scratch, progress))
 
     def _fitting(self, work: Callable[[devices.Load], Result]) -> Result:
@@ -330,7 +337,7 @@ class Ensemble:
         self,
         case: PreparedCase,
         members: Sequence[Member],
-        anchored: Collection[Stretch],
+        anchored: Mapping[Stretch, int],
         load: devices.Load,
         scratch: Path | None,
         progress: Progress,
@@ -338,7 +345,7 @@ class Ensemble:
         workspace, labels, work = self._workspace(load, scratch), self.dataset.labels, self._by_model(members)
         frame = next(iter(case.inputs.values())).frame
         prediction = Prediction(labels, frame, workspace, self._average, [member.fold_folder for member in members])
-        total = sum(passes(len(s), len(m), anchored=s in anchored) for _, groups in work for s, m in groups.items())
+        total = sum(passes(len(s), len(m), anchored.get(s, len(m))) for _, groups in work for s, m in groups.items())
         done = 0.0
 
         def advance(more: float) -> None:
@@ -350,7 +357,7 @@ class Ensemble:
             sweep = Sweep(self._runners[model.network_key], source.data, self._step_size, workspace, load, advance)
             rows = workspace.rows_per_slab((labels.heads, *source.frame.shape))
             for stretch, mirrors in groups.items():
-                for logits in sweep.members(stretch, mirrors, anchored=stretch in anchored):
+                for logits in sweep.members(stretch, mirrors, anchored.get(stretch, len(mirrors))):
                     slabs = resample(logits, model, source, rows)
                     if source.frame != frame:
                         slabs = reframe(slabs, source.frame, frame, labels.heads, workspace)
@@ -370,17 +377,17 @@ class Ensemble:
             images = (case.inputs[model.preprocessing_key].data for case in cases)
             tiles = (tile for image in images for tile in sweep(image).tiles(chosen[-1][-1]))
             mosaic = shortcut.most_uncertain(tiles, model.patch, labels)
-            kept, agreement = shortcut.check(sweep(mosaic), groups, chosen, labels)
+            kept, agreement = shortcut.check(sweep(mosaic), groups, labels)
             return {
                 "anchored": [[numbers[member] for member in stretch] for stretch in groups if stretch in kept],
+                "mirrors": [kept[stretch] for stretch in groups if stretch in kept],
                 "in_full": [[numbers[member] for member in stretch] for stretch in groups if stretch not in kept],
                 "tiles": mosaic[0].numel() // math.prod(model.patch),
                 **agreement,
             }
 
         for model, groups in self._by_model(members):
-            costs = {s: [passes(len(s), len(m), anchored=a) for a in (True, False)] for s, m in groups.items()}
-            if chosen := [stretch for stretch, (fast, full) in costs.items() if fast < full]:
+            if chosen := [stretch for stretch, mirrors in groups.items() if saving_sizes(len(stretch), len(mirrors))]:
                 checks.append(self._fitting(functools.partial(check, model, groups, chosen)))
         return checks
 
@@ -389,3 +396,11 @@ def _loaded_again(load: Callable[[], Ensemble], fingerprint: str) -> Ensemble:
     if (ensemble := load()).fingerprint != fingerprint:
         raise UserError("The model's files changed while they were in use. Wait for the training to end.")
     return ensemble
+
+
+_copies: weakref.WeakValueDictionary[str, Ensemble] = weakref.WeakValueDictionary()
+
+
+def _unpickled(token: str, load: Callable[[], Ensemble], fingerprint: str) -> Ensemble:
+    """A worker that is sent one ensemble in several jobs loads it once."""
+    return _copies.get(token) or _copies.setdefault(token, _loaded_again(load, fingerprint))

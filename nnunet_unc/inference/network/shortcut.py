@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from nnunet_unc.inference.moments import SHARE_FLOOR, activate
-from nnunet_unc.inference.network.anchors import Stretch
+from nnunet_unc.inference.network.anchors import Stretch, saving_sizes
 from nnunet_unc.inference.network.sweep import Sweep
 from nnunet_unc.inference.network.tiles import Mirror
 from nnunet_unc.io.labels import LabelScheme
@@ -62,17 +62,18 @@ class Agreement:
 
 
 def check(
-    sweep: Sweep, groups: Mapping[Stretch, Sequence[Mirror]], candidates: Sequence[Stretch], labels: LabelScheme
-) -> tuple[list[Stretch], dict[str, Any]]:
-    """The candidates for which the shortcut holds, and the agreement with all of them anchored and with those.
+    sweep: Sweep, groups: Mapping[Stretch, Sequence[Mirror]], labels: LabelScheme
+) -> tuple[dict[Stretch, int], dict[str, Any]]:
+    """How many mirrors the members of each anchored group need, and the agreement with one mirror and with those.
 
-    The limits are for the ensemble's maps. While they are missed, the group that is furthest off is computed in full.
+    The limits are for the ensemble's maps. While they are missed, the group that is furthest off gets twice the
+    mirrors, and in the end the full computation.
     """
     members = sum(map(len, groups))
 
-    def moments(stretch: Stretch, *, anchored: bool) -> np.ndarray:
+    def moments(stretch: Stretch, size: int) -> np.ndarray:
         total: Any = 0
-        for slabs in sweep.members(stretch, groups[stretch], anchored=anchored):
+        for slabs in sweep.members(stretch, groups[stretch], size):
             logits = torch.cat([slab.flatten(1) for slab in slabs], 1)
             stride = next(
                 n for n in itertools.count(-(-logits.numel() // _VALUES)) if math.gcd(n, logits.shape[1]) == 1
@@ -83,17 +84,31 @@ def check(
         return total
 
     full: Any = 0
-    errors = {}
-    for stretch in groups:
-        full += (own := moments(stretch, anchored=False))
-        if stretch in candidates:
-            errors[stretch] = (moments(stretch, anchored=True) - own).astype(np.float32)
-    # To first order, a group's error moves the mean by e0 and the variance by e1 - 2 mean e0.
-    kept = sorted(
-        errors, key=lambda s: np.abs(errors[s][0]).sum() + np.abs(errors[s][1] - 2 * full[0] * errors[s][0]).sum()
-    )
+    exact, untried = {}, {}
+    for stretch, mirrors in groups.items():
+        full += (own := moments(stretch, len(mirrors)))
+        if saving := saving_sizes(len(stretch), len(mirrors)):
+            exact[stretch], untried[stretch] = own.astype(np.float32), iter(saving)
+    sizes: dict[Stretch, int] = {}
+    errors: dict[Stretch, np.ndarray] = {}
+
+    def step_up(stretch: Stretch) -> None:
+        if size := next(untried[stretch], None):
+            sizes[stretch], errors[stretch] = size, (moments(stretch, size) - exact[stretch]).astype(np.float32)
+        else:
+            del sizes[stretch], errors[stretch]
+
+    def distance(stretch: Stretch) -> float:
+        """To first order, a group's error moves the mean by e0 and the variance by e1 - 2 mean e0."""
+        mean, square = errors[stretch]
+        return float(np.abs(mean).sum() + np.abs(square - 2 * full[0] * mean).sum())
+
+    for stretch in untried:
+        step_up(stretch)
     first = used = Agreement.of(full, full + sum(errors.values()), labels)
-    while kept and not used.holds:
-        kept.pop()
-        used = Agreement.of(full, full + sum(errors[stretch] for stretch in kept), labels)
-    return kept, {"all_anchored": asdict(first), "as_used": asdict(used) if kept else None}
+    if first.dice is None:  # nothing to judge by
+        sizes.clear()
+    while sizes and not used.holds:
+        step_up(max(sizes, key=distance))
+        used = Agreement.of(full, full + sum(errors.values()), labels)
+    return sizes, {"one_mirror": asdict(first), "as_used": asdict(used) if sizes else None}

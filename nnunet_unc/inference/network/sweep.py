@@ -6,7 +6,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from nnunet_unc.errors import UserError
-from nnunet_unc.inference.network.anchors import Stretch
+from nnunet_unc.inference.network.anchors import Stretch, mirror_sets
 from nnunet_unc.inference.network.device import Load, TorchWorkspace, free_bytes
 from nnunet_unc.inference.network.members import Member
 from nnunet_unc.inference.network.runner import Runner
@@ -44,34 +44,34 @@ class Sweep:
         ):
             yield self._image.tile(corner), logits
 
-    def members(self, stretch: Stretch, mirrors: Sequence[Mirror], *, anchored: bool) -> Iterator[Iterator[Tensor]]:
+    def members(self, stretch: Stretch, mirrors: Sequence[Mirror], size: int) -> Iterator[Iterator[Tensor]]:
         """Each member's slabs of logits, which must be used up before the next member's are asked for.
 
-        With an anchor, member c runs on mirror m = c mod mirrors alone, and its logits are
+        Each member runs on a set m of `size` mirrors. Unless that is all of them, its logits are
         mean over mirrors of anchor + member(m) - anchor(m). Blending is linear, so this is done on whole images.
         """
-        offsets = self._offsets(stretch, mirrors) if anchored else None
+        sets = mirror_sets(mirrors, size)
+        offsets = self._offsets(stretch, sets) if len(sets) > 1 else None
         for number, member in enumerate(stretch):
             self._runner.use(member, keep=self._load.keep_weights)
-            mirror = number % len(mirrors)
-            slabs = offsets(mirror, self._blended([mirrors[mirror]])) if offsets else self._blended(mirrors)
-            yield self._finite(slabs, member)
+            slabs = self._blended(sets[turn := number % len(sets)])
+            yield self._finite(offsets(turn, slabs) if offsets else slabs, member)
 
     def _offsets(
-        self, stretch: Stretch, mirrors: Sequence[Mirror]
+        self, stretch: Stretch, sets: Sequence[Sequence[Mirror]]
     ) -> Callable[[int, Iterator[Tensor]], Iterator[Tensor]]:
         workspace = replace(self._workspace, room=min(self._workspace.room, free_bytes(self._workspace.device) // 3))
-        mean, *own = workspace.allocate([self._shape] * (1 + min(len(mirrors), len(stretch))))
+        mean, *own = workspace.allocate([self._shape] * (1 + min(len(sets), len(stretch))))
         self._runner.use_anchor(stretch, keep=self._load.keep_weights)
-        for number, mirror in enumerate(mirrors):
-            for rows, slab in zip(workspace.slabs(self._shape), self._blended([mirror]), strict=True):
-                mean[:, rows] += slab / len(mirrors)
-                if number < len(own):
-                    own[number][:, rows] = slab
+        for turn, mirrors in enumerate(sets):
+            for rows, slab in zip(workspace.slabs(self._shape), self._blended(mirrors), strict=True):
+                mean[:, rows] += slab / len(sets)
+                if turn < len(own):
+                    own[turn][:, rows] = slab
 
-        def shifted(mirror: int, slabs: Iterator[Tensor]) -> Iterator[Tensor]:
+        def shifted(turn: int, slabs: Iterator[Tensor]) -> Iterator[Tensor]:
             for rows, slab in zip(workspace.slabs(self._shape), slabs, strict=True):
-                yield slab.sub_(own[mirror][:, rows]).add_(mean[:, rows])
+                yield slab.sub_(own[turn][:, rows]).add_(mean[:, rows])
 
         return shifted
 
