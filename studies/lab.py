@@ -3,6 +3,7 @@
 import argparse
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import time
@@ -16,6 +17,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     options.add_argument("-c", default="3d_fullres", help="the planner's configuration to start from")
     options.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="trainer settings")
     options.add_argument("--predict", default="", metavar="FLAGS", help="more flags for predict, as one argument")
+    options.add_argument("--leave-out", nargs="+", default=[], metavar="CASE", help="test cases to leave out")
     options.add_argument("--device", default="cuda")
     return options
 
@@ -27,6 +29,11 @@ class Lab:
         roots = {"raw": self.raw.parent, "preprocessed": self.work / "preprocessed", "results": self.work / "models"}
         self._environment = {**os.environ, **{f"nnUNet_{name}": str(path) for name, path in roots.items()}}
         self.work.mkdir(parents=True, exist_ok=True)
+        self.images = {name: self.raw / name for name in ("imagesTr", "imagesTs")}
+        if arguments.leave_out:
+            shutil.rmtree(kept := self.work / "imagesTs", ignore_errors=True)
+            others = shutil.ignore_patterns(*(f"{case}_[0-9][0-9][0-9][0-9].*" for case in arguments.leave_out))
+            self.images["imagesTs"] = shutil.copytree(self.raw / "imagesTs", kept, ignore=others)
 
     def run(self, program: str, *arguments: object) -> None:
         words = list(map(str, arguments))
@@ -61,7 +68,7 @@ class Lab:
 
     def predict(self, images: str, output: str, *flags: object) -> None:
         more = ["-device", self._arguments.device, *shlex.split(self._arguments.predict)]
-        self.run("nnunet-unc", "predict", "-i", self.raw / images, "-o", output, *flags, *more)
+        self.run("nnunet-unc", "predict", "-i", self.images[images], "-o", output, *flags, *more)
 
     def report(self, output: str, *runs: str, labels: str = "labelsTs") -> None:
         self.run("nnunet-unc", "report", "-i", *runs, "--reference", self.raw / labels, "-o", output)

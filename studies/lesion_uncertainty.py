@@ -32,7 +32,7 @@ def main() -> None:
     here.report("report", *test)
     here.run(
         *("nnunet-unc", "explain", "--train", *train, "--test", *test, "-o", "explanation", "--paper"),
-        *("--images", here.raw / "imagesTr", here.raw / "imagesTs", "--atlas", arguments.atlas),
+        *("--images", *here.images.values(), "--atlas", arguments.atlas),
         *("--reference", here.raw / "labelsTr", here.raw / "labelsTs"),
     )
 

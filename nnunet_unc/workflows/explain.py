@@ -8,27 +8,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-import pandas as pd
-
 from nnunet_unc.errors import CasesFailedError, UserError
 from nnunet_unc.interpret.radiomics.library import open_extractor
-from nnunet_unc.interpret.regression import FEWEST_TEST_ROWS, regress
 from nnunet_unc.io.cache import Cache
 from nnunet_unc.io.cohort import Cohort
 from nnunet_unc.io.covariates import covariates
 from nnunet_unc.io.files import StrPath, as_list, check_owner, claim_folder, publish
 from nnunet_unc.io.grid import Grid, upright
 from nnunet_unc.parallel import Processes, Progress, default_workers, executor, no_progress, run_cases, shared
-from nnunet_unc.report.explanation import Analysis, explanation_files
+from nnunet_unc.report.explanation import explanation_files
+from nnunet_unc.workflows.analyses import Analyst
 from nnunet_unc.workflows.features import CaseFeatures, Extractor
-from nnunet_unc.workflows.galleries import galleries
 from nnunet_unc.workflows.locating import Locator
-from nnunet_unc.workflows.samples import Rows
 from nnunet_unc.workflows.splits import Folders, Splits
 
 logger = logging.getLogger(__name__)
 Z_BIN_WIDTH, RAW_BIN_WIDTH = 0.1, 25
-MAX_SEEDS = 100
 
 
 def explain(
@@ -80,16 +75,9 @@ def explain(
         cache: where features are kept for later analyses; by default within `output`.
         scheduler: the address of a Dask scheduler, whose workers extract the features.
     """
-    if scale not in ("lesion", "case") or not 1 <= seeds <= MAX_SEEDS:
-        raise UserError(f"The scale is lesion or case, with 1 to {MAX_SEEDS} seeds, not {scale!r} with {seeds}.")
-    if bin_width is not None and not 0 < bin_width < math.inf:
-        raise UserError(f"--bin-width must be positive, not {bin_width}.")
-    if radiomics_params and (bin_width or mask):
-        raise UserError(
-            "With --radiomics-params, that file says how intensities enter. Leave out --bin-width and --mask."
-        )
-    if mask and not normalize:
-        raise UserError("--mask is where intensities are normalised. Leave it out, or --no-normalize.")
+    threads = default_workers(workers)
+    analyst = Analyst(target, scale, seeds, threads)
+    _check_intensities(bin_width, normalize=normalize, masked=bool(mask), library=bool(radiomics_params))
     if str(atlas).casefold() == "none" and (atlas_names or template or in_mni or transforms):
         raise UserError("--atlas none leaves location out, so the other location options have no use. Leave them out.")
 
@@ -99,7 +87,7 @@ def explain(
     def folders(given: Folders | None) -> list[Path]:
         return [shared(folder, scheduler) for folder in as_list(given)]
 
-    output, threads = shared(output, scheduler), default_workers(workers)
+    output = shared(output, scheduler)
     check_owner(output, "explain")
     splits = Splits.open(folders(train), folders(test))
     dataset = next(iter(splits.runs.values()))["train"].dataset
@@ -146,26 +134,9 @@ def explain(
     _require_any(found, failures)
     splits.require_apart({case: own.checksums for case, own in found.items()}, "image")
 
-    about = pd.DataFrame({"patient": cohort.patients, "split": splits.split_of})
-    analyses, pairs = [], [(run, label) for label in splits.labels for run in splits.runs]
-    for number, (run, label) in enumerate(pairs):
-        gather = Rows.of_lesions if scale == "lesion" else Rows.of_cases
-        rows = gather({case: own.described[run, label] for case, own in found.items()}, about, patient_features)
-        analysis = _analyse(
-            run,
-            label,
-            rows,
-            target,
-            scale,
-            seeds,
-            threads,
-            lambda n, of, before=number: progress(len(pairs) + before + n / of, 2 * len(pairs)),  # type: ignore[misc]
-        )
-        if analysis.regression and scale == "lesion":
-            leading = list(analysis.regression.leading(20)["feature"])
-            tiles = galleries(rows, leading, analysis.target, label, splits.runs[run], extractor, threads)
-            analysis = replace(analysis, galleries=tiles)
-        analyses.append(analysis)
+    analyses = analyst.analyse_all(
+        found, splits, cohort.patients, patient_features, extractor, lambda n, of: progress(of + n, 2 * of)
+    )
 
     notices = [*splits.notices(list(found)), *_registration_notices(found)]
     if not cohort.named:
@@ -186,6 +157,17 @@ def explain(
     return output / "report.html"
 
 
+def _check_intensities(bin_width: float | None, *, normalize: bool, masked: bool, library: bool) -> None:
+    if bin_width is not None and not 0 < bin_width < math.inf:
+        raise UserError(f"--bin-width must be positive, not {bin_width}.")
+    if library and (bin_width or masked):
+        raise UserError(
+            "With --radiomics-params, that file says how intensities enter. Leave out --bin-width and --mask."
+        )
+    if masked and not normalize:
+        raise UserError("--mask is where intensities are normalised. Leave it out, or --no-normalize.")
+
+
 def _grid(splits: Splits, case: str) -> Grid:
     for folder in splits.folders(case).values():
         folder.require(case)
@@ -201,24 +183,6 @@ def _claim(output: Path, cache: Path | None) -> Cache:
     if not check_owner(output, "explain"):
         claim_folder(output, "explain")
     return Cache.claim(cache or output / "cache")
-
-
-def _analyse(
-    run: str, label: str, rows: Rows, chosen: str | None, scale: str, seeds: int, workers: int, progress: Progress
-) -> Analysis:
-    default, what, messages = "lsu" if scale == "lesion" else "psu", f"{scale}s", []
-    if (target := rows.target(chosen, default)) != (chosen or default).casefold():
-        messages.append(f"One member has no {default.upper()}, so the mean entropy is explained in its place.")
-    test = rows.sample(target, "test") if (rows.measures["split"] == "test").any() else None
-    if test and (problem := test.shortfall(what, FEWEST_TEST_ROWS, 1)):
-        test = None
-        messages.append(f"No test score: in the test cases {problem}.")
-    try:
-        regression = regress(rows.sample(target, "train"), test, what, seeds=seeds, workers=workers, progress=progress)
-    except UserError as error:
-        regression = None
-        messages.append(str(error))
-    return Analysis(run, label, target, rows.features, rows.measures, regression, messages)
 
 
 def _registration_notices(found: Mapping[str, CaseFeatures]) -> list[str]:

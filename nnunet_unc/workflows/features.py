@@ -92,14 +92,14 @@ class Extractor:
             )
         )
         reference, described = _file_of(name, self.references, "--reference"), {}
+        truth = reference and read_reference(self.dataset, reference, grid)
         for run, folder in runs.items():
             case = OpenCase.open(folder, name)
-            truth = reference and read_reference(self.dataset, reference, case.grid)
             for label in self.labels:
                 found = case.assessment(label)
                 lesions, measures = found.lesions.components, found.lesions.table
-                turned = Components.of_numbers(frame.view(alignment(case.grid, grid).view(lesions.volume())))
-                features = self._appearance(turned, images, spacing, key)
+                numbers = alignment(case.grid, grid).view(lesions.volume())
+                features = self._appearance(Components.of_numbers(frame.view(numbers)), images, spacing, key)
                 if self.locator and registration:
                     transform = None if registration.problem else registration.transform
                     features = features.join(location_table(lesions, case.grid, self.locator.atlas, transform))
@@ -108,7 +108,7 @@ class Extractor:
                     actual = Components.of_mask(
                         self.dataset.labels.mask(truth[0], label), case.cut.options.connectivity
                     )
-                    measures = measures.join(match_lesions(lesions, actual, truth[1]).predicted)
+                    measures = measures.join(match_lesions(Components.of_numbers(numbers), actual, truth[1]).predicted)
                 described[run, label] = Described(features, measures, found.case | {"mean_entropy": found.mean_entropy})
         return CaseFeatures(described, registration, checksums)
 
