@@ -125,7 +125,7 @@ def test_a_case_in_another_axis_order_gets_the_same_features(root, features, tmp
 
     both = features("--reference", root / "labels", "--train", root / "Ts", tmp_path / "turned")
     straight, turned = (sorted(own["iou_adj"]) for _, own in both.groupby("run"))
-    assert straight == turned and min(straight) > 0
+    assert straight == turned and max(straight) > 0.5
 
 
 def test_a_failed_registration_gives_no_location(features, tmp_path, open_page):
