@@ -64,8 +64,10 @@ def _write_properties(mask: Path) -> None:
 
 def _only_files(read: list[Path], write: list[Path], scratch: Path) -> Callable[[], Any]:
     """Reading and writing alone, with the code and the threads that the commands use for it."""
+    from nnunet_unc.io import npz
     from nnunet_unc.io.formats import Itk
 
+    shape = np.load(read[0])["probabilities"].shape if write else None  # of stock's .npz files
     distinct = {path.stat().st_size: path for path in write}
     held = {size: (Itk().read(path, grid := Itk().grid(path)), grid) for size, path in distinct.items()}
 
@@ -73,8 +75,11 @@ def _only_files(read: list[Path], write: list[Path], scratch: Path) -> Callable[
         if number >= len(read):
             Itk().write(scratch / f"{number}.nii.gz", *held[write[number - len(read)].stat().st_size])
         elif read[number].suffix == ".npz":
-            with np.load(read[number]) as archive:
-                dict(archive)
+            if shape:
+                list(npz.read_heads(read[number], shape))
+            else:
+                with np.load(read[number]) as archive:
+                    dict(archive)
         else:
             Itk().read(read[number], Itk().grid(read[number]))
 

@@ -30,9 +30,9 @@ def open_members(folders: Sequence[Path]) -> list[StockFolder]:
     return members
 
 
-def common_grid(members: Sequence[StockFolder], case: str) -> Grid:
+def common_grid(grids: Sequence[Grid]) -> Grid:
     """The first member's grid, which the others must share up to axis order."""
-    first, *others = (member.grid(case) for member in members)
+    first, *others = grids
     for grid in others:
         alignment(grid, first)
     return first

@@ -12,11 +12,12 @@ import pandas as pd
 from nnunet_unc.errors import UserError
 from nnunet_unc.io.files import atomic, digest, require_unused, write_json
 from nnunet_unc.io.nnunet import Dataset
-from nnunet_unc.io.results import FORMAT, GENEROUS, MAPS, NUMBERED_MAPS, ResultFolder, file_name, read_run, record_table
+from nnunet_unc.io.results import FORMAT, GENEROUS, MAPS, NUMBERED_MAPS, ResultFolder, file_name, read_run
 from nnunet_unc.io.tables import to_csv
 
 _OVERWRITE = "Choose another output folder, or pass --overwrite to replace it."
 _TABLES = {"lesions": "lesion", "candidates": "candidate", "cases": None}  # and the column with their numbers
+_CASES_AT_ONCE = 25
 _PACKAGES = ("nnunet-unc", "nnunetv2", "torch", "numpy", "SimpleITK")
 
 
@@ -131,21 +132,29 @@ class ResultWriter(ResultFolder):
             with ExitStack() as stack:
                 paths = {name: stack.enter_context(atomic(self.folder / f"{name}.csv")) for name in _TABLES}
                 files = {name: stack.enter_context(path.open("wb")) for name, path in paths.items()}
-                for case in cases:
-                    if record := self.record(case):  # unless another process is replacing it
+                for start in range(0, len(cases), _CASES_AT_ONCE):
+                    batch = cases[start : start + _CASES_AT_ONCE]
+                    # Another process may be replacing a case, which then has no record.
+                    records = {case: record for case in batch if (record := self.record(case))}
+                    for case, record in records.items():
                         timings[case] = record["seconds"]
                         for key in used.keys() & record.keys():
                             used[key].add(record[key])
-                        for name, file in files.items():
-                            file.write(to_csv(_rows(case, record, name), header=not file.tell()))
+                    for name, file in files.items() if records else ():
+                        file.write(to_csv(_rows(records, name), header=not file.tell()))
             self.note(**{key: " and ".join(sorted(values)) for key, values in used.items() if values}, timings=timings)
             written = cases
 
 
-def _rows(case: str, record: dict[str, Any], name: str) -> pd.DataFrame:
-    tables = {label: record_table(record, label, name) for label in record["tables"]}
-    rows = pd.concat({case: pd.concat(tables)}, names=["case", "label", _TABLES[name]])
-    return (rows if _TABLES[name] else rows.droplevel(2)).reset_index()
+def _rows(records: Mapping[str, Mapping[str, Any]], name: str) -> pd.DataFrame:
+    numbers = _TABLES[name]
+    columns, rows = dict.fromkeys(["case", "label", *([numbers] if numbers else [])]), []
+    for case, record in records.items():
+        for label, tables in record["tables"].items():
+            columns |= dict.fromkeys(table := tables[name])
+            for number, values in enumerate(zip(*table.values(), strict=True), 1):
+                rows.append({"case": case, "label": label, numbers: number, **dict(zip(table, values, strict=True))})
+    return pd.DataFrame(rows, columns=list(columns))
 
 
 def _difference(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:

@@ -9,6 +9,7 @@ from nnunet_unc.inference import stored
 from nnunet_unc.inference.prediction import Average
 from nnunet_unc.io import npz
 from nnunet_unc.io.files import StrPath, digest
+from nnunet_unc.io.grid import Grid
 from nnunet_unc.io.result_writer import ResultWriter, describe_run
 from nnunet_unc.lesions.masks import LesionOptions
 from nnunet_unc.parallel import Progress, default_workers, executor, no_progress, run_cases, shared
@@ -43,16 +44,16 @@ def combine(
     workers = default_workers(workers)
     failures: dict[str, str] = {}
 
-    def inspect(case: str) -> dict[str, Any]:
-        for member in members:
-            member.grid(case)
+    def inspect(case: str) -> tuple[list[Grid], dict[str, Any]]:
+        grids = [member.grid(case) for member in members]
         checksums = [npz.checksum(member.npz_path(case)) for member in members]
-        return {"files": checksums, "members": list(range(len(members)))}
+        return grids, {"files": checksums, "members": list(range(len(members)))}
 
-    sources = run_cases(inspect, members[0].cases(), failures, workers - 1)
-    if not sources:
+    inspected = run_cases(inspect, members[0].cases(), failures, workers)
+    if not inspected:
         raise CasesFailedError(failures)
-    grids = {case: stored.common_grid(members, case) for case in sources}
+    grids = {case: stored.common_grid(own) for case, (own, _) in inspected.items()}
+    sources = {case: inputs for case, (_, inputs) in inspected.items()}
     run = describe_run(
         "combine",
         dataset,
