@@ -1,5 +1,7 @@
 """Registration, atlases, location and surroundings."""
 
+from dataclasses import replace
+
 import fakes
 import nibabel
 import numpy as np
@@ -15,7 +17,9 @@ from nnunet_unc.interpret.brain import Brain, open_template
 from nnunet_unc.interpret.location import location_table
 from nnunet_unc.interpret.registration import Fit, read_transform, register
 from nnunet_unc.interpret.surroundings import surroundings_table
+from nnunet_unc.io.cache import Cache
 from nnunet_unc.lesions.components import Components
+from nnunet_unc.workflows.locating import Locator
 
 FSL = "<atlas><header><type>{}</type></header><label index='{}'>front</label><label index='{}'>back</label></atlas>"
 KNOWN = nibabel.affines.from_matvec(nibabel.eulerangles.euler2mat(0.12, -0.08, 0.25) * [0.9, 0.85, 0.95], [14, 30, -22])
@@ -49,6 +53,28 @@ def test_a_known_transform_is_recovered_and_left_stays_left(tmp_path):
         assert (row.drop(["structure", f"location_{name}"]) == 0).sum() == 17
     assert fitted(Volume(head.voxels[::-1], head.grid))[1]
     assert fitted(Volume(0 * head.voxels, head.grid))[1]
+
+
+def test_a_users_transform_may_lack_the_scale_but_not_the_position():
+    template = open_template(mni_template())
+    smaller = nibabel.affines.from_matvec(0.85 * np.eye(3), 0.15 * template.points.mean(axis=1))
+    shifted = nibabel.affines.from_matvec(np.eye(3), [0, 20, 0])
+    head = Volume(template.image.voxels, replace(template.image.grid, affine=smaller @ template.image.grid.affine))
+    exact, rigid, wrong = (Fit.of_given(Brain.of(head), head.grid, template, t) for t in (smaller, np.eye(4), shifted))
+    assert exact.offset_mm is None and exact.problem(ours=True) is None
+    assert rigid.offset_mm < 2 and rigid.problem(ours=True) and rigid.problem(ours=False) is None
+    assert wrong.offset_mm == pytest.approx(20, abs=2) and "from where a registration" in wrong.problem(ours=False)
+
+
+@pytest.mark.parametrize(
+    ("path", "in_mni"),
+    [("Dataset501_MSFlair/imagesTs/ms04_0000", False), ("Dataset502_MSMNI/imagesTr/lj19_0000", True)],
+)
+def test_real_heads_pass_for_mni_only_if_they_are(path, in_mni, real_data, tmp_path):
+    locator = Locator.choose(None, None, None, None, in_mni=True)
+    found = locator.locate("a", "", lambda: Volume.read(real_data / "raw" / f"{path}.nii.gz"), Cache.claim(tmp_path))
+    (notice,) = locator.notices({"a": found})
+    assert (found.problem is None) == in_mni and ("only loosely" if in_mni else "no location") in notice
 
 
 @pytest.mark.parametrize("path", ["Dataset501_MSFlair/imagesTs/ms07_0000", "Dataset502_MSMNI/imagesTr/lj26_0001"])

@@ -3,11 +3,12 @@
 Transforms are 4 x 4 matrices from the template's RAS millimetres to the case's.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import SimpleITK as sitk
+from scipy.linalg import polar
 
 from nnunet_unc.errors import UserError, reading
 from nnunet_unc.interpret.atlas import moved
@@ -17,6 +18,7 @@ from nnunet_unc.io.grid import Grid
 
 _SCALES = (0.6, 1.3)
 _LEAST_COVERED, _LEAST_FILLED, _LEAST_OVERLAP, _LEAST_SIMILARITY = 0.5, 0.5, 0.85, 0.1
+_MOST_OFFSET_MM = 15
 
 
 def _matrix(transform: sitk.Transform) -> np.ndarray:
@@ -88,6 +90,8 @@ class Fit:
     least_scale: float
     most_scale: float
     """The least and the most that the transform stretches; negative if it mirrors."""
+    offset_mm: float | None = None
+    """How far a user's transform that fits loosely lies from a registration that fits well, apart from its scale."""
 
     @classmethod
     def of(cls, brain: Brain, grid: Grid, template: Brain, transform: np.ndarray) -> "Fit":
@@ -103,6 +107,18 @@ class Fit:
         filled = both[within].mean() if within.any() else 0
         return cls(float(within.mean()), float(filled), float(similarity), *map(float, sorted(stretches)[::2]))
 
+    @classmethod
+    def of_given(cls, brain: Brain, grid: Grid, template: Brain, transform: np.ndarray) -> "Fit":
+        """A loose fit may be an alignment without scaling, or a wrong one. Only a registration tells them apart."""
+        fit = cls.of(brain, grid, template, transform)
+        if fit.problem(ours=False) or not fit.problem(ours=True):
+            return fit
+        if cls.of(brain, grid, template, own := register(brain, template)).problem(ours=True):
+            return fit
+        between, centre = np.linalg.solve(transform, own), template.points.mean(axis=1, keepdims=True)
+        turned = polar(between[:3, :3])[0] @ (template.points - centre) + moved(between, centre)
+        return replace(fit, offset_mm=float(np.linalg.norm(turned - template.points, axis=0).mean()))
+
     def problem(self, *, ours: bool) -> str | None:
         """Why the transform cannot be right. A user's own is doubted only if it is far off."""
         if not _SCALES[0] <= self.least_scale <= self.most_scale <= _SCALES[1]:
@@ -111,6 +127,8 @@ class Fit:
             return f"the image holds only {self.covered:.0%} of the template's brain"
         if self.filled < (_LEAST_OVERLAP if ours else _LEAST_FILLED):
             return f"{1 - self.filled:.0%} of the template's brain lies outside the case's"
+        if self.offset_mm is not None and self.offset_mm > _MOST_OFFSET_MM:
+            return f"the brain lies {self.offset_mm:.0f} mm from where a registration puts it"
         if ours and self.similarity < _LEAST_SIMILARITY:
             return f"the two brains are too unlike (similarity {self.similarity:.2f}, below {_LEAST_SIMILARITY})"
         return None

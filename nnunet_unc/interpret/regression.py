@@ -95,7 +95,8 @@ def regress(
             return search(x[name], train.target, train.patients, int(kind), grid)
 
     keys: list[tuple[str, int | str]] = [(list(sets)[-1], "confirm")]
-    keys += itertools.product(reversed(sets), [*range(seeds), "forest"])
+    keys += itertools.product(reversed(sets), range(seeds))
+    keys += [(name, "forest") for name in reversed(sets)]  # short jobs last, so that the workers end together
     done = dict(zip(keys, run_all(job, keys, Processes(max(workers, 1)), progress), strict=True))
 
     scores, coefficients, copies = [], [], near_copies(train.features[varying])

@@ -18,7 +18,7 @@ from nnunet_unc.io.grid import Grid, upright
 from nnunet_unc.parallel import Processes, Progress, default_workers, executor, no_progress, run_cases, shared
 from nnunet_unc.report.explanation import explanation_files
 from nnunet_unc.workflows.analyses import Analyst
-from nnunet_unc.workflows.features import CaseFeatures, Extractor
+from nnunet_unc.workflows.features import Extractor
 from nnunet_unc.workflows.locating import Locator
 from nnunet_unc.workflows.splits import Folders, Splits
 
@@ -138,7 +138,8 @@ def explain(
         found, splits, cohort.patients, patient_features, extractor, lambda n, of: progress(of + n, 2 * of)
     )
 
-    notices = [*splits.notices(list(found)), *_registration_notices(found)]
+    registrations = {case: own.registration for case, own in found.items() if own.registration}
+    notices = [*splits.notices(list(found)), *(locator.notices(registrations) if locator else ())]
     if not cohort.named:
         notices.append("Each case was taken for a different patient. If some share one, name them with --cases.")
     for notice in [*notices, *(f"{a.run}, {a.label}: {message}" for a in analyses for message in a.messages)]:
@@ -148,7 +149,6 @@ def explain(
     settings = {name: getattr(extractor, name) for name in ("normalize", "bin_width", "surroundings")}
     settings |= {"scale": scale, "seeds": seeds, "masked": bool(mask), "parameters": parameters and parameters.name}
     settings |= {"atlas": locator and Path(atlas).name, "registered": not (in_mni or transforms)}
-    registrations = {case: own.registration for case, own in found.items() if own.registration}
     publish(output, "explain", explanation_files(analyses, registrations, [note] * bool(note) + notices, settings))
     if failures:
         raise CasesFailedError(failures)
@@ -183,16 +183,3 @@ def _claim(output: Path, cache: Path | None) -> Cache:
     if not check_owner(output, "explain"):
         claim_folder(output, "explain")
     return Cache.claim(cache or output / "cache")
-
-
-def _registration_notices(found: Mapping[str, CaseFeatures]) -> list[str]:
-    failed = {
-        case: own.registration.problem for case, own in found.items() if own.registration and own.registration.problem
-    }
-    if not failed:
-        return []
-    return [
-        f"{len(failed)} of {len(found)} case(s) do not fit the template, so their lesions have no location "
-        f"({min(failed)}: {failed[min(failed)]}). Try another --channel or your own --transforms, or --atlas none if "
-        "these are no whole brains."
-    ]

@@ -1,7 +1,7 @@
 """Bringing a case into the atlas' space, in whichever way the user chose."""
 
 import base64
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -67,7 +67,7 @@ class Locator:
             transform = register(brain, template) if given is None else given
             return {
                 "transform": transform.tolist(),
-                "fit": asdict(Fit.of(brain, head.grid, template, transform)),
+                "fit": asdict((Fit.of if given is None else Fit.of_given)(brain, head.grid, template, transform)),
                 "thumbnail": base64.b64encode(registration_thumbnail(head, template, transform)).decode(),
             }
 
@@ -75,3 +75,22 @@ class Locator:
         stored = cache.get(key, compute)
         fit, thumbnail = Fit(**stored["fit"]), base64.b64decode(stored["thumbnail"])
         return Registration(np.array(stored["transform"], float), fit, fit.problem(ours=given is None), thumbnail)
+
+    def notices(self, registrations: Mapping[str, Registration]) -> Iterator[str]:
+        option = "--in-mni" if self.in_mni else "--transforms" if self.transforms is not None else None
+        if failed := {case: own.problem for case, own in registrations.items() if own.problem}:
+            remedy = {
+                None: "Try another --channel or your own --transforms",
+                "--in-mni": "Leave out --in-mni to have them registered",
+                "--transforms": "Check that the template was the fixed image, or leave out --transforms",
+            }[option]
+            yield (
+                f"{len(failed)} of {len(registrations)} case(s) do not fit the template, so their lesions have no "
+                f"location ({min(failed)}: {failed[min(failed)]}). {remedy}. If these are no whole brains, pass "
+                "--atlas none."
+            )
+        if loose := [case for case, own in registrations.items() if own.fit.problem(ours=True) and case not in failed]:
+            yield (
+                f"{len(loose)} of {len(registrations)} case(s) fit the template only loosely, as after an alignment "
+                f"without scaling, so their locations are rough. Leave out {option} to have them registered."
+            )
