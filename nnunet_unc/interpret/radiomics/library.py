@@ -3,6 +3,7 @@
 import logging
 import math
 import threading
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,7 @@ def open_extractor(parameters: Path) -> Any:
             "compiler."
         ) from None
     logging.getLogger("radiomics").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", category=RuntimeWarning, module="radiomics")  # tiny lesions' features become NaN
     with reading(parameters, "Correct it to follow PyRadiomics' parameter format."), _parsing:
         extractor = RadiomicsFeatureExtractor(dict(yaml.safe_load(parameters.read_bytes())))
     extractor.addProvenance(False)
