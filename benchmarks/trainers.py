@@ -4,16 +4,21 @@
 
 RAW_DATASET is an nnU-Net raw dataset with imagesTs and labelsTs. Every recipe gets the same small network, iterations
 and batch, on fold 0. The patch size suits thick-slice brain MRI.
+
+Augmentation makes epochs vary by more than a trainer adds. So with --overhead, a network of the planner's usual widths
+takes one real step, whose batch and result then stand for all others: what is left is the trainer's own work.
 """
 
 import argparse
 import contextlib
+import itertools
 import os
-import statistics
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
 import nnunet_unc
@@ -30,8 +35,32 @@ RECIPES = {
 }
 
 
-def train(dataset: str, name: str, device: str) -> tuple[Path, float]:
-    """The model's folder, and the median seconds from one epoch's start to the next. Skips the final validation."""
+def _take_one_step_only() -> None:
+    from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
+
+    def once(step: Any) -> Any:
+        return lambda self, batch: vars(self).get(step) or vars(self).setdefault(step, step(self, batch))
+
+    loaders = nnUNetTrainer.get_dataloaders
+    nnUNetTrainer.get_dataloaders = lambda self: [itertools.repeat(next(loader)) for loader in loaders(self)]
+    nnUNetTrainer.train_step = once(nnUNetTrainer.train_step)
+    nnUNetTrainer.validation_step = once(nnUNetTrainer.validation_step)
+
+
+def overhead(dataset: str, device: str, work: Path) -> None:
+    _take_one_step_only()
+    BUDGET.update(epochs=41, iterations_per_epoch=250, validation_iterations=50)
+    NETWORK.update(features=[32, 64, 128, 256, 320, 320], patch_size=[8, 128, 128])
+    RECIPES["checkpoints"][1].update(snapshots=21)
+    for name in ("stock", "checkpoints"):
+        with (work / f"{name}.txt").open("w") as log, contextlib.redirect_stdout(log):
+            seconds = train(dataset, name, device)[1]
+        early, late = np.median(seconds[:20]), np.median(seconds[20:])
+        print(f"{name:14} {early:.3f} s an epoch, and {late:.3f} s in those that keep a snapshot", flush=True)
+
+
+def train(dataset: str, name: str, device: str) -> tuple[Path, np.ndarray]:
+    """The model's folder, and the seconds from each epoch's start to the next. Skips the final validation."""
     import torch
     from nnunetv2.run.run_training import get_trainer_from_args
 
@@ -54,8 +83,7 @@ def train(dataset: str, name: str, device: str) -> tuple[Path, float]:
     trainer = get_trainer_from_args(dataset, name, 0, trainer_name, device=torch.device(device))
     trainer.num_epochs, trainer.num_iterations_per_epoch, trainer.num_val_iterations_per_epoch = BUDGET.values()
     trainer.run_training()
-    starts = pd.Series(trainer.logger.get_value("epoch_start_timestamps", step=None))
-    return Path(trainer.output_folder_base), statistics.median(starts.diff().dropna())
+    return Path(trainer.output_folder_base), np.diff(trainer.logger.get_value("epoch_start_timestamps", step=None))
 
 
 def main() -> None:
@@ -64,9 +92,8 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("--recipes", nargs="+", default=list(RECIPES), choices=list(RECIPES))
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--epochs", type=int, default=BUDGET["epochs"])
+    parser.add_argument("--overhead", action="store_true")
     arguments = parser.parse_args()
-    BUDGET["epochs"] = arguments.epochs
     raw, work = arguments.raw.absolute(), arguments.work.absolute()
     os.environ.update(
         nnUNet_raw=str(raw.parent), nnUNet_preprocessed=str(work / "pre"), nnUNet_results=str(work / "res")
@@ -77,6 +104,9 @@ def main() -> None:
         subprocess.run([*plan, "-c", "3d_fullres", "-np", "1", "-npfp", "1"], check=True, capture_output=True)
     if arguments.device == "cpu":
         os.environ["nnUNet_n_proc_DA"] = "0"
+    if arguments.overhead:
+        overhead(raw.name, arguments.device, work)
+        return
     for name in arguments.recipes:
         with (work / f"{name}.txt").open("w") as log, contextlib.redirect_stdout(log):
             model, seconds = train(raw.name, name, arguments.device)
@@ -84,8 +114,9 @@ def main() -> None:
         nnunet_unc.predict(ensemble, raw / "imagesTs", work / name, overwrite=True)
         page = nnunet_unc.write_report(work / name, raw / "labelsTs", work / f"{name}-report")
         dice = pd.read_csv(page.with_name("cases.csv"))["dice"]
+        epoch = np.median(seconds)
         print(
-            f"{name:14} Dice {dice.mean():.2f} ({dice.min():.2f} to {dice.max():.2f})  {seconds:.2f} s an epoch",
+            f"{name:14} Dice {dice.mean():.2f} ({dice.min():.2f} to {dice.max():.2f})  {epoch:.2f} s an epoch",
             flush=True,
         )
 
