@@ -15,7 +15,7 @@ from nnunet_unc.inference.network.device import Load, free_bytes
 from nnunet_unc.inference.network.members import Member
 from nnunet_unc.inference.network.model import Model
 from nnunet_unc.inference.network.sampling import freeze_dropout
-from nnunet_unc.inference.network.tuning import CHANNELS_LAST, tune
+from nnunet_unc.inference.network.tuning import tune
 
 _CPU_BATCH_VOXELS = 2**16  # larger batches leave the cache and are slower
 _DEVICE_BATCH_VOXELS = 2**24  # beyond it, 64 channels overflow 32-bit indices
@@ -26,12 +26,10 @@ class Runner:
     def __init__(self, model: Model, device: torch.device, dtype: torch.dtype, seed: int) -> None:
         self.device, self._dtype, self.patch = device, dtype, model.patch
         self.heads, self.can_overflow = model.dataset.labels.heads, dtype == torch.float16
-        channels_last = device.type != "mps"  # MPS runs the network exactly as stock nnU-Net does
-        self._layout = CHANNELS_LAST[len(model.patch)] if channels_last else torch.contiguous_format
         with torch.random.fork_rng(devices=[]):
             self._network = model.build_network().eval().requires_grad_(False)
         self._seed, self._dropouts = seed, freeze_dropout(self._network)
-        tune(self._network, len(model.patch), dtype, channels_last=channels_last)
+        self._layout = tune(self._network, len(model.patch), dtype, device)
         self._network.to(device)
         # Weights are swapped in place, so one compilation serves all members. Dropout masks would each need their own.
         wanted = os.environ.get("nnUNet_compile", "").lower() in ("true", "1", "t") and not self._dropouts

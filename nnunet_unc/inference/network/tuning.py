@@ -60,17 +60,35 @@ def _statistics(sample: Tensor) -> tuple[Tensor, Tensor]:
     return mean, variances.addcmul_(means.sub_(mean), means).mean(0)
 
 
-def tune(network: nn.Module, dimensions: int, dtype: torch.dtype, *, channels_last: bool) -> None:
-    """Change `network` in place; its state-dict keys stay. Run it under autocast unless `dtype` is float32."""
+class OneDnnConv3d(nn.Conv3d):
+    """In float32, torch gives a single tile's first and deepest layers to a kernel of half oneDNN's speed."""
+
+    def forward(self, batch: Tensor) -> Tensor:
+        if self.padding_mode != "zeros" or isinstance(self.padding, str) or torch.compiler.is_compiling():
+            return super().forward(batch)
+        geometry = self.padding, self.stride, self.dilation
+        return torch.mkldnn_convolution(batch, self.weight, self.bias, *geometry, self.groups)
+
+
+def tune(network: nn.Module, dimensions: int, dtype: torch.dtype, device: torch.device) -> torch.memory_format:
+    """Change `network` in place, and return the layout for its input. Its state-dict keys stay.
+
+    Run it under autocast unless `dtype` is float32.
+    """
+    if device.type == "mps":  # exactly as stock nnU-Net runs it
+        return torch.contiguous_format
+    one_dnn = device.type == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available()
     for parent in list(network.modules()):
         if type(parent) in _CONVOLUTIONS:
             parent.to(dtype)
-            if channels_last and parent.weight.ndim == dimensions + 2:
+            if parent.weight.ndim == dimensions + 2:
                 parent.to(memory_format=CHANNELS_LAST[dimensions])  # type: ignore[call-overload]
+        if one_dnn and type(parent) is nn.Conv3d:
+            parent.__class__ = OneDnnConv3d
         for name, child in parent.named_children():
-            plain_norm = type(child) in (nn.InstanceNorm2d, nn.InstanceNorm3d) and not child.track_running_stats
-            if channels_last and plain_norm:
+            if type(child) in (nn.InstanceNorm2d, nn.InstanceNorm3d) and not child.track_running_stats:
                 setattr(parent, name, ChannelsLastInstanceNorm(child))  # type: ignore[arg-type]
+    return CHANNELS_LAST[dimensions]
 
 
 @contextmanager
