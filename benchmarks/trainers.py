@@ -113,12 +113,9 @@ def main() -> None:
         ensemble = nnunet_unc.Ensemble(model, device=arguments.device, step_size=1, samples=0)
         nnunet_unc.predict(ensemble, raw / "imagesTs", work / name, overwrite=True)
         page = nnunet_unc.write_report(work / name, raw / "labelsTs", work / f"{name}-report")
-        dice = pd.read_csv(page.with_name("cases.csv"))["dice"]
-        epoch = np.median(seconds)
-        print(
-            f"{name:14} Dice {dice.mean():.2f} ({dice.min():.2f} to {dice.max():.2f})  {epoch:.2f} s an epoch",
-            flush=True,
-        )
+        cases = pd.read_csv(page.with_name("cases.csv"))
+        dice = ", ".join(f"{row.case} {row.dice:.2f}" for row in cases.itertuples())
+        print(f"{name:14} Dice {dice}; {np.median(seconds):.2f} s an epoch", flush=True)
 
 
 if __name__ == "__main__":
