@@ -170,16 +170,3 @@ def test_running_out_of_device_memory_changes_no_result(failures, tmp_path, monk
     state["left"] = 9
     with pytest.raises(UserError, match="Even one tile does not fit"):
         predict(model)
-
-
-@pytest.mark.parametrize("name", ["cuda", "mps"])
-def test_accelerators_equal_the_cpu(name, tmp_path):
-    if not (torch.cuda.is_available() if name == "cuda" else torch.backends.mps.is_available()):
-        pytest.skip(f"no {name} device")
-    plans = fakes.plans_json(spacing=(4, 1.2, 0.9))
-    model = fakes.make_model(tmp_path, plans, fakes.dataset_json(fakes.CLASSES), snapshots=2)
-    expected = predict(model).probability("liver")
-    for options, tolerance in (({}, 1e-4), ({"on_device": False}, 1e-4), ({"precision": "auto"}, 1e-2)):
-        np.testing.assert_allclose(
-            predict(model, device=name, **options).probability("liver"), expected, atol=tolerance
-        )

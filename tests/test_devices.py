@@ -1,0 +1,74 @@
+"""The accelerator's branches give the CPU's result: on a real device where there is one, and on a pretended one."""
+
+from contextlib import nullcontext
+
+import fakes
+import numpy as np
+import pytest
+import torch
+from pretend_cuda import CUDA, pretend_cuda
+
+import nnunet_unc
+from nnunet_unc.inference.network import shortcut
+
+CUBIC = {"resampling_fn_probabilities_kwargs": {"is_seg": False, "order": 3, "order_z": 0, "force_separate_z": None}}
+KINDS = {  # each model's plans, the labels, and the ensemble's options
+    "classes": ([{"spacing": (4, 1.2, 0.9)}], fakes.CLASSES, {}),
+    "regions, logits, cubic": ([{"spacing": (1.3, 1.2, 0.9), **CUBIC}], fakes.REGIONS, {"average": "logits"}),
+    "2d and transposed": (
+        [{"patch": (16, 16), "spacing": (1, 1)}, {"transpose": (2, 0, 1), "spacing": (1, 1, 4)}], fakes.LESION, {}),
+    "fast": ([{}], fakes.LESION, {"fast": True}),
+    "all but the network on the host": ([{"spacing": (4, 1.2, 0.9)}], fakes.CLASSES, {"on_device": False}),
+    "half precision": ([{}], fakes.CLASSES, {"precision": "auto"}),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("name", ["cuda", "mps", "pretended", "pretended, full"])
+def test_accelerators_equal_the_cpu(name, kind, tmp_path, monkeypatch):
+    real = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+    if not real.get(name, True):
+        pytest.skip(f"no {name} device")
+    monkeypatch.setattr(shortcut, "_TILES", (2, 2))
+    plans, labels, options = KINDS[kind]
+    models = [
+        fakes.make_model(
+            tmp_path / f"m{n}", fakes.plans_json(**own), fakes.dataset_json(labels), snapshots=2, drift=0.0003, seed=n
+        )
+        for n, own in enumerate(plans)
+    ]
+    images = fakes.make_images(tmp_path / "in", ["a"], shape=(9, 17, 16))
+
+    def predict(folder, **more):
+        ensemble = nnunet_unc.Ensemble(models, **{"precision": "fp32", "mirror": kind == "fast", **options, **more})
+        nnunet_unc.predict(ensemble, images, tmp_path / folder, save_probabilities=True)
+
+    predict("cpu", device="cpu", precision="fp32")
+    with nullcontext() if name in real else pretend_cuda(monkeypatch, 0 if "full" in name else 2**30) as device:
+        predict("device", device=name if name in real else "cuda")
+    assert name in real or {"conv3d", "batch_norm"} <= device.used
+    maps = [path for kind in ("probability", "variance") for path in (tmp_path / "cpu" / kind).rglob("*.nii.gz")]
+    for path in maps:
+        found = fakes.load(tmp_path / "device" / path.relative_to(tmp_path / "cpu"))
+        np.testing.assert_allclose(found, fakes.load(path), atol=1e-2 if kind == "half precision" else 1e-4)
+    assert maps
+
+
+def test_dropout_masks_are_drawn_on_the_device(tmp_path, monkeypatch):
+    plans = fakes.plans_json()
+    dropout = {"dropout_op": "torch.nn.Dropout", "dropout_op_kwargs": {"p": 0.1}}
+    plans["configurations"]["net"]["architecture"]["arch_kwargs"] |= dropout
+    model, image = fakes.make_model(tmp_path, plans, folds=[0]), fakes.noise((8, 16, 16))[None]
+    with pretend_cuda(monkeypatch, 2**30) as device:
+        found = nnunet_unc.Ensemble(model, samples=2, mirror=False).predict_array(image, (1, 1, 1))
+    assert "rand" in device.used and found.variance().max() > 1e-4
+
+
+def test_the_pretended_device_is_strict(monkeypatch):
+    with pretend_cuda(monkeypatch, 0):
+        host = torch.ones(2)
+        there = host.to(CUDA)[:] * 2
+        assert there.device == CUDA and (there.cpu() + host).numpy().tolist() == [3, 3]
+        for mistake in (lambda: there + host, there.numpy, lambda: np.asarray(there)):
+            with pytest.raises(RuntimeError, match="on the device"):
+                mistake()
