@@ -29,19 +29,24 @@ class DiskArray:
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (it lives as long as the array)
         weakref.finalize(self, self._file.close)
         self._file.truncate(4 * math.prod(shape))
+        self._written = np.zeros(shape[:2], bool)
 
     def _seek(self, channel: int, rows: range) -> None:
         self._file.seek(4 * (channel * self.shape[1] + rows.start) * math.prod(self.shape[2:]))
 
     def __getitem__(self, index: tuple[slice, slice]) -> np.ndarray:
         channels, rows = range(self.shape[0])[index[0]], range(self.shape[1])[index[1]]
-        values = np.empty((len(channels), len(rows), *self.shape[2:]), np.float32)
+        shape = (len(channels), len(rows), *self.shape[2:])
+        if not self._written[index].any():  # reading a file's holes would fill the system's cache with zeros
+            return np.zeros(shape, np.float32)
+        values = np.empty(shape, np.float32)
         for channel, block in zip(channels, values, strict=True):
             self._seek(channel, rows)
             self._file.readinto(block)
         return values
 
     def __setitem__(self, index: tuple[slice, slice], values: np.ndarray) -> None:
+        self._written[index] = True
         for channel, block in zip(range(self.shape[0])[index[0]], values, strict=True):
             self._seek(channel, range(self.shape[1])[index[1]])
             self._file.write(np.ascontiguousarray(block, np.float32).data)
