@@ -3,7 +3,7 @@
     python benchmarks/trainers.py RAW_DATASET WORK_DIR
 
 RAW_DATASET is an nnU-Net raw dataset with imagesTs and labelsTs. Every recipe gets the same small network, iterations
-and batch, on fold 0. The patch size suits thick-slice brain MRI.
+and batch, on fold 0, and starts from the same seed. The patch size suits thick-slice brain MRI.
 
 Augmentation makes epochs vary by more than a trainer adds. So with --overhead, a network of the planner's usual widths
 takes one real step, whose batch and result then stand for all others: what is left is the trainer's own work.
@@ -13,6 +13,7 @@ import argparse
 import contextlib
 import itertools
 import os
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -80,6 +81,8 @@ def train(dataset: str, name: str, device: str) -> tuple[Path, np.ndarray]:
     else:
         merged = {**BUDGET, **NETWORK, **settings}
         nnunet_unc.configure(dataset, "3d_fullres", name, merged, trainer=trainer_name, overwrite=True)
+    for seed in (random.seed, np.random.seed, torch.manual_seed):  # stock has no setting for it
+        seed(0)
     trainer = get_trainer_from_args(dataset, name, 0, trainer_name, device=torch.device(device))
     trainer.num_epochs, trainer.num_iterations_per_epoch, trainer.num_val_iterations_per_epoch = BUDGET.values()
     trainer.run_training()
