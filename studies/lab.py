@@ -31,7 +31,7 @@ class Lab:
         self.work.mkdir(parents=True, exist_ok=True)
         self.images = {name: self.raw / name for name in ("imagesTr", "imagesTs")}
         if arguments.leave_out:
-            shutil.rmtree(kept := self.work / "imagesTs", ignore_errors=True)
+            shutil.rmtree(kept := self.work / "imagesTs_kept", ignore_errors=True)
             others = shutil.ignore_patterns(*(f"{case}_[0-9][0-9][0-9][0-9].*" for case in arguments.leave_out))
             self.images["imagesTs"] = shutil.copytree(self.raw / "imagesTs", kept, ignore=others)
 
