@@ -11,10 +11,9 @@ from pretend_cuda import CUDA, pretend_cuda
 import nnunet_unc
 from nnunet_unc.inference.network import shortcut
 
-CUBIC = {"resampling_fn_probabilities_kwargs": {"is_seg": False, "order": 3, "order_z": 0, "force_separate_z": None}}
 KINDS = {  # each model's plans, the labels, and the ensemble's options
     "classes": ([{"spacing": (4, 1.2, 0.9)}], fakes.CLASSES, {}),
-    "regions, logits, cubic": ([{"spacing": (1.3, 1.2, 0.9), **CUBIC}], fakes.REGIONS, {"average": "logits"}),
+    "regions, logits, cubic": ([{"spacing": (1.3, 1.2, 0.9), **fakes.CUBIC}], fakes.REGIONS, {"average": "logits"}),
     "2d and transposed": (
         [{"patch": (16, 16), "spacing": (1, 1)}, {"transpose": (2, 0, 1), "spacing": (1, 1, 4)}], fakes.LESION, {}),
     "fast": ([{}], fakes.LESION, {"fast": True}),
@@ -40,7 +39,8 @@ def test_accelerators_equal_the_cpu(name, kind, tmp_path, monkeypatch):
     images = fakes.make_images(tmp_path / "in", ["a"], shape=(9, 17, 16))
 
     def predict(folder, **more):
-        ensemble = nnunet_unc.Ensemble(models, **{"precision": "fp32", "mirror": kind == "fast", **options, **more})
+        mirror = name in real or kind == "fast"  # the pretended device is slow
+        ensemble = nnunet_unc.Ensemble(models, **{"precision": "fp32", "mirror": mirror, **options, **more})
         nnunet_unc.predict(ensemble, images, tmp_path / folder, save_probabilities=True)
 
     predict("cpu", device="cpu", precision="fp32")

@@ -69,7 +69,6 @@ def bordered(folder, channels=1, spacing=(1, 1, 1)):
     return [fakes.save(folder / f"a_{c:04d}.nii.gz", image, fakes.oblique(spacing)) for c, image in enumerate(images)]
 
 
-CUBIC = {"resampling_fn_probabilities_kwargs": {"is_seg": False, "order": 3, "order_z": 0, "force_separate_z": None}}
 LINEAR_Z = {"resampling_fn_probabilities_kwargs": {"is_seg": False, "order": 1, "order_z": 1, "force_separate_z": None}}
 KINDS = {
     "plain": ({}, fakes.LESION, (1, 1, 1)),
@@ -82,7 +81,7 @@ KINDS = {
     "thick slices, linear across them": ({"spacing": (4, 1, 1), **LINEAR_Z}, fakes.LESION, (0.8, 0.9, 5)),
     "thick slices along the last axis": ({"spacing": (1, 1, 6)}, fakes.LESION, (4, 0.9, 0.8)),
     "transposed": ({"transpose": (2, 0, 1), "spacing": (4, 1, 1)}, fakes.CLASSES, (5, 0.9, 1.1)),
-    "cubic resampling": (CUBIC, fakes.LESION, (1.2, 0.9, 1.4)),
+    "cubic resampling": (fakes.CUBIC, fakes.LESION, (1.2, 0.9, 1.4)),
     "2d": ({"patch": (16, 16), "spacing": (1, 1)}, fakes.CLASSES, (0.8, 1.3, 5)),
     "2d, transposed": ({"patch": (16, 16), "spacing": (1, 1), "transpose": (1, 2, 0)}, fakes.LESION, (0.8, 3, 1.2)),
     "nibabel": ({"reader": "NibabelIO"}, fakes.LESION, (1.2, 0.9, 1.4)),
