@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 from scipy import stats
 
-from nnunet_unc.io.results import open_predictions
 from nnunet_unc.lesions.components import Overlaps
-from nnunet_unc.workflows.findings import OpenCase
+from nnunet_unc.results.case import CaseResult
+from nnunet_unc.results.folder import open_predictions
 
 
 def main() -> None:
@@ -23,7 +23,7 @@ def main() -> None:
     runs = [open_predictions(folder) for folder in parser.parse_args().folders]
     shared, voxels, lesions, variances, lsu = 0, 0, 0, [], []
     for name in runs[1].cases():
-        cases = [OpenCase.open(run, name) for run in runs]
+        cases = [CaseResult.open(run, name) for run in runs]
         for label in runs[0].labels():
             counted = cases[0].map("probability", label) > 0.01
             variances.append([case.map("variance", label)[counted] for case in cases])
@@ -31,7 +31,9 @@ def main() -> None:
             overlaps = Overlaps.between(exact.components, other.components)
             shared, lesions = shared + overlaps.shared.sum(), lesions + len(exact.table)
             voxels += len(exact.components.indices) + len(other.components.indices)
-            partners = dict(np.c_[overlaps.my, overlaps.their][np.argsort(overlaps.shared)].tolist())
+            partners = dict(
+                np.c_[overlaps.predicted_index, overlaps.reference_index][np.argsort(overlaps.shared)].tolist()
+            )
             lsu += [(exact.table["lsu"].iloc[a], other.table["lsu"].iloc[b]) for a, b in partners.items()]
     exact, other = np.concatenate(variances, axis=1)
     print(

@@ -64,13 +64,13 @@ def _stock(folder: Path, members: int, device: str) -> Callable[[], np.ndarray]:
 
 def _ours(folder: Path, members: int, device: str, precision: str, mode: str) -> Callable[[], Any]:
     import nnunet_unc
-    from nnunet_unc.inference.network import shortcut
+    from nnunet_unc.inference import shortcut
 
     chosen = {"folds": range(members), "checkpoint": FINAL} if mode == "full" else {"fast": True}
     ensemble = nnunet_unc.Ensemble(folder / "model", device=device, precision=precision, **chosen)
     files = [folder / "images/a_0000.nii.gz"]
     if mode == "check":  # as when it passes at once
-        shortcut.LEAST_DICE, shortcut.LEAST_CORRELATION, shortcut.VARIANCE_TOLERANCE = 0, -1, np.inf
+        shortcut.MIN_DICE, shortcut.MIN_CORRELATION, shortcut.VARIANCE_TOLERANCE = 0, -1, np.inf
         return lambda: ensemble.check_shortcut([ensemble.prepare(files, None)], ensemble.members)
     # Random weights know nothing of mirrors and would fail the check, so it is timed apart and all folds are anchored.
     checks = [{"anchored": np.arange(50).reshape(5, 10).tolist(), "mirrors": [1] * 5}] if mode == "fast" else []

@@ -67,8 +67,8 @@ def train(dataset: str, name: str, device: str) -> tuple[Path, np.ndarray]:
 
     from nnunet_unc.io.files import read_json, write_json
     from nnunet_unc.io.nnunet import Dataset, resolve_configuration
+    from nnunet_unc.models.plans import apply_settings
     from nnunet_unc.settings import TrainingSettings
-    from nnunet_unc.trainers.plans import apply_settings
 
     trainer_name, settings = RECIPES[name]
     if name == "stock":  # it reads no settings, so the network goes into its plans

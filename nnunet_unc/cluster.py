@@ -45,7 +45,7 @@ class Cluster:
     def close(self) -> None:
         self._client.close()
 
-    def ahead(
+    def prefetch_map(
         self, job: Callable[[Item], Result], items: Iterable[Item]
     ) -> Generator[tuple[Item, Callable[[], Result]], None, None]:
         """As `parallel.ahead`. If a worker dies, the scheduler gives its items to another."""

@@ -30,7 +30,7 @@ def cause_of(error: BaseException) -> str:
 
 
 @contextmanager
-def reading(path: Path, remedy: str) -> Iterator[None]:
+def wrap_read_errors(path: Path, remedy: str) -> Iterator[None]:
     """Blame `path` for whatever a library raises while reading it."""
     try:
         yield

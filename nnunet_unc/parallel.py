@@ -30,7 +30,7 @@ class Processes:
 
     count: int
 
-    def ahead(
+    def prefetch_map(
         self, job: Callable[[Item], Result], items: Iterable[Item]
     ) -> Iterator[tuple[Item, Callable[[], Result]]]:
         from joblib import Parallel, delayed
@@ -77,7 +77,7 @@ def shared(path: str | os.PathLike[str], scheduler: str | None) -> Path:
     return Path(path) if scheduler is None else Path(path).absolute()
 
 
-def ahead(
+def prefetch_map(
     job: Callable[[Item], Result], items: Iterable[Item], workers: Workers
 ) -> Generator[tuple[Item, Callable[[], Result]], None, None]:
     """Yield each item, in order, with a function that returns `job(item)` or raises its error.
@@ -86,7 +86,7 @@ def ahead(
     runs ahead.
     """
     if not isinstance(workers, int):
-        yield from workers.ahead(job, items)
+        yield from workers.prefetch_map(job, items)
         return
     pool = ThreadPoolExecutor(max(workers, 1))
     pending: deque[tuple[Item, Future[Result]]] = deque()
@@ -112,7 +112,7 @@ def run_all(
 ) -> list[Result]:
     """`job` of every item, in order. The first error is raised, once no job is running any more."""
     results = []
-    with closing(ahead(job, items, workers)) as pending:
+    with closing(prefetch_map(job, items, workers)) as pending:
         for _, result in pending:
             results.append(result())
             progress(len(results), len(items))
@@ -120,7 +120,7 @@ def run_all(
 
 
 @contextmanager
-def isolating(case: str, failures: dict[str, str]) -> Iterator[None]:
+def record_failure(case: str, failures: dict[str, str]) -> Iterator[None]:
     """Record an error under `case` and carry on, so that one bad case does not cost the others."""
     try:
         yield
@@ -139,8 +139,8 @@ def run_cases(
 ) -> dict[str, Result]:
     """`job` of every case that succeeds. The others' causes go into `failures`."""
     results = {}
-    for done, (case, result) in enumerate(ahead(job, cases, workers), 1):
-        with isolating(case, failures):
+    for done, (case, result) in enumerate(prefetch_map(job, cases, workers), 1):
+        with record_failure(case, failures):
             results[case] = result()
         progress(done, len(cases))
     return results

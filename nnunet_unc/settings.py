@@ -21,7 +21,7 @@ from pydantic import (
 from nnunet_unc.errors import UserError
 
 KEY = "nnunet_unc"
-"""The key of our settings in a plans configuration, and of the `RunRecord` in a checkpoint."""
+"""The key of our settings in a plans configuration, and of the `TrainingRecord` in a checkpoint."""
 FINAL = "checkpoint_final.pth"
 RECORD_FORMAT = 1
 
@@ -153,7 +153,7 @@ def resolve_settings(preset: Mapping[str, Any], overrides: Mapping[str, Any], so
         raise UserError(f"{source}: {cause}.") from None
 
 
-class RunRecord(BaseModel):
+class TrainingRecord(BaseModel):
     """What `predict` believes about a checkpoint, whatever the plans say by then."""
 
     model_config = ConfigDict(frozen=True)
@@ -169,7 +169,7 @@ class RunRecord(BaseModel):
     validation_cases: tuple[str, ...]
 
     @classmethod
-    def read(cls, content: Mapping[str, Any], path: object) -> "RunRecord":
+    def read(cls, content: Mapping[str, Any], path: object) -> "TrainingRecord":
         if content["format"] != RECORD_FORMAT or set(content["settings"]) - set(TrainingSettings.model_fields):
             raise UserError(f"{path} was written by a later nnunet-unc. Upgrade nnunet-unc.")
         return cls(**content)

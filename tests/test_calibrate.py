@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from scipy.special import expit, logit, softmax
 
 import nnunet_unc
-from nnunet_unc.calibration import conformal, recalibration, threshold
+from nnunet_unc.calibration import conformal, recalibration
+from nnunet_unc.calibration import threshold_search as threshold
 from nnunet_unc.calibration.scoring import ProbabilityScore
 from nnunet_unc.report import figures
 

@@ -7,7 +7,7 @@ import pytest
 from scipy.special import softmax
 
 import nnunet_unc
-from nnunet_unc.inference import storage
+from nnunet_unc.uncertainty import storage
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import torch
 from pretend_cuda import CUDA, pretend_cuda
 
 import nnunet_unc
-from nnunet_unc.inference.network import shortcut
+from nnunet_unc.inference import shortcut
 
 KINDS = {  # each model's plans, the labels, and the ensemble's options
     "classes": ([{"spacing": (4, 1.2, 0.9)}], fakes.CLASSES, {}),

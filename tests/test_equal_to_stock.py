@@ -16,8 +16,8 @@ from PIL import Image
 from scipy.special import entr
 
 import nnunet_unc
-from nnunet_unc.inference import storage
-from nnunet_unc.inference.network import ensemble as engine
+from nnunet_unc.inference import ensemble as engine
+from nnunet_unc.uncertainty import storage
 
 ORIENTATIONS = [
     list(zip(axes, flips, strict=True))
@@ -370,7 +370,7 @@ def test_stock_evaluation_and_ensembling_run_on_our_folder(tmp_path):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_norm_is_accurate_on_a_large_flat_background(dtype):
     """torch's channels-last group norm is off by more than 2 here."""
-    from nnunet_unc.inference.network.tuning import ChannelsLastInstanceNorm
+    from nnunet_unc.inference.optimization import ChannelsLastInstanceNorm
 
     tile = torch.randn(1, 8, 128, 128, 128, generator=torch.Generator().manual_seed(0)) + 3
     tile[:, :, :96] = 3.3

@@ -11,10 +11,10 @@ import pytest
 import torch
 
 import nnunet_unc
-from nnunet_unc.inference.network import shortcut
-from nnunet_unc.inference.network.anchors import stretches
-from nnunet_unc.inference.network.runner import Runner
-from nnunet_unc.settings import RunRecord, TrainingSettings
+from nnunet_unc.inference import shortcut
+from nnunet_unc.inference.anchors import stretches
+from nnunet_unc.inference.runner import Runner
+from nnunet_unc.settings import TrainingRecord, TrainingSettings
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +66,7 @@ def test_equal_to_the_formula_on_one_tile(sets, ram, tmp_path, monkeypatch):
     members = [logits(anchor, mirrors) + logits(state, own) - logits(anchor, own) for state, own in turns]
     expected = torch.cat(members).softmax(1)[:, 1].numpy().reshape(5, *image.shape)
 
-    monkeypatch.setattr("nnunet_unc.inference.storage.RAM_BYTES", ram)
+    monkeypatch.setattr("nnunet_unc.uncertainty.storage.RAM_BYTES", ram)
     verdict = {"one_mirror": {"dice": 1}}
     monkeypatch.setattr(shortcut, "check", lambda _, groups, labels: (dict.fromkeys(groups, len(sets[0])), verdict))
     ensemble = nnunet_unc.Ensemble(model, fast=True, precision="fp32", device="cpu")
@@ -138,7 +138,7 @@ def test_weights_are_never_averaged_across_folds_seeds_or_restarts(close, tmp_pa
     assert list(map(len, stretches(members))) == [4] * 4
     assert list(map(len, stretches([members[n] for n in (0, 1, 3)]))) == [2, 1]
     settings = TrainingSettings(epochs=4, schedule="cyclic", cycles=2)
-    record = RunRecord(
+    record = TrainingRecord(
         run_id="x", settings=settings, weights_epoch=0, snapshot_epochs=(), training_cases=(), validation_cases=()
     )
     cyclic = [replace(member, checkpoint=replace(member.checkpoint, record=record)) for member in members[:4]]

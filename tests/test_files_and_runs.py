@@ -446,7 +446,7 @@ def test_what_is_held_does_not_grow_with_members_or_cases(tmp_path, monkeypatch)
     """Counts the moments that are alive, not bytes; benchmarks/ measures those."""
     import weakref
 
-    from nnunet_unc.inference import moments
+    from nnunet_unc.uncertainty import moments
 
     alive, most, start = weakref.WeakSet(), [], moments.RunningMoments.__init__
 

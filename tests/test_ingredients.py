@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from nnunet_unc.io.labels import LabelScheme
+from nnunet_unc.models.plans import apply_settings
 from nnunet_unc.settings import TRAINERS, TrainingSettings
 from nnunet_unc.trainers import schedule
 from nnunet_unc.trainers.augmentation import LesionPreservingAugmentation
 from nnunet_unc.trainers.focal import FocalLoss
-from nnunet_unc.trainers.plans import apply_settings
 
 
 def value_and_gradient(loss, logits):

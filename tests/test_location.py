@@ -12,14 +12,14 @@ from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
 
 from nnunet_unc.errors import UserError
-from nnunet_unc.interpret.atlas import Volume, mni_atlas, mni_template, moved, read_atlas
+from nnunet_unc.interpret.atlas import Volume, apply_affine, mni_atlas, mni_template, read_atlas
 from nnunet_unc.interpret.brain import Brain, open_template
+from nnunet_unc.interpret.cache import Cache
+from nnunet_unc.interpret.locating import Locator
 from nnunet_unc.interpret.location import location_table
 from nnunet_unc.interpret.registration import Fit, read_transform, register
 from nnunet_unc.interpret.surroundings import surroundings_table
-from nnunet_unc.io.cache import Cache
 from nnunet_unc.lesions.components import Components
-from nnunet_unc.workflows.locating import Locator
 
 FSL = "<atlas><header><type>{}</type></header><label index='{}'>front</label><label index='{}'>back</label></atlas>"
 KNOWN = nibabel.affines.from_matvec(nibabel.eulerangles.euler2mat(0.12, -0.08, 0.25) * [0.9, 0.85, 0.95], [14, 30, -22])
@@ -34,7 +34,7 @@ def fitted(head):
 def test_a_known_transform_is_recovered_and_left_stays_left(tmp_path):
     """Thick slices, another contrast, a scalp, and an x axis that is stored from right to left."""
     source, affine = Volume.read(mni_template()), nibabel.affines.from_matvec(np.diag([-2, 2, 5]), [120, -110, -90])
-    in_mni = moved(np.linalg.solve(KNOWN, affine), np.indices((32, 120, 110))[::-1])
+    in_mni = apply_affine(np.linalg.solve(KNOWN, affine), np.indices((32, 120, 110))[::-1])
     t1 = source.at(in_mni, 1)
     depth = fakes.ndimage.distance_transform_edt(~fakes.ndimage.binary_fill_holes(t1 > 0), (5, 2, 2))
     flair = np.interp(t1, np.percentile(t1[t1 > 0], [0, 8, 35, 90]), [0, 20, 120, 90]) + 130 * (abs(depth - 12) < 4)
@@ -42,7 +42,7 @@ def test_a_known_transform_is_recovered_and_left_stays_left(tmp_path):
     transform, problem = fitted(head)
     points = open_template(mni_template()).points
     assert problem is None
-    assert np.linalg.norm(moved(transform, points) - moved(KNOWN, points), axis=0).mean() < 2.5
+    assert np.linalg.norm(apply_affine(transform, points) - apply_affine(KNOWN, points), axis=0).mean() < 2.5
 
     places = {"Frontal_L": (-25, 35, 25), "Thalamus_R": (12, -18, 8), "Cerebellum_L": (-25, -62, -35)}
     for name, place in places.items():
@@ -89,7 +89,7 @@ def test_the_default_atlas_agrees_with_mcgills_lobes(real_data):
     indices = np.array(np.nonzero(theirs.labels.voxels))[:, ::50]
     renamed = [name.removeprefix("MNI ").replace(" Lobe", "").replace(" ", "_") for name in theirs.names]
     expected = np.array(["", *renamed])[theirs.labels.voxels[*indices]]
-    found = np.array(["", *ours.names])[ours.labels.at(moved(theirs.labels.grid.affine, indices))]
+    found = np.array(["", *ours.names])[ours.labels.at(apply_affine(theirs.labels.grid.affine, indices))]
     assert (found == expected)[expected != "Brainstem"].mean() > 0.88
 
 
@@ -98,7 +98,9 @@ def test_an_itk_transform_points_from_the_template_to_the_case(tmp_path):
     for name in ("a.tfm", "a.mat"):
         sitk.WriteTransform(transform, tmp_path / name)
         expected = np.multiply(transform.TransformPoint((-10.0, -20.0, 30.0)), [-1, -1, 1])
-        np.testing.assert_allclose(moved(read_transform(tmp_path / name), np.array([10, 20, 30])), expected, atol=1e-5)
+        np.testing.assert_allclose(
+            apply_affine(read_transform(tmp_path / name), np.array([10, 20, 30])), expected, atol=1e-5
+        )
     sitk.WriteTransform(sitk.BSplineTransform(3), tmp_path / "warp.tfm")
     with pytest.raises(UserError, match="no 3D affine"):
         read_transform(tmp_path / "warp.tfm")

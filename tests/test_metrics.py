@@ -15,10 +15,10 @@ from sklearn.metrics import brier_score_loss, log_loss, roc_auc_score
 
 from nnunet_unc import UserError, reliability
 from nnunet_unc.calibration.scoring import ProbabilityScore, equal_count_starts
-from nnunet_unc.evaluation.detection import detection_scores
-from nnunet_unc.evaluation.intervals import Estimate
-from nnunet_unc.evaluation.overlap import dice, normalised_dice
-from nnunet_unc.evaluation.retention import Retention
+from nnunet_unc.metrics.detection import detection_scores
+from nnunet_unc.metrics.intervals import Estimate
+from nnunet_unc.metrics.overlap import dice, normalised_dice
+from nnunet_unc.metrics.retention import Retention
 
 
 def simulated(seed, size=4000, slope=0.6, shift=-0.3):

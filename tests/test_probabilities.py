@@ -10,8 +10,8 @@ from scipy.special import entr, expit, softmax
 
 import nnunet_unc
 from nnunet_unc import UserError, ensemble_moments
-from nnunet_unc.inference.network import device, runner
-from nnunet_unc.io import members
+from nnunet_unc.inference import device, runner
+from nnunet_unc.uncertainty import sparse_members as members
 
 IMAGE = 100 + 20 * fakes.noise()[None]
 

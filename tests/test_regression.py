@@ -79,7 +79,9 @@ def test_p_values_hold_when_patients_differ_and_features_were_selected(monkeypat
     for seed in range(80):
         rng = np.random.default_rng(seed)
         x, y = np.split(rng.normal(size=(20, 6))[patient] + 0.5 * rng.normal(size=(120, 6)), [5], axis=1)
-        table = significance.confirm(pd.DataFrame(x), y[:, 0], patient.astype(str), SearchGrid((1.0,), (0.01,), (1,)))
+        table = significance.sample_split_inference(
+            pd.DataFrame(x), y[:, 0], patient.astype(str), SearchGrid((1.0,), (0.01,), (1,))
+        )
         rejected.append((table["p_holm"] < 0.05).any())
         assert len(table) and (table["patients"] == 10).all()
     assert np.mean(rejected) <= 0.1

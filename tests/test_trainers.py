@@ -199,7 +199,7 @@ def test_the_small_lesion_recipe_on_other_plans(root):
 
 @pytest.mark.parametrize("root", [{}, {"residual": True}], indirect=True)
 def test_mc_dropout(root, monkeypatch):
-    from nnunet_unc.inference.network import runner
+    from nnunet_unc.inference import runner
 
     stock = fakes.make_model(root / "stock", json.loads((root / "pre/Dataset001_Test/nnUNetPlans.json").read_text()))
     trainer = "nnUNetTrainerDropout"

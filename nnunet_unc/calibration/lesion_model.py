@@ -9,10 +9,10 @@ from sklearn.metrics import roc_auc_score
 
 from nnunet_unc.calibration.fitted import LesionModel, lesion_features
 from nnunet_unc.calibration.recalibration import FOLDS
-from nnunet_unc.evaluation.detection import IGNORED, TRUE_POSITIVE
-from nnunet_unc.evaluation.intervals import patient_groups
+from nnunet_unc.metrics.detection import IGNORED, TRUE_POSITIVE
+from nnunet_unc.metrics.intervals import patient_groups
 
-FEWEST_OF_EACH = 10
+MIN_OF_EACH = 10
 
 
 def _fit(
@@ -33,7 +33,7 @@ def fit_lesion_model(lesions: pd.DataFrame) -> tuple[LesionModel | None, dict[st
     real = (lesions["outcome"] == TRUE_POSITIVE).to_numpy()
     doubt: Literal["lsu", "mean_entropy"] = "mean_entropy" if lesions["lsu"].isna().any() else "lsu"
     size: Literal["volume_ml", "voxels"] = "voxels" if lesions["volume_ml"].isna().any() else "volume_ml"
-    if min(real.sum(), (~real).sum()) < FEWEST_OF_EACH or lesions[doubt].isna().any():
+    if min(real.sum(), (~real).sum()) < MIN_OF_EACH or lesions[doubt].isna().any():
         return None, {}
     folds, held_out = patient_groups(lesions["patient"], FOLDS), np.zeros(len(lesions))
     for fold in np.unique(folds):

@@ -15,7 +15,7 @@ from nnunet_unc.calibration.reliability import Reliability
 from nnunet_unc.calibration.scoring import bin_logits, logistic_fit
 
 FOLDS = 5
-_LEAST_SLOPE = 0.05
+_MIN_SLOPE = 0.05
 
 
 def fitting_region(fine: Reliability) -> Reliability:
@@ -48,7 +48,7 @@ def fit(method: Method, fine: Reliability, *, pinned: bool = False) -> Recalibra
     if pinned:
         knots = np.insert(knots, np.searchsorted(centres, 0), 0, axis=0)
         raw, new = knots.T
-        knots[:, 1] = np.where(raw < 0, np.minimum(new, _LEAST_SLOPE * raw), np.maximum(new, _LEAST_SLOPE * raw))
+        knots[:, 1] = np.where(raw < 0, np.minimum(new, _MIN_SLOPE * raw), np.maximum(new, _MIN_SLOPE * raw))
     knots = knots.round(4)
     distinct = np.concatenate([[True], (np.diff(knots, axis=0) > 0).all(axis=1)])
     return Recalibration(method="isotonic", knots=tuple(map(tuple, knots[distinct].tolist())))

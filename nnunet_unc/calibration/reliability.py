@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnunet_unc.errors import UserError
-from nnunet_unc.evaluation.additive import Additive
+from nnunet_unc.metrics.additive import Additive
 
 CANDIDATE_FLOOR = 0.01
 """The region `candidates` is the voxels with at least this probability."""

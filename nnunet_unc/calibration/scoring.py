@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import logit
 
 from nnunet_unc.calibration.reliability import Reliability, reliability
-from nnunet_unc.evaluation.additive import Additive
+from nnunet_unc.metrics.additive import Additive
 
 EPSILON = 2.0**-24
 """float32 cannot tell probabilities closer to 1 than this, so logarithms treat both ends alike."""

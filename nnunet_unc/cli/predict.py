@@ -68,7 +68,7 @@ def _model_folders(arguments: argparse.Namespace) -> list[Path]:
 
 def run(arguments: argparse.Namespace) -> None:
     from nnunet_unc.io.files import listing
-    from nnunet_unc.io.result_writer import check_output
+    from nnunet_unc.results.writer import check_output
 
     if arguments.continue_prediction and arguments.overwrite:
         raise UserError("--continue_prediction keeps finished cases and --overwrite replaces them. Pass one.")
@@ -77,7 +77,7 @@ def run(arguments: argparse.Namespace) -> None:
         listing(folder)
     check_output(Path(arguments.o), "predict")
 
-    from nnunet_unc.inference.network.ensemble import Ensemble
+    from nnunet_unc.inference.ensemble import Ensemble
     from nnunet_unc.workflows.predict import predict
 
     ensemble = Ensemble(

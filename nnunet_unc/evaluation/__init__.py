@@ -1,1 +1,1 @@
-"""Predictions against reference masks."""
+"""Runs scored against reference masks, case by case and as a cohort."""

@@ -1,1 +1,1 @@
-"""Ensemble members, running moments, and in `network` the tiled forward pass, which alone needs torch."""
+"""Sources of ensemble members, the sliding window, and the devices that it runs on."""

@@ -12,7 +12,7 @@ import nibabel
 import numpy as np
 from scipy import ndimage
 
-from nnunet_unc.errors import UserError, reading
+from nnunet_unc.errors import UserError, wrap_read_errors
 from nnunet_unc.io.formats import Itk, Nibabel
 from nnunet_unc.io.grid import Grid
 from nnunet_unc.io.tables import MAX_TABLE_BYTES, read_table
@@ -53,13 +53,13 @@ class Volume:
 
     def at(self, points: np.ndarray, order: int = 0) -> np.ndarray:
         """The values at RAS points (3, ...), and 0 outside the image."""
-        indices = moved(np.linalg.inv(self.grid.affine), points)
+        indices = apply_affine(np.linalg.inv(self.grid.affine), points)
         return ndimage.map_coordinates(
             self.voxels, indices, order=order, mode="grid-constant" if not order else "constant"
         )
 
 
-def moved(affine: np.ndarray, points: np.ndarray) -> np.ndarray:
+def apply_affine(affine: np.ndarray, points: np.ndarray) -> np.ndarray:
     """Points (3, ...) after a 4 x 4 affine."""
     return np.moveaxis(nibabel.affines.apply_affine(affine, np.moveaxis(points, 0, -1)), -1, 0)
 
@@ -76,7 +76,7 @@ class Atlas:
         indices = np.nonzero(self.labels.voxels)
         numbers, count = self.labels.voxels[indices], len(self.names) + 1
         centres = [np.bincount(numbers, axis, count)[1:] / np.bincount(numbers, None, count)[1:] for axis in indices]
-        return moved(self.labels.grid.affine, np.array(centres)).T
+        return apply_affine(self.labels.grid.affine, np.array(centres)).T
 
 
 def _packaged(name: str) -> Path:
@@ -133,7 +133,7 @@ def read_atlas(path: Path, names: Path | None) -> Atlas:
 
 def _read_names(path: Path) -> Mapping[int, str]:
     if path.suffix.lower() == ".xml":
-        with reading(path, "Pass the XML file of an FSL atlas."):
+        with wrap_read_errors(path, "Pass the XML file of an FSL atlas."):
             if path.stat().st_size > MAX_TABLE_BYTES:
                 raise ValueError("it is too large")
             root = ElementTree.parse(path).getroot()

@@ -10,7 +10,7 @@ import SimpleITK as sitk
 from scipy import ndimage
 
 from nnunet_unc.errors import UserError
-from nnunet_unc.interpret.atlas import Volume, moved
+from nnunet_unc.interpret.atlas import Volume, apply_affine
 from nnunet_unc.interpret.foreground import foreground
 from nnunet_unc.io.grid import Grid
 
@@ -29,7 +29,7 @@ def _isotropic(volume: Volume) -> Volume:
     voxels = np.where(inside := foreground(volume.voxels), volume.voxels, np.nan).astype(np.float32)
     voxels = np.nan_to_num(voxels - voxels.min(where=inside, initial=0))
     voxels = ndimage.gaussian_filter(voxels, np.sqrt(((_SPACING_MM / grid.spacing) ** 2 - 1).clip(0)) / 2.355)
-    corners = moved(grid.affine, np.array(list(itertools.product(*[(0, size - 1) for size in grid.shape]))).T)
+    corners = apply_affine(grid.affine, np.array(list(itertools.product(*[(0, size - 1) for size in grid.shape]))).T)
     if np.ptp(corners, axis=1).max() > _MAX_EXTENT_MM:
         raise UserError(f"{grid.path} spans more than {_MAX_EXTENT_MM} mm, so it is no head. Pass --atlas none.")
     affine = np.diag([_SPACING_MM] * 3 + [1])
@@ -94,7 +94,7 @@ class Brain:
     @cached_property
     def points(self) -> np.ndarray:
         """(3, n): its voxels in RAS millimetres."""
-        return moved(self.mask.grid.affine, np.array(np.nonzero(self.mask.voxels)))
+        return apply_affine(self.mask.grid.affine, np.array(np.nonzero(self.mask.voxels)))
 
     def level(self, shrink: int) -> sitk.Image:
         return _itk(self.image.voxels, self.image.grid, shrink)

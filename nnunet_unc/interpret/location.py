@@ -3,10 +3,10 @@
 import numpy as np
 import pandas as pd
 
-from nnunet_unc.evaluation.intervals import Estimate, patient_groups
-from nnunet_unc.interpret.atlas import Atlas, moved
+from nnunet_unc.interpret.atlas import Atlas, apply_affine
 from nnunet_unc.io.grid import Grid
 from nnunet_unc.lesions.components import Components
+from nnunet_unc.metrics.intervals import Estimate, patient_groups
 
 PREFIX = "location_"
 OUTSIDE = "(none)"
@@ -19,7 +19,7 @@ def location_table(lesions: Components, grid: Grid, atlas: Atlas, transform: np.
     index, columns = pd.RangeIndex(1, len(lesions) + 1), [PREFIX + name for name in atlas.names]
     if transform is None or not len(lesions):
         return pd.DataFrame(np.nan, index, columns).assign(structure="")
-    points = moved(np.linalg.solve(transform, grid.affine), lesions.coordinates())
+    points = apply_affine(np.linalg.solve(transform, grid.affine), lesions.coordinates())
     overlaps = np.zeros((len(lesions), len(columns) + 1))
     np.add.at(overlaps, (lesions.numbers - 1, atlas.labels.at(points)), 1)
     overlaps[:, 0] = 0.5  # less than any structure that is touched at all

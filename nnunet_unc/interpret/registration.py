@@ -10,15 +10,15 @@ import numpy as np
 import SimpleITK as sitk
 from scipy.linalg import polar
 
-from nnunet_unc.errors import UserError, reading
-from nnunet_unc.interpret.atlas import moved
+from nnunet_unc.errors import UserError, wrap_read_errors
+from nnunet_unc.interpret.atlas import apply_affine
 from nnunet_unc.interpret.brain import LPS, Brain
 from nnunet_unc.interpret.groups import Groups
 from nnunet_unc.io.grid import Grid
 
 _SCALES = (0.6, 1.3)
-_LEAST_COVERED, _LEAST_FILLED, _LEAST_OVERLAP, _LEAST_SIMILARITY = 0.5, 0.5, 0.85, 0.1
-_MOST_OFFSET_MM = 15
+_MIN_COVERED, _MIN_FILLED, _MIN_OVERLAP, _MIN_SIMILARITY = 0.5, 0.5, 0.85, 0.1
+_MAX_OFFSET_MM = 15
 
 
 def _matrix(transform: sitk.Transform) -> np.ndarray:
@@ -72,7 +72,7 @@ def register(brain: Brain, template: Brain) -> np.ndarray:
 
 def read_transform(path: Path) -> np.ndarray:
     """An ITK or ANTs transform with which the case would be resampled onto the template."""
-    with reading(path, "Save it as an ITK transform (.tfm, .txt, .h5, or ANTs' .mat)."):
+    with wrap_read_errors(path, "Save it as an ITK transform (.tfm, .txt, .h5, or ANTs' .mat)."):
         transform = sitk.ReadTransform(str(path))
         if not transform.IsLinear() or transform.GetDimension() != 3:
             raise UserError(f"{path} is no 3D affine. Pass its affine part, or warp the images and use --in-mni.")
@@ -96,8 +96,8 @@ class Fit:
     @classmethod
     def of(cls, brain: Brain, grid: Grid, template: Brain, transform: np.ndarray) -> "Fit":
         stretches = np.linalg.svd(transform[:3, :3])[1] * np.sign(np.linalg.det(transform))
-        points = moved(transform, template.points)
-        indices = moved(np.linalg.inv(grid.affine), points).T
+        points = apply_affine(transform, template.points)
+        indices = apply_affine(np.linalg.inv(grid.affine), points).T
         within = ((indices >= 0) & (indices <= np.array(grid.shape) - 1)).all(axis=1)
         both, similarity = brain.mask.at(points, 1) > 0, 0.0
         if both.sum() > 1000:
@@ -116,19 +116,19 @@ class Fit:
         if cls.of(brain, grid, template, own := register(brain, template)).problem(ours=True):
             return fit
         between, centre = np.linalg.solve(transform, own), template.points.mean(axis=1, keepdims=True)
-        turned = polar(between[:3, :3])[0] @ (template.points - centre) + moved(between, centre)
+        turned = polar(between[:3, :3])[0] @ (template.points - centre) + apply_affine(between, centre)
         return replace(fit, offset_mm=float(np.linalg.norm(turned - template.points, axis=0).mean()))
 
     def problem(self, *, ours: bool) -> str | None:
         """Why the transform cannot be right. A user's own is doubted only if it is far off."""
         if not _SCALES[0] <= self.least_scale <= self.most_scale <= _SCALES[1]:
             return f"it scales the brain by {self.least_scale:.2f} to {self.most_scale:.2f}"
-        if self.covered < _LEAST_COVERED:
+        if self.covered < _MIN_COVERED:
             return f"the image holds only {self.covered:.0%} of the template's brain"
-        if self.filled < (_LEAST_OVERLAP if ours else _LEAST_FILLED):
+        if self.filled < (_MIN_OVERLAP if ours else _MIN_FILLED):
             return f"{1 - self.filled:.0%} of the template's brain lies outside the case's"
-        if self.offset_mm is not None and self.offset_mm > _MOST_OFFSET_MM:
+        if self.offset_mm is not None and self.offset_mm > _MAX_OFFSET_MM:
             return f"the brain lies {self.offset_mm:.0f} mm from where a registration puts it"
-        if ours and self.similarity < _LEAST_SIMILARITY:
-            return f"the two brains are too unlike (similarity {self.similarity:.2f}, below {_LEAST_SIMILARITY})"
+        if ours and self.similarity < _MIN_SIMILARITY:
+            return f"the two brains are too unlike (similarity {self.similarity:.2f}, below {_MIN_SIMILARITY})"
         return None

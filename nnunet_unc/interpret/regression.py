@@ -13,13 +13,13 @@ from sklearn.exceptions import ConvergenceWarning
 from threadpoolctl import threadpool_limits
 
 from nnunet_unc.errors import UserError
-from nnunet_unc.evaluation.intervals import Estimate, patient_groups
 from nnunet_unc.interpret.search import FOLDS, Scaler, Search, SearchGrid, patient_folds, r_squared, search
-from nnunet_unc.interpret.significance import confirm, near_copies
+from nnunet_unc.interpret.significance import near_copies, sample_split_inference
+from nnunet_unc.metrics.intervals import Estimate, patient_groups
 from nnunet_unc.parallel import Processes, Progress, no_progress, run_all
 
 QUALITY = "iou_adj"
-FEWEST_ROWS, FEWEST_TEST_ROWS, FEWEST_PER_PATIENT = 30, 10, 5
+MIN_ROWS, MIN_TEST_ROWS, MIN_PER_PATIENT = 30, 10, 5
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def regress(
     progress: Progress = no_progress,
 ) -> Regression:
     """`what` names the rows in messages. Features that do not vary among the training rows are left out."""
-    if problem := train.shortfall(what, FEWEST_ROWS, FOLDS):
+    if problem := train.shortfall(what, MIN_ROWS, FOLDS):
         raise UserError(f"No regression: {problem}.")
     grid = grid or SearchGrid()
     varying = train.features.columns[np.isfinite(Scaler.fit(train.features.to_numpy(float)).scale)]
@@ -89,7 +89,7 @@ def regress(
             warnings.simplefilter("ignore", ConvergenceWarning)
             warnings.filterwarnings("ignore", "Coordinate descent with")
             if kind == "confirm":
-                return confirm(train.features[sets[name]], train.target, train.patients, grid)
+                return sample_split_inference(train.features[sets[name]], train.target, train.patients, grid)
             if kind == "forest":
                 return _forest(x[name], train, x_test.get(name))
             return search(x[name], train.target, train.patients, int(kind), grid)
@@ -136,9 +136,9 @@ def _scores(sample: Sample, predictions: Sequence[np.ndarray], forest: np.ndarra
     """Means over the seeds. The interval is over patients, with the fitted models taken as given."""
     y, predicted, groups = sample.target, np.array(predictions), patient_groups(list(sample.patients))
     pooled = pd.Series(r_squared(y, predicted))
-    leaving_out = [r_squared(y[groups != g], predicted[:, groups != g]).mean() for g in np.unique(groups)]
-    estimate = Estimate(pooled.mean(), np.array(leaving_out), (-np.inf, 1))
-    own = [rows for rows in pd.Series(y).groupby(sample.patients).indices.values() if len(rows) >= FEWEST_PER_PATIENT]
+    replicates = [r_squared(y[groups != g], predicted[:, groups != g]).mean() for g in np.unique(groups)]
+    estimate = Estimate(pooled.mean(), np.array(replicates), (-np.inf, 1))
+    own = [rows for rows in pd.Series(y).groupby(sample.patients).indices.values() if len(rows) >= MIN_PER_PATIENT]
     by_patient = pd.DataFrame([r_squared(y[rows], predicted[:, rows]) for rows in own], dtype=float).mean()
     return {
         "r2": estimate.value,

@@ -1,1 +1,1 @@
-"""Images with their geometry, label schemes, nnU-Net's folders and our result folder."""
+"""Images with their geometry, label schemes, nnU-Net's folders, and tables."""

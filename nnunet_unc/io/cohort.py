@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nnunet_unc.errors import UserError
-from nnunet_unc.io.tables import NameMatcher, loosened, read_table
+from nnunet_unc.io.tables import NameMatcher, normalize_name, read_table
 
 logger = logging.getLogger(__name__)
 MAX_SUBGROUPS = 12
@@ -40,7 +40,7 @@ class Cohort:
                 continue
             if row.get("patient") == "":
                 raise UserError(f"{where}: {case} has no patient. Fill it in.")
-            if [*map(loosened, rows.setdefault(case, row).values())] != [*map(loosened, row.values())]:
+            if [*map(normalize_name, rows.setdefault(case, row).values())] != [*map(normalize_name, row.values())]:
                 raise UserError(f"{where}: {case} has an earlier row that says otherwise. Keep one.")
         if missing := [case for case in cases if case not in rows]:
             raise UserError(f"{path} has no row for {len(missing)} case(s): {', '.join(missing[:10])}. Add them.")
@@ -61,4 +61,4 @@ class Cohort:
 
 def _one_spelling(cells: Mapping[str, str]) -> dict[str, str]:
     spellings: dict[str, str] = {}
-    return {case: spellings.setdefault(loosened(cell), cell or UNKNOWN) for case, cell in cells.items()}
+    return {case: spellings.setdefault(normalize_name(cell), cell or UNKNOWN) for case, cell in cells.items()}

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from nnunet_unc.errors import UserError, reading
+from nnunet_unc.errors import UserError, wrap_read_errors
 
 StrPath = str | os.PathLike[str]
 _OWNER = ".nnunet-unc.json"
@@ -35,7 +35,7 @@ def atomic(path: Path) -> Iterator[Path]:
 
 
 def read_json(path: Path, remedy: str = "Restore the file from where it came.") -> Any:
-    with reading(path, remedy):
+    with wrap_read_errors(path, remedy):
         return json.loads(path.read_bytes())
 
 

@@ -17,7 +17,7 @@ import PIL.Image
 import SimpleITK as sitk
 import tifffile
 
-from nnunet_unc.errors import UserError, reading
+from nnunet_unc.errors import UserError, wrap_read_errors
 from nnunet_unc.io import nifti
 from nnunet_unc.io.files import read_json, write_json
 from nnunet_unc.io.grid import Grid, alignment, check_size
@@ -41,7 +41,7 @@ class ImageFormat(ABC):
 
     def grid(self, path: Path) -> Grid:
         """The geometry, from the header alone."""
-        with reading(path, _DAMAGED):
+        with wrap_read_errors(path, _DAMAGED):
             grid = self._grid(path)
         check_size(grid.shape, path)
         if not np.isfinite(grid.affine).all() or np.linalg.matrix_rank(grid.affine[:3, :3]) < 3:
@@ -51,7 +51,7 @@ class ImageFormat(ABC):
     @contextmanager
     def opened(self, path: Path) -> Iterator[Path]:
         """Yield a path from which a library can safely read the image. Call `grid` first: it checks the size."""
-        with reading(path, _DAMAGED):
+        with wrap_read_errors(path, _DAMAGED):
             if path.name.lower().endswith(_NIFTI):
                 with nifti.unpacked(path) as plain:
                     yield plain

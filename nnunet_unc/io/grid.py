@@ -62,7 +62,7 @@ class Grid:
 
 
 @dataclass(frozen=True)
-class Frame:
+class Reorientation:
     """A view of an array of `full_shape`: axes permuted, then flipped, then cropped to `box`."""
 
     full_shape: tuple[int, ...]
@@ -86,9 +86,11 @@ class Frame:
             for axis, flip, (start, stop) in zip(self.axes, self.flips, self.box, strict=True)
         }
 
-    def then(self, axes: list[int], crop: tuple[tuple[int, int], ...] | None = None) -> "Frame":
+    def compose(self, axes: list[int], crop: tuple[tuple[int, int], ...] | None = None) -> "Reorientation":
         """This uncropped frame, transposed by `axes` and cropped."""
-        return Frame(self.full_shape, tuple(self.axes[a] for a in axes), tuple(self.flips[a] for a in axes), crop)
+        return Reorientation(
+            self.full_shape, tuple(self.axes[a] for a in axes), tuple(self.flips[a] for a in axes), crop
+        )
 
     def view(self, full: np.ndarray) -> np.ndarray:
         flipped = np.flip(full.transpose(self.axes), tuple(axis for axis, flip in enumerate(self.flips) if flip))
@@ -114,7 +116,7 @@ class Frame:
         return restored
 
 
-def alignment(source: Grid, target: Grid) -> Frame:
+def alignment(source: Grid, target: Grid) -> Reorientation:
     """The frame that shows an array on `source` as one on `target`. Only axis order and flips may differ."""
     mapping = np.linalg.solve(source.affine, target.affine)[:3]  # target index -> source index
     axes = tuple(int(axis) for axis in np.abs(mapping[:, :3]).argmax(axis=0))
@@ -124,20 +126,20 @@ def alignment(source: Grid, target: Grid) -> Frame:
         expected = np.where(flips, np.array(target.shape) - 1 - corners, corners)
         found = (corners @ mapping[:, :3].T + mapping[:, 3])[:, axes]
         if np.abs(found - expected).max() <= TOLERANCE_VOXELS:
-            return Frame(source.shape, axes, flips)
+            return Reorientation(source.shape, axes, flips)
     raise UserError(
         f"{source.path} is not on the grid of {target.path}: it has {source}, against {target}. "
         "Resample it to that grid, or correct its header."
     )
 
 
-def upright(grid: Grid) -> Frame:
+def to_canonical(grid: Grid) -> Reorientation:
     """The frame whose axes run to inferior, posterior and the patient's left, as nearly as the grid allows.
 
     Each of its planes, drawn row by row, is then in radiological convention. Images without units stay as they are.
     """
     if not grid.physical:
-        return Frame(grid.shape)
+        return Reorientation(grid.shape)
     world_axes, signs = io_orientation(grid.affine).T
     axes = tuple(int(axis) for axis in np.argsort(-world_axes))
-    return Frame(grid.shape, axes, tuple(bool(signs[axis] > 0) for axis in axes))
+    return Reorientation(grid.shape, axes, tuple(bool(signs[axis] > 0) for axis in axes))

@@ -89,7 +89,7 @@ class LabelScheme:
             mask |= segmentation == value
         return mask
 
-    def claims(self, probabilities: np.ndarray, thresholds: Sequence[float]) -> np.ndarray:
+    def binarize(self, probabilities: np.ndarray, thresholds: Sequence[float]) -> np.ndarray:
         """Where each label of `probabilities` (labels, ...) is above its threshold or, among several, the largest.
 
         As in nnU-Net, a tie goes to the lower label.

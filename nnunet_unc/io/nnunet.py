@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nnunet_unc.bias import BiasCorrection
-from nnunet_unc.errors import UserError, reading
+from nnunet_unc.errors import UserError, wrap_read_errors
+from nnunet_unc.io.bias import BiasCorrection
 from nnunet_unc.io.files import listing, read_json
 from nnunet_unc.io.labels import LabelScheme
 from nnunet_unc.io.readers import Reader
@@ -34,14 +34,14 @@ class Dataset:
         """plans.json may be missing, as it is in raw datasets and in what nnUNetv2_ensemble writes."""
         description = read_json(folder / "dataset.json", _COPY)
         plans = read_json(folder / "plans.json", _COPY) if (folder / "plans.json").exists() else None
-        with reading(folder / "dataset.json", "Correct it to follow nnU-Net's dataset format."):
+        with wrap_read_errors(folder / "dataset.json", "Correct it to follow nnU-Net's dataset format."):
             labels = LabelScheme.from_dataset(description)
             named = description.get("modality") or description["channel_names"]
             channels = tuple(str(named[key]) for key in sorted(named, key=int))
             ending = description["file_ending"]
             recorded = description.get("nnunet_unc", {}).get("bias_correction")
             bias = BiasCorrection(**{**recorded, "channels": tuple(recorded["channels"])}) if recorded else None
-        with reading(folder / "plans.json", _COPY):
+        with wrap_read_errors(folder / "plans.json", _COPY):
             name = description.get("overwrite_image_reader_writer") if plans is None else plans["image_reader_writer"]
             reader = Reader.for_ending(ending) if name in (None, "None") else Reader(name)
             if ending not in reader.format.endings:

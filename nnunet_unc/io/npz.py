@@ -9,7 +9,7 @@ import numpy as np
 from isal import isal_zlib
 from numpy.lib import format as npy
 
-from nnunet_unc.errors import UserError, reading
+from nnunet_unc.errors import UserError, wrap_read_errors
 
 _ENTRY = "probabilities.npy"
 _REMEDY = "Predict the case again with --save_probabilities."
@@ -18,13 +18,13 @@ _ROUNDING = 1e-3
 
 def checksum(path: Path) -> str:
     """The CRC that the archive keeps of its voxels, which costs no pass over them."""
-    with reading(path, _REMEDY), zipfile.ZipFile(path) as archive:
+    with wrap_read_errors(path, _REMEDY), zipfile.ZipFile(path) as archive:
         return f"crc32:{archive.getinfo(_ENTRY).CRC:08x}"
 
 
 def read_heads(path: Path, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
     """Yield each head as float32. The header must promise `shape` before anything is allocated."""
-    with reading(path, _REMEDY), zipfile.ZipFile(path) as archive, archive.open(_ENTRY) as file:
+    with wrap_read_errors(path, _REMEDY), zipfile.ZipFile(path) as archive, archive.open(_ENTRY) as file:
         if archive.getinfo(_ENTRY).compress_type == zipfile.ZIP_DEFLATED:
             # Unpacking is most of the time of `combine`, and zipfile offers no choice of library. It checks the CRC.
             vars(file)["_decompressor"] = isal_zlib.decompressobj(-15)

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from nnunet_unc.bias import BiasCorrection
 from nnunet_unc.errors import UserError
 from nnunet_unc.io import formats
-from nnunet_unc.io.grid import Frame, Grid, alignment
+from nnunet_unc.io.bias import BiasCorrection
+from nnunet_unc.io.grid import Grid, Reorientation, alignment
 
 _STOCK: dict[str, tuple[str, formats.ImageFormat]] = {
     "SimpleITKIO": ("simpleitk", formats.Itk()),
@@ -31,7 +31,7 @@ class Scan:
     channels: np.ndarray
     properties: dict[str, Any]
     grid: Grid
-    frame: Frame
+    frame: Reorientation
 
 
 @dataclass(frozen=True)
@@ -81,10 +81,10 @@ class Reader:
             channels.append(np.stack([first.frame.view(to_first.view(scan.frame.restore(c))) for c in scan.channels]))
         return replace(first, channels=np.concatenate(channels)) if len(channels) > 1 else first
 
-    def frame(self, grid: Grid) -> Frame:
+    def frame(self, grid: Grid) -> Reorientation:
         """How this reader orders the axes of the file behind `grid`."""
         if self.name in _STOCK and not self.name.endswith("WithReorient"):
-            return Frame(grid.shape)
+            return Reorientation(grid.shape)
         return self._read_one(grid.path).frame
 
     def _read_one(self, path: Path, bias: BiasCorrection | None = None) -> Scan:

@@ -12,7 +12,7 @@ from typing import Any
 
 import pandas as pd
 
-from nnunet_unc.errors import UserError, reading
+from nnunet_unc.errors import UserError, wrap_read_errors
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 MAX_TABLE_BYTES = 10**8
@@ -34,7 +34,7 @@ def to_csv(table: pd.DataFrame, *, header: bool = True) -> bytes:
     return text.encode("utf-8", "replace")
 
 
-def loosened(text: str) -> str:
+def normalize_name(text: str) -> str:
     """The same for spellings that differ in case, spaces, a last full stop, or what a spreadsheet does to a number."""
     text = unicodedata.normalize("NFKC", " ".join(text.split())).casefold().lstrip("'").rstrip(".")
     return number[1] if (number := re.fullmatch(r"0*([0-9]+)([.,]0+)?", text)) else text
@@ -68,7 +68,7 @@ def read_table(
         names = (re.sub(r"[\s_-]+", "_", cell.casefold()) for cell in cells)
         return [(aliases or {}).get(name, name) for name in names]
 
-    with reading(path, "Save it as 'CSV UTF-8' or as .xlsx."):
+    with wrap_read_errors(path, "Save it as 'CSV UTF-8' or as .xlsx."):
         if path.stat().st_size > MAX_TABLE_BYTES:
             raise UserError(f"{path} is larger than {MAX_TABLE_BYTES // 10**6} MB. Check that it is the right file.")
         for raw in _readings(path):
@@ -100,10 +100,10 @@ class NameMatcher:
         self._names = {as_text(name): name for name in names}
         self._loose: dict[str, list[str]] = {}
         for name in self._names.values():
-            self._loose.setdefault(loosened(name), []).append(name)
+            self._loose.setdefault(normalize_name(name), []).append(name)
 
     def find(self, cell: str, where: str) -> str | None:
-        matches = [self._names[cell]] if cell in self._names else self._loose.get(loosened(cell), [])
+        matches = [self._names[cell]] if cell in self._names else self._loose.get(normalize_name(cell), [])
         if len(matches) > 1:
             raise UserError(f"{where}: {cell!r} could be the {self._what} {' or '.join(matches)}. Spell it exactly.")
         return matches[0] if matches else None

@@ -1,1 +1,1 @@
-"""Connected components, their overlaps, and lesion and case uncertainty."""
+"""Connected components, their overlaps, and the label map that they make up."""

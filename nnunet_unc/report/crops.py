@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from isal import isal_zlib
 
-from nnunet_unc.io.grid import Grid, upright
+from nnunet_unc.io.grid import Grid, to_canonical
+from nnunet_unc.io.planes import PLANES, Plane, grey_window
 from nnunet_unc.lesions.components import Components
-from nnunet_unc.report.planes import PLANES, Plane, grey_window
 
 ITEMS_PER_FILE = 100
 _FIELD_VOXELS = 64  # the least that is shown, along the finest axis
@@ -42,7 +42,7 @@ class Cropper:
     def __init__(
         self, grid: Grid, image: np.ndarray, mask: np.ndarray, layers: Mapping[str, tuple[np.ndarray, float]]
     ) -> None:
-        self._grid, self._frame = grid, upright(grid)
+        self._grid, self._frame = grid, to_canonical(grid)
         self._spacing = grid.spacing[list(self._frame.axes)]
         scaled = [(image, *grey_window(image)), *((values, 0, top) for values, top in layers.values())]
         self._layers = [(self._frame.view(values), low, high) for values, low, high in scaled]

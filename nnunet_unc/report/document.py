@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from nnunet_unc.calibration.cohort import CohortScore
-from nnunet_unc.evaluation.intervals import MAX_GROUPS, MIN_PATIENTS
+from nnunet_unc.evaluation.cohort_score import CohortScore
+from nnunet_unc.evaluation.examples import ExampleRow
 from nnunet_unc.io.cohort import Cohort
+from nnunet_unc.metrics.intervals import MAX_GROUPS, MIN_PATIENTS
 from nnunet_unc.report import figures
-from nnunet_unc.report.examples import ExampleRow, example_rows
+from nnunet_unc.report.examples import example_rows
 from nnunet_unc.report.pages import render_page
 from nnunet_unc.report.tables import report_tables
 

@@ -1,23 +1,13 @@
 """Rows of image, reference, probability and uncertainty."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from nnunet_unc.report.planes import PROBABILITY_COLOURS, UNCERTAINTY_COLOURS, Plane, grey_window
-
-
-@dataclass(frozen=True)
-class ExampleRow:
-    """One slice of a case. `maps` holds each run's probability and uncertainty, under the column's title."""
-
-    case: str
-    plane: Plane
-    image: np.ndarray | None
-    reference: np.ndarray
-    maps: Mapping[tuple[str, str], np.ndarray]
+from nnunet_unc.evaluation.examples import ExampleRow
+from nnunet_unc.io.planes import grey_window
+from nnunet_unc.report.colours import PROBABILITY_COLOURS, UNCERTAINTY_COLOURS
 
 
 def example_rows(rows: Sequence[ExampleRow]) -> Figure:

@@ -1,50 +1,23 @@
 """The page and the tables of `explain`, as files."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import pandas as pd
 
-from nnunet_unc.evaluation.intervals import MIN_PATIENTS
+from nnunet_unc.interpret.analyses import Analysis
 from nnunet_unc.interpret.glossary import describe
 from nnunet_unc.interpret.location import by_structure
-from nnunet_unc.interpret.regression import FEWEST_PER_PATIENT, Regression
-from nnunet_unc.interpret.significance import FEWEST_PATIENTS, NEAR_COPY
+from nnunet_unc.interpret.regression import MIN_PER_PATIENT
+from nnunet_unc.interpret.significance import MIN_PATIENTS_FOR_P_VALUES, NEAR_COPY
 from nnunet_unc.io.tables import to_csv
+from nnunet_unc.metrics.intervals import MIN_PATIENTS
 from nnunet_unc.report import explanation_figures as drawn
 from nnunet_unc.report.figures import figure_files, picture
 from nnunet_unc.report.pages import render_page
 
 _BARS = 15
-_TARGET_NAMES = {"lsu": "LSU", "psu": "PSU"}
-
-
-@dataclass(frozen=True)
-class Analysis:
-    """One label of one run."""
-
-    run: str
-    label: str
-    target: str
-    features: pd.DataFrame
-    measures: pd.DataFrame
-    regression: Regression | None
-    messages: Sequence[str]
-    galleries: Mapping[str, Sequence[drawn.Tile]] = field(default_factory=dict)
-
-    @property
-    def target_name(self) -> str:
-        return _TARGET_NAMES.get(self.target, self.target.replace("_", " "))
-
-    def table(self) -> pd.DataFrame:
-        beside = self.measures.filter([self.target, "structure", "patient", "split"]).drop(
-            columns=self.features.columns, errors="ignore"
-        )
-        table = pd.concat([self.features, beside], axis=1).copy().reset_index().assign(run=self.run)
-        table.insert(1, "label", self.label)
-        return table
 
 
 def _stacked(analyses: Sequence[Analysis], tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
@@ -90,7 +63,12 @@ def explanation_files(
         notices=notices,
         describe=describe,
         short_name=drawn.short_name,
-        limits={"interval": MIN_PATIENTS, "p": FEWEST_PATIENTS, "per_patient": FEWEST_PER_PATIENT, "copy": NEAR_COPY},
+        limits={
+            "interval": MIN_PATIENTS,
+            "p": MIN_PATIENTS_FOR_P_VALUES,
+            "per_patient": MIN_PER_PATIENT,
+            "copy": NEAR_COPY,
+        },
         **settings,
     )
     return files

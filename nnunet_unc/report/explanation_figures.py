@@ -1,7 +1,6 @@
 """The figures of `explain`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -9,23 +8,11 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from nnunet_unc.interpret.galleries import Tile
 from nnunet_unc.interpret.glossary import describe
 from nnunet_unc.report.figures import COLOURS, legend
 
 _FAMILIES = ("texture", "quality", "shape", "location", "intensity", "surroundings", "patient")
-
-
-@dataclass(frozen=True)
-class Tile:
-    """A lesion's largest slice, with grey values from 0 to 1."""
-
-    image: np.ndarray
-    mask: np.ndarray
-    aspect: float
-    value: float
-    target: float
-    case: str
-    lesion: int
 
 
 def short_name(feature: str) -> str:

@@ -10,9 +10,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullFormatter
 
-from nnunet_unc.calibration.cohort import CohortScore
-from nnunet_unc.evaluation.intervals import Estimate
-from nnunet_unc.io.results import file_name
+from nnunet_unc.evaluation.cohort_score import CohortScore
+from nnunet_unc.metrics.intervals import Estimate
+from nnunet_unc.results.folder import file_name
 
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")  # Okabe and Ito's
 _MARKERS = "osD^v<>P"

@@ -6,9 +6,9 @@ from typing import Any
 
 import pandas as pd
 
-from nnunet_unc.calibration.cohort import CohortScore
-from nnunet_unc.evaluation.intervals import Estimate
+from nnunet_unc.evaluation.cohort_score import CohortScore
 from nnunet_unc.io.tables import to_csv
+from nnunet_unc.metrics.intervals import Estimate
 
 Row = dict[str, Any]
 

@@ -19,13 +19,13 @@ from nnunet_unc.errors import UserError
 from nnunet_unc.io.files import atomic
 from nnunet_unc.io.labels import LabelScheme
 from nnunet_unc.io.nnunet import resolve_configuration
-from nnunet_unc.settings import FINAL, KEY, RunRecord, resolve_settings, snapshot_name
+from nnunet_unc.models.dropout import add_dropout
+from nnunet_unc.models.loading import load_checkpoint
+from nnunet_unc.models.plans import apply_settings
+from nnunet_unc.settings import FINAL, KEY, TrainingRecord, resolve_settings, snapshot_name
 from nnunet_unc.trainers import folder, schedule
 from nnunet_unc.trainers.augmentation import LesionPreservingAugmentation
-from nnunet_unc.trainers.dropout import add_dropout
 from nnunet_unc.trainers.focal import FocalLoss, SumOfLosses
-from nnunet_unc.trainers.loading import load_checkpoint
-from nnunet_unc.trainers.plans import apply_settings
 from nnunet_unc.trainers.seeding import derive_seed, seeded_batches, without_workers
 
 _CUDA = torch.device("cuda")
@@ -72,7 +72,7 @@ class UncertaintyTrainer(nnUNetTrainer):
         self.num_val_iterations_per_epoch = settings.validation_iterations
         self.initial_lr, self.weight_decay = settings.learning_rate, settings.weight_decay
         self._run_id = uuid.uuid4().hex
-        self._resumed: RunRecord | None = None
+        self._resumed: TrainingRecord | None = None
         self._cases: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())
         self._weights_epoch = self._iteration = 0
 
@@ -271,7 +271,7 @@ class UncertaintyTrainer(nnUNetTrainer):
         buffer = io.BytesIO()
         super().save_checkpoint(buffer)
         buffer.seek(0)
-        record = RunRecord(
+        record = TrainingRecord(
             run_id=self._run_id,
             settings=self.settings,
             weights_epoch=self._weights_epoch,
@@ -291,7 +291,7 @@ class UncertaintyTrainer(nnUNetTrainer):
             content = load_checkpoint(path)  # refuses a file that would run code, before nnU-Net unpickles it
             if KEY not in content:
                 raise UserError(f"{path} is not from this trainer. Start from it with -pretrained_weights instead.")
-            self._resumed = RunRecord.read(content[KEY], path)
+            self._resumed = TrainingRecord.read(content[KEY], path)
         self._run_id, self._weights_epoch = self._resumed.run_id, self._resumed.weights_epoch
         super().load_checkpoint(str(path))
 

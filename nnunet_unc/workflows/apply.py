@@ -9,12 +9,12 @@ import numpy as np
 from nnunet_unc.calibration.fitted import Calibration
 from nnunet_unc.errors import CasesFailedError, UserError
 from nnunet_unc.io.files import StrPath, digest, sha256
-from nnunet_unc.io.result_writer import ResultWriter, describe_run
-from nnunet_unc.io.results import open_predictions
-from nnunet_unc.lesions.decisions import KINDS, Decision, corrected, read_decisions
 from nnunet_unc.parallel import Progress, default_workers, no_progress, run_cases
-from nnunet_unc.workflows.findings import OpenCase, stored_calibration, stored_cut
-from nnunet_unc.workflows.outputs import Outputs, is_large, timed, write_case
+from nnunet_unc.results.case import CaseResult, stored_calibration, stored_cut
+from nnunet_unc.results.decisions import KINDS, Decision, corrected, read_decisions
+from nnunet_unc.results.folder import open_predictions
+from nnunet_unc.results.outputs import Outputs, is_large, timed, write_case
+from nnunet_unc.results.writer import ResultWriter, describe_run
 
 
 def apply(
@@ -89,7 +89,7 @@ def apply(
         seconds: dict[str, float] = {}
         record = folder.require(name) | {"inputs": inspected[name][0], "seconds": seconds}
         with result.staging(name, record) as stage, timed("write", seconds):
-            case = OpenCase.open(folder, name)
+            case = CaseResult.open(folder, name)
             maps = outputs.calibrated(case.maps, case.grid, run) if calibration else case.maps
             mask = None if recut else _corrected_mask(case, decided.get(name, []))
             record |= write_case(stage, name, maps, case.grid, outputs, 0, mask)
@@ -101,7 +101,7 @@ def apply(
     return todo
 
 
-def _corrected_mask(case: OpenCase, decisions: list[Decision]) -> np.ndarray:
+def _corrected_mask(case: CaseResult, decisions: list[Decision]) -> np.ndarray:
     findings = {}
     for label in {decision.label for decision in decisions}:
         found = case.assessment(label)

@@ -13,26 +13,26 @@ import pandas as pd
 
 from nnunet_unc import __version__
 from nnunet_unc.calibration import conformal, recalibration
-from nnunet_unc.calibration.cutting import Cut
 from nnunet_unc.calibration.fitted import Calibration, LabelCalibration, Method, case_marks, ensemble_id
-from nnunet_unc.calibration.lesion_model import FEWEST_OF_EACH, fit_lesion_model
+from nnunet_unc.calibration.lesion_model import MIN_OF_EACH, fit_lesion_model
 from nnunet_unc.calibration.reliability import Reliability
 from nnunet_unc.calibration.scoring import ProbabilityScore
-from nnunet_unc.calibration.threshold import Objective, choose_threshold, threshold_counts
+from nnunet_unc.calibration.threshold_search import Objective, choose_threshold, threshold_counts
+from nnunet_unc.calibration.thresholds import Thresholds
 from nnunet_unc.errors import UserError
-from nnunet_unc.evaluation.detection import match_lesions
-from nnunet_unc.inference.cases import assess_label
-from nnunet_unc.inference.recalibrated import Recalibrated
+from nnunet_unc.evaluation.study import Study
 from nnunet_unc.io.cohort import Cohort
 from nnunet_unc.io.files import StrPath, write_json
 from nnunet_unc.lesions.components import Components
-from nnunet_unc.lesions.masks import paint
+from nnunet_unc.lesions.masks import to_label_map
+from nnunet_unc.metrics.detection import match_lesions
 from nnunet_unc.parallel import Progress, default_workers, no_progress, run_all
-from nnunet_unc.workflows.findings import OpenCase, stored_calibration, stored_cut
-from nnunet_unc.workflows.study import Study
+from nnunet_unc.results.case import CaseResult, stored_calibration, stored_cut
+from nnunet_unc.results.maps import assess_label
+from nnunet_unc.results.recalibrated import Recalibrated
 
 logger = logging.getLogger(__name__)
-FEWEST_PATIENTS = 3
+MIN_PATIENTS = 3
 DEFAULT_LEVEL = 0.9
 
 
@@ -79,10 +79,8 @@ def calibrate(
     _check_usable(study, output, overwrite=overwrite)
     patient_of = Cohort.read(Path(cases) if cases else None, study.cases).patients
     patients = [patient_of[case] for case in study.cases]
-    if len(set(patients)) < FEWEST_PATIENTS:
-        raise UserError(
-            f"Cross-validation needs at least {FEWEST_PATIENTS} patients; {result} has {len(set(patients))}."
-        )
+    if len(set(patients)) < MIN_PATIENTS:
+        raise UserError(f"Cross-validation needs at least {MIN_PATIENTS} patients; {result} has {len(set(patients))}.")
     out_of_fold = bool(folder.run["settings"].get("out_of_fold"))
     bounded = _can_bound(level, len(set(patients)), out_of_fold=out_of_fold)
     workers, steps = default_workers(workers), 2 * len(patients)
@@ -129,7 +127,7 @@ def calibrate(
             logger.info(
                 "%s gets no p_real: that needs %d true and %d false lesions, in several patients.",
                 label,
-                *[FEWEST_OF_EACH] * 2,
+                *[MIN_OF_EACH] * 2,
             )
         fits[label] = fit.model_copy(update={"lesion_model": model, "cross_validation": fit.cross_validation | quality})
     calibration = calibration.model_copy(update={"labels": fits})
@@ -171,7 +169,7 @@ def _can_bound(level: float | None, patients: int, *, out_of_fold: bool) -> bool
 
 
 def _summarise(study: Study, objective: Objective, name: str) -> dict[str, _Summary]:
-    case = OpenCase.open(study.first, name)
+    case = CaseResult.open(study.first, name)
     (reference, annotated), scheme = study.reference(name, case.grid), case.maps.labels
     counted, summaries = slice(None) if annotated is None else annotated.ravel(), {}
     for label in scheme.names:
@@ -209,13 +207,13 @@ def _fit_label(
 
 def _lesions(study: Study, calibration: Calibration, name: str) -> Mapping[str, pd.DataFrame]:
     """Each label's lesions as `apply` would give them, with their outcome."""
-    case = OpenCase.open(study.first, name)
+    case = CaseResult.open(study.first, name)
     (reference, annotated), scheme = study.reference(name, case.grid), case.maps.labels
     maps, cut = (
         Recalibrated(case.maps, calibration, case.grid, bounded=False),
-        Cut.of(calibration.lesion_options, scheme, calibration),
+        Thresholds.of(calibration.lesion_options, scheme, calibration),
     )
-    mask, tables = paint(maps.claims(cut.mask), case.grid.shape, scheme, cut.options), {}
+    mask, tables = to_label_map(maps.binarize(cut.mask), case.grid.shape, scheme, cut.options), {}
     for label in scheme.names:
         found = assess_label(maps, mask, label, case.grid, cut)
         if maps.has("entropy", label):

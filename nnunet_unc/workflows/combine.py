@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from nnunet_unc.errors import CasesFailedError
-from nnunet_unc.inference import stored
-from nnunet_unc.inference.prediction import Average
 from nnunet_unc.io import npz
 from nnunet_unc.io.files import StrPath, digest
 from nnunet_unc.io.grid import Grid
-from nnunet_unc.io.result_writer import ResultWriter, describe_run
 from nnunet_unc.lesions.masks import LesionOptions
 from nnunet_unc.parallel import Progress, default_workers, executor, no_progress, run_cases, shared
-from nnunet_unc.workflows.outputs import Outputs, is_large, timed, warn_if_alone, write_case
+from nnunet_unc.results import stored
+from nnunet_unc.results.outputs import Outputs, is_large, timed, warn_if_alone, write_case
+from nnunet_unc.results.writer import ResultWriter, describe_run
+from nnunet_unc.uncertainty.prediction import Average
 
 logger = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from typing import Any
 from nnunet_unc.errors import UserError
 from nnunet_unc.io.files import read_json, write_json
 from nnunet_unc.io.nnunet import Dataset, dataset_folder, resolve_configuration, seed_name, seed_of
+from nnunet_unc.models.plans import apply_settings
 from nnunet_unc.settings import KEY, TRAINERS, resolve_settings
-from nnunet_unc.trainers.plans import apply_settings
 
 MAX_SEEDS = 1000
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from nnunet_unc.bias import BiasCorrection
 from nnunet_unc.errors import CasesFailedError, UserError
+from nnunet_unc.io.bias import BiasCorrection
 from nnunet_unc.io.files import StrPath, check_owner, claim_folder, listing, sha256, write_json
 from nnunet_unc.io.formats import NOTED_ENDINGS, ImageFormat, Itk
 from nnunet_unc.io.nnunet import Dataset

@@ -9,18 +9,18 @@ from pathlib import Path
 from typing import Literal
 
 from nnunet_unc.errors import CasesFailedError, UserError
+from nnunet_unc.interpret.analyses import RegressionConfig
+from nnunet_unc.interpret.cache import Cache
+from nnunet_unc.interpret.features import Extractor
+from nnunet_unc.interpret.locating import Locator
 from nnunet_unc.interpret.radiomics.library import open_extractor
-from nnunet_unc.io.cache import Cache
+from nnunet_unc.interpret.train_test import Folders, TrainTestRuns
 from nnunet_unc.io.cohort import Cohort
 from nnunet_unc.io.covariates import covariates
 from nnunet_unc.io.files import StrPath, as_list, check_owner, claim_folder, publish
-from nnunet_unc.io.grid import Grid, upright
+from nnunet_unc.io.grid import Grid, to_canonical
 from nnunet_unc.parallel import Processes, Progress, default_workers, executor, no_progress, run_cases, shared
 from nnunet_unc.report.explanation import explanation_files
-from nnunet_unc.workflows.analyses import Analyst
-from nnunet_unc.workflows.features import Extractor
-from nnunet_unc.workflows.locating import Locator
-from nnunet_unc.workflows.splits import Folders, Splits
 
 logger = logging.getLogger(__name__)
 Z_BIN_WIDTH, RAW_BIN_WIDTH = 0.1, 25
@@ -76,7 +76,7 @@ def explain(
         scheduler: the address of a Dask scheduler, whose workers extract the features.
     """
     threads = default_workers(workers)
-    analyst = Analyst(target, scale, seeds, threads)
+    analyst = RegressionConfig(target, scale, seeds, threads)
     _check_intensities(bin_width, normalize=normalize, masked=bool(mask), library=bool(radiomics_params))
     if str(atlas).casefold() == "none" and (atlas_names or template or in_mni or transforms):
         raise UserError("--atlas none leaves location out, so the other location options have no use. Leave them out.")
@@ -89,7 +89,7 @@ def explain(
 
     output = shared(output, scheduler)
     check_owner(output, "explain")
-    splits = Splits.open(folders(train), folders(test))
+    splits = TrainTestRuns.open(folders(train), folders(test))
     dataset = next(iter(splits.runs.values()))["train"].dataset
     if not 0 <= channel < len(dataset.channels):
         raise UserError(f"--channel counts the channels {list(dataset.channels)} from 0, so it cannot be {channel}.")
@@ -120,7 +120,7 @@ def explain(
         not paper,
         locator,
         channel,
-        Counter(replace(upright(grid), full_shape=()) for grid in grids.values()).most_common(1)[0][0],
+        Counter(replace(to_canonical(grid), full_shape=()) for grid in grids.values()).most_common(1)[0][0],
         _claim(output, path(cache)),
     )
     with executor(Processes(threads) if parameters else threads, scheduler) as pool:
@@ -168,7 +168,7 @@ def _check_intensities(bin_width: float | None, *, normalize: bool, masked: bool
         raise UserError("--mask is where intensities are normalised. Leave it out, or --no-normalize.")
 
 
-def _grid(splits: Splits, case: str) -> Grid:
+def _grid(splits: TrainTestRuns, case: str) -> Grid:
     for folder in splits.folders(case).values():
         folder.require(case)
     return next(iter(splits.folders(case).values())).grid(case)

@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from nnunet_unc.errors import CasesFailedError, UserError
-from nnunet_unc.inference.network.device import choose_device
-from nnunet_unc.inference.network.ensemble import Ensemble
-from nnunet_unc.inference.network.members import Splits
+from nnunet_unc.inference.device import choose_device
+from nnunet_unc.inference.ensemble import Ensemble
+from nnunet_unc.inference.members import Splits
+from nnunet_unc.inference.pipeline import Case, CaseJob, run_overlapped
 from nnunet_unc.io.files import StrPath, sha256
-from nnunet_unc.io.result_writer import ResultWriter, describe_run
 from nnunet_unc.lesions.masks import LesionOptions
 from nnunet_unc.parallel import Progress, default_workers, executor, no_progress, run_all, run_cases, shared
-from nnunet_unc.workflows.outputs import Outputs, is_large, warn_if_alone
-from nnunet_unc.workflows.pipeline import Case, CaseJob, run_overlapped
+from nnunet_unc.results.outputs import Outputs, is_large, warn_if_alone
+from nnunet_unc.results.writer import ResultWriter, describe_run
 
 logger = logging.getLogger(__name__)
 _CHECKED_CASES = 3

@@ -6,16 +6,16 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from nnunet_unc.calibration.cohort import CaseScore, CohortScore
 from nnunet_unc.errors import CasesFailedError, UserError
+from nnunet_unc.evaluation import examples
+from nnunet_unc.evaluation.case_score import score_case
+from nnunet_unc.evaluation.cohort_score import CaseScore, CohortScore
+from nnunet_unc.evaluation.study import Study
 from nnunet_unc.io.cohort import Cohort
 from nnunet_unc.io.files import StrPath, as_list, check_owner, publish
 from nnunet_unc.parallel import Progress, default_workers, executor, no_progress, run_all, run_cases, shared
 from nnunet_unc.report.document import Section, report_files
-from nnunet_unc.workflows import examples
-from nnunet_unc.workflows.findings import stored_calibration
-from nnunet_unc.workflows.scoring import score_case
-from nnunet_unc.workflows.study import Study
+from nnunet_unc.results.case import stored_calibration
 
 logger = logging.getLogger(__name__)
 _EXAMPLE_LABELS = 5

@@ -11,14 +11,14 @@ import numpy as np
 
 from nnunet_unc.errors import CasesFailedError, UserError
 from nnunet_unc.io.files import StrPath, digest, publish
-from nnunet_unc.io.results import open_predictions
 from nnunet_unc.io.tables import as_text
-from nnunet_unc.lesions.decisions import KINDS, check_code
 from nnunet_unc.parallel import Progress, default_workers, executor, no_progress, run_cases, shared
+from nnunet_unc.report.colours import PROBABILITY_COLOURS, UNCERTAINTY_COLOURS
 from nnunet_unc.report.crops import ITEMS_PER_FILE, Cropper, focus_points
 from nnunet_unc.report.pages import render_page
-from nnunet_unc.report.planes import PROBABILITY_COLOURS, UNCERTAINTY_COLOURS
-from nnunet_unc.workflows.findings import OpenCase
+from nnunet_unc.results.case import CaseResult
+from nnunet_unc.results.decisions import KINDS, check_code
+from nnunet_unc.results.folder import open_predictions
 
 _COLUMNS = ["voxels", "volume_ml", "x", "y", "z", "lsu", "votes", "mean_probability", "mean_entropy"]
 
@@ -53,7 +53,7 @@ def write_review(
     def draw(name: str) -> list[dict[str, Any]]:
         if channel not in files.get(name, {}):
             raise UserError(f"{images} has no image {name}_{channel:04d}{folder.dataset.ending}. Add it.")
-        case = OpenCase.open(folder, name)
+        case = CaseResult.open(folder, name)
         image = folder.format.read_grey(files[name][channel], case.grid)
         return [_entry(case, image, label, f"{numbers[name]}-{n}", pictures) for n, label in enumerate(folder.labels())]
 
@@ -87,7 +87,7 @@ def write_review(
     return output / "review.html"
 
 
-def _entry(case: OpenCase, image: np.ndarray, label: str, name: str, pictures: Path) -> dict[str, Any]:
+def _entry(case: CaseResult, image: np.ndarray, label: str, name: str, pictures: Path) -> dict[str, Any]:
     """One label of one case, for the page. Its pictures go to disk."""
     found, scheme = case.assessment(label), case.maps.labels
     tops = {kind: scheme.largest(kind) for kind in case.kinds_to_show(label)}

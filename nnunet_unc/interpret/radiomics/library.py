@@ -13,7 +13,7 @@ import pandas as pd
 import SimpleITK as sitk
 from scipy import ndimage
 
-from nnunet_unc.errors import UserError, reading
+from nnunet_unc.errors import UserError, wrap_read_errors
 from nnunet_unc.lesions.components import Components
 
 _MARGIN = 12  # voxels around a crop for the wavelets and for resampling; a LoG filter adds five sigmas
@@ -34,7 +34,7 @@ def open_extractor(parameters: Path) -> Any:
         ) from None
     logging.getLogger("radiomics").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", category=RuntimeWarning, module="radiomics")  # tiny lesions' features become NaN
-    with reading(parameters, "Correct it to follow PyRadiomics' parameter format."), _parsing:
+    with wrap_read_errors(parameters, "Correct it to follow PyRadiomics' parameter format."), _parsing:
         extractor = RadiomicsFeatureExtractor(dict(yaml.safe_load(parameters.read_bytes())))
     extractor.addProvenance(False)
     return extractor

@@ -1,0 +1,69 @@
+"""Runs and their reference masks, as `report` and `calibrate` read them."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from nnunet_unc.errors import UserError
+from nnunet_unc.io.files import StrPath
+from nnunet_unc.io.grid import Grid
+from nnunet_unc.io.nnunet import Dataset
+from nnunet_unc.results.folder import Predictions, open_predictions
+
+
+@dataclass(frozen=True)
+class Study:
+    runs: Mapping[str, Predictions]
+    labels: Sequence[str]
+    cases: Sequence[str]
+    reference_folder: Path
+    references: Mapping[str, Path]
+
+    @classmethod
+    def open(cls, folders: Sequence[StrPath], reference: Path) -> "Study":
+        runs = open_runs(folders)
+        first, labels = next(iter(runs.values())), common_labels(list(runs.values()))
+        cases = sorted({case for run in runs.values() for case in [*run.cases(), *run.unfinished()]})
+        references = first.dataset.masks(reference)
+        if not set(cases) & set(references):
+            raise UserError(
+                f"No mask in {reference} (such as {next(iter(references))}) is named like a case of {first.folder} "
+                f"(such as {cases[0]}). Check --reference."
+            )
+        return cls(runs, labels, cases, reference, references)
+
+    @property
+    def first(self) -> Predictions:
+        return next(iter(self.runs.values()))
+
+    def reference(self, case: str, grid: Grid) -> tuple[np.ndarray, np.ndarray | None]:
+        if case not in self.references:
+            raise UserError(f"{self.reference_folder} has no mask {case}{self.first.dataset.ending}. Add it.")
+        return read_reference(self.first.dataset, self.references[case], grid)
+
+
+def open_runs(folders: Sequence[StrPath]) -> dict[str, Predictions]:
+    """Runs are named by their folders, with as many parent folders as tell them apart."""
+    paths = [Path(os.path.abspath(folder)) for folder in folders]  # noqa: PTH100 (a link keeps its own name)
+    if not paths or len(set(paths)) < len(paths):
+        raise UserError("Give at least one run, and each only once.")
+    depth = next(n for n in range(1, 999) if len({path.parts[-n:] for path in paths}) == len(paths))
+    return {"/".join(path.parts[-depth:]): open_predictions(path) for path in paths}
+
+
+def common_labels(runs: Sequence[Predictions]) -> list[str]:
+    for run in runs:
+        runs[0].dataset.require_same_labels(run.dataset, runs[0].folder, run.folder)
+    if not (labels := [label for label in runs[0].labels() if all(label in run.labels() for run in runs)]):
+        raise UserError("No label has a probability map in every run. Predict again without --maps and --labels.")
+    return labels
+
+
+def read_reference(dataset: Dataset, path: Path, grid: Grid) -> tuple[np.ndarray, np.ndarray | None]:
+    """The reference on `grid`, and where it is annotated, or None if it is everywhere."""
+    reference = np.ascontiguousarray(dataset.labels.validated(dataset.reader.format.read(path, grid), path))
+    annotated = None if dataset.labels.ignore is None else reference != dataset.labels.ignore
+    return reference, None if annotated is None or annotated.all() else annotated

@@ -1,1 +1,0 @@
-"""Members that are checkpoints: finding, building, tuning and running their networks."""

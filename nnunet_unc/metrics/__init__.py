@@ -1,0 +1,1 @@
+"""Measures that compare a prediction with a reference, and intervals over patients."""

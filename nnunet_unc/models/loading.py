@@ -1,0 +1,38 @@
+"""Reading checkpoints from anywhere without running their code."""
+
+import threading
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from nnunet_unc.errors import UserError, wrap_read_errors
+
+REMEDY = "It is damaged or no nnU-Net checkpoint: copy it again."
+
+# Stock checkpoints hold NumPy numbers in their logs. NumPy 1 pickled them under numpy.core.
+_BUILDERS: dict[str, Any] = {"scalar": np.float32(0).__reduce__()[0], "_reconstruct": np.zeros(0).__reduce__()[0]}
+_ALLOWED: list[Any] = [
+    np.dtype,
+    np.ndarray,
+    *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdU"},
+    *[(f, f"numpy.{core}.multiarray.{name}") for name, f in _BUILDERS.items() for core in ("core", "_core")],
+]
+_allowing = threading.Lock()  # torch's allow-list is global state
+
+
+def load_checkpoint(path: Path) -> dict[str, Any]:
+    with wrap_read_errors(path, REMEDY), _allowing, torch.serialization.safe_globals(_ALLOWED):
+        if not zipfile.is_zipfile(path):
+            raise UserError(f"{path} is truncated or no checkpoint. Copy it again.")
+        try:
+            return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=True))
+        except Exception as error:
+            if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(path):
+                raise UserError(
+                    f"{path} would run code ({', '.join(sorted(unsafe))}), so it was not loaded. Ask for a copy that "
+                    "holds only tensors, numbers and text."
+                ) from error
+            raise

@@ -1,0 +1,1 @@
+"""Uncertainty of voxels, lesions and cases, computed from one ensemble member at a time."""
