@@ -1,0 +1,93 @@
+"""Agreement among several masks of one scan: an ensemble's members, and the raters who each drew a reference.
+
+A mask is given as the ascending flat indices of its voxels. Here two empty masks agree, and have a Dice of 1.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+_WORD_BITS = 64
+
+
+def pack_mask(indices: np.ndarray, support: np.ndarray) -> np.ndarray:
+    """Store a mask as one bit for each voxel of `support`, so that many large masks fit in memory.
+
+    Args:
+        indices: (voxels,) the mask.
+        support: the ascending flat indices of all voxels that are in any of the masks to be compared.
+
+    Returns:
+        The bits, in 64-bit words.
+    """
+    bits = np.zeros(math.ceil(len(support) / _WORD_BITS) * _WORD_BITS, bool)
+    bits[np.searchsorted(support, indices)] = True
+    return np.packbits(bits).view(np.uint64)
+
+
+def dice_matrix(packed_masks: Sequence[np.ndarray]) -> np.ndarray:
+    """Return the Dice of every two masks, as (masks, masks). They come from `pack_mask`, with one support."""
+    words = np.array(packed_masks)
+    shared = np.zeros((len(words), len(words)), np.int64)
+    for row, mask in enumerate(words):
+        shared[row, row:] = shared[row:, row] = np.bitwise_count(mask & words[row:]).sum(axis=1)
+    total = np.add.outer(shared.diagonal(), shared.diagonal())
+    return np.divide(2 * shared, total, out=np.ones(shared.shape), where=total > 0)
+
+
+def mean_pairwise_dice(dice: np.ndarray) -> float:
+    """Average a `dice_matrix` over the pairs of different masks. With one mask, the result is NaN."""
+    if len(dice) < 2:
+        return math.nan
+    return float(dice[np.triu_indices(len(dice), k=1)].mean())
+
+
+def rater_scores(
+    *, predicted: np.ndarray, members: Sequence[np.ndarray], raters: Sequence[np.ndarray]
+) -> dict[str, float]:
+    """Compare a model with the raters of one scan, and the raters with each other.
+
+    Args:
+        predicted: the model's mask.
+        members: the mask of each member. For a model that has none, pass its one mask.
+        raters: the mask of each rater; at least one.
+
+    Returns:
+        `ged`, the generalised energy distance 2 E d(member, rater) - E d(rater, rater') - E d(member, member'), where
+        d = 1 - Dice, each mask is also paired with itself, and no root is taken; `rater_dice`, the mean Dice between
+        two raters (NaN with one); and `model_rater_dice`, the mean Dice between the model's mask and a rater.
+    """
+    masks = [predicted, *members, *raters]
+    in_any = np.zeros(max(int(mask.max(initial=0)) for mask in masks) + 1, bool)
+    for mask in masks:
+        in_any[mask] = True
+    support = np.flatnonzero(in_any)
+    dice = dice_matrix([pack_mask(mask, support) for mask in masks])
+    member, rater = slice(1, 1 + len(members)), slice(1 + len(members), None)
+    distance = 1 - dice
+    ged = 2 * distance[member, rater].mean() - distance[rater, rater].mean() - distance[member, member].mean()
+    return {
+        "ged": float(ged),
+        "rater_dice": mean_pairwise_dice(dice[rater, rater]),
+        "model_rater_dice": float(dice[0, rater].mean()),
+    }
+
+
+def rater_ncc(raters: Sequence[np.ndarray], uncertainty: np.ndarray) -> float:
+    """Return the normalised cross-correlation (NCC) between the raters' variance and a map of predicted uncertainty.
+
+    Args:
+        raters: the mask of each rater, as indices into the flattened map.
+        uncertainty: a map such as the members' variance. All its voxels count, including the background.
+
+    Returns:
+        Pearson's correlation over voxels, or NaN if either map is constant, as it is when the raters agree everywhere.
+    """
+    votes = np.zeros(uncertainty.size, np.float32)
+    for mask in raters:
+        votes[mask] += 1
+    disagreement = votes * (len(raters) - votes)  # This is the variance times a constant, in exact whole numbers.
+    if np.ptp(disagreement) == 0 or np.ptp(uncertainty) == 0:
+        return math.nan
+    return float(np.corrcoef(disagreement, uncertainty.ravel())[0, 1])
