@@ -1,8 +1,18 @@
 """Errors that users can act on."""
 
+import errno
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+
+_FREE_SPACE = "A disk is full or a quota is used up. Free some space, and run the command again."
+_FEWER_WORKERS = "The machine ran out of memory or of file handles. Run the command again with fewer workers."
+_SYSTEM_REMEDIES = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), _FREE_SPACE),
+    **dict.fromkeys((errno.EMFILE, errno.ENFILE, errno.ENOMEM), _FEWER_WORKERS),
+    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "Get the permission, and run the command again."),
+}
+"""What to do about each error number that says nothing about the content of a file."""
 
 
 class UserError(Exception):
@@ -10,7 +20,11 @@ class UserError(Exception):
 
 
 class CasesFailedError(Exception):
-    """Some cases failed; the others were finished. `failures` maps each failed case to its cause."""
+    """Some cases failed, and the others were finished.
+
+    Attributes:
+        failures: The cause of each failure, by the name of its case.
+    """
 
     def __init__(self, failures: Mapping[str, str]) -> None:
         super().__init__(dict(failures))
@@ -22,7 +36,10 @@ class CasesFailedError(Exception):
 
 
 def cause_of(error: BaseException) -> str:
-    """One line for an exception. Libraries such as ITK put the cause last, after their source location."""
+    """Describe an exception in one line.
+
+    Of another library's message only the last line is kept, since ITK and others put their source location first.
+    """
     if isinstance(error, UserError):
         return str(error)
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
@@ -31,10 +48,18 @@ def cause_of(error: BaseException) -> str:
 
 @contextmanager
 def wrap_read_errors(path: Path, remedy: str) -> Iterator[None]:
-    """Blame `path` for whatever a library raises while reading it."""
+    """Turn whatever a library raises while it reads a file into a `UserError` that names the file.
+
+    Args:
+        path: The file that the block reads.
+        remedy: What to do if the file is missing or its content is wrong. A full disk, a missing permission and a
+            lack of file handles are no fault of the content, and get a remedy of their own.
+    """
     try:
         yield
     except (UserError, MemoryError):
         raise
     except Exception as error:
+        if isinstance(error, OSError) and error.errno in _SYSTEM_REMEDIES:
+            remedy = _SYSTEM_REMEDIES[error.errno]
         raise UserError(f"Cannot read {path} ({cause_of(error)}). {remedy}") from error

@@ -79,6 +79,10 @@ class ImageFormat(ABC):
         """Other files that `write` makes for `path`."""
         return []
 
+    def companions(self, path: Path) -> list[Path]:
+        """List the other files from which the voxels or the geometry of the existing image `path` come."""
+        return []
+
     def outside_file(self, grid: Grid) -> list[float]:
         """The geometry that the image file itself does not hold, so that its checksum misses it."""
         return []
@@ -191,13 +195,21 @@ class TiffStack(ImageFormat):
     def outside_file(self, grid: Grid) -> list[float]:
         return list(grid.native)
 
+    def companions(self, path: Path) -> list[Path]:
+        sidecars = [*self.sidecars(path), path.with_name(re.sub(r"_[0-9]{4}$", "", path.stem) + ".json")]
+        return [sidecar for sidecar in sidecars if sidecar.is_file()][:1]
+
+    @staticmethod
+    def array_shape(path: Path) -> tuple[int, ...]:
+        """Return the shape of the array in any TIFF file."""
+        with wrap_read_errors(path, _DAMAGED), tifffile.TiffFile(path) as file:
+            return tuple(file.series[0].shape)
+
     def _grid(self, path: Path) -> Grid:
-        with tifffile.TiffFile(path) as file:
-            shape = file.series[0].shape
+        shape = self.array_shape(path)
         if len(shape) != 3:
             raise UserError(f"{path} has shape {shape}, but this model's reader takes 3D stacks. Save it as one.")
-        sidecars = [*self.sidecars(path), path.with_name(re.sub(r"_[0-9]{4}$", "", path.stem) + ".json")]
-        spacing = next((read_json(sidecar)["spacing"] for sidecar in sidecars if sidecar.is_file()), [1, 1, 1])
+        spacing = next((read_json(sidecar)["spacing"] for sidecar in self.companions(path)), [1, 1, 1])
         return Grid(shape, np.eye(4)[:, _REVERSED], False, path, spacing)
 
     def _read(self, path: Path) -> np.ndarray:

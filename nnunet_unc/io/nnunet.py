@@ -7,9 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from nnunet_unc.errors import UserError, wrap_read_errors
 from nnunet_unc.io.bias import BiasCorrection
 from nnunet_unc.io.files import listing, read_json
+from nnunet_unc.io.formats import TiffStack
+from nnunet_unc.io.grid import Grid, Reorientation
 from nnunet_unc.io.labels import LabelScheme
 from nnunet_unc.io.readers import Reader
 
@@ -18,7 +22,17 @@ _COPY = "Copy it from the model's folder in nnUNet_results."
 
 @dataclass(frozen=True)
 class Dataset:
-    """What dataset.json and plans.json say about a model's images and labels."""
+    """What dataset.json and plans.json say about a model's images and labels.
+
+    Attributes:
+        description: The content of dataset.json.
+        plans: The content of plans.json, or None if the folder has none.
+        labels: The foreground labels or regions.
+        channels: The name of each input channel, such as "FLAIR".
+        ending: The ending of images and masks, such as ".nii.gz".
+        reader: The reader that the model was trained with. If neither file names it, this is the likeliest one.
+        bias: How the training images were corrected for their bias field, or None if they were not.
+    """
 
     description: dict[str, Any]
     plans: dict[str, Any] | None
@@ -27,25 +41,38 @@ class Dataset:
     ending: str
     reader: Reader
     bias: BiasCorrection | None
-    """How the training images were corrected, if they were."""
 
     @classmethod
     def read(cls, folder: Path) -> "Dataset":
-        """plans.json may be missing, as it is in raw datasets and in what nnUNetv2_ensemble writes."""
+        """Read the dataset.json and plans.json of a folder.
+
+        plans.json may be missing, as it is in raw datasets and in what nnUNetv2_ensemble writes.
+        """
+        if not folder.is_dir():
+            raise UserError(f"{folder} is not a folder. Check the path.")
+        if not (folder / "dataset.json").exists():
+            raise UserError(
+                f"{folder} has no dataset.json, which names the labels, the channels and the file ending. "
+                "Copy dataset.json and plans.json into it from the model's folder in nnUNet_results."
+            )
         description = read_json(folder / "dataset.json", _COPY)
         plans = read_json(folder / "plans.json", _COPY) if (folder / "plans.json").exists() else None
         with wrap_read_errors(folder / "dataset.json", "Correct it to follow nnU-Net's dataset format."):
             labels = LabelScheme.from_dataset(description)
-            named = description.get("modality") or description["channel_names"]
-            channels = tuple(str(named[key]) for key in sorted(named, key=int))
+            channel_names = description.get("modality") or description["channel_names"]
+            channels = tuple(str(channel_names[number]) for number in sorted(channel_names, key=int))
             ending = description["file_ending"]
             recorded = description.get("nnunet_unc", {}).get("bias_correction")
             bias = BiasCorrection(**{**recorded, "channels": tuple(recorded["channels"])}) if recorded else None
         with wrap_read_errors(folder / "plans.json", _COPY):
-            name = description.get("overwrite_image_reader_writer") if plans is None else plans["image_reader_writer"]
-            reader = Reader.for_ending(ending) if name in (None, "None") else Reader(name)
-            if ending not in reader.format.endings:
-                raise UserError(f"{folder / 'dataset.json'}: {reader.name} cannot write {ending!r}. Fix file_ending.")
+            name = _named_reader(description, plans)
+            reader = Reader(name) if name else _likeliest_reader(folder, ending)
+            if not ending.lower().endswith(reader.format.endings):
+                raise UserError(
+                    f"{folder / 'dataset.json'} has the file_ending {ending!r}, but with the reader {reader.name} "
+                    f"nnunet-unc takes {', '.join(reader.format.endings)}. Convert the images to one of these, and "
+                    "set file_ending to match."
+                )
             if plans and plans.get("label_manager", "LabelManager") != "LabelManager":
                 raise UserError(
                     f"{folder / 'plans.json'} names the label manager {plans['label_manager']!r}, whose probabilities "
@@ -53,72 +80,171 @@ class Dataset:
                 )
         return cls(description, plans, labels, channels, ending, reader, bias)
 
-    def require_same_labels(self, other: "Dataset", mine: Path, theirs: Path) -> None:
+    def require_same_labels(self, other: "Dataset", folder: Path, other_folder: Path) -> None:
+        """Refuse a dataset with other labels. The two folders are where this one and `other` were read from."""
         if self.labels != other.labels:
             raise UserError(
-                f"{theirs} has the labels {other.description['labels']}, but {mine} has {self.description['labels']} "
-                "(or their regions_class_order differs). Use folders of one dataset."
+                f"{other_folder} has the labels {other.description['labels']}, but {folder} has "
+                f"{self.description['labels']} (or their regions_class_order differs). Use folders of one dataset."
             )
 
-    def _named_files(self, folder: Path) -> dict[str, Path]:
-        """Image files by name without ending. Of `a.nii` and `a.nii.gz`, nnU-Net would take the dataset's ending."""
-        files: dict[str, Path] = {}
-        entries = listing(folder)
-        for ending in dict.fromkeys([self.ending, *self.reader.format.endings]):
-            for path in sorted(entries, key=lambda path: not path.name.endswith(ending)):
-                if path.name.lower().endswith(ending) and not path.is_dir():
-                    files.setdefault(path.name[: -len(ending)], path)
-        return dict(sorted(files.items()))
+    def probability_layouts(self, grid: Grid) -> list[Reorientation]:
+        """List the axis orders in which stock nnU-Net may have stored the .npz file of a mask.
+
+        An .npz file is in the order of the model's reader, and the mask beside it in that of the input image.
+
+        Args:
+            grid: The grid of the mask.
+
+        Returns:
+            Distinct reorientations from the mask's order to that of the .npz file. There is one if the reader is
+            known. Otherwise they are those of all stock readers for this ending, the likeliest first.
+        """
+        readers = [self.reader]
+        if _named_reader(self.description, self.plans) is None:
+            readers += Reader.all_for_ending(self.ending)
+        return list(dict.fromkeys(reader.frame(grid) for reader in readers))
 
     def masks(self, folder: Path) -> dict[str, Path]:
-        if not (masks := self._named_files(folder)):
+        """Find the masks in a folder, and return their paths by case, in the order of the cases' names."""
+        masks = self._files_by_name(folder, self.reader.format.endings)
+        if not masks:
             raise UserError(f"{folder} holds no masks named CASE{self.ending}. Check the path.")
         return masks
 
+    def read_mask(self, path: Path, like: Grid) -> np.ndarray:
+        """Read a label map that a user supplied, such as a reference.
+
+        Args:
+            path: A file that `masks` found.
+            like: The grid of the case.
+
+        Returns:
+            The label values of dataset.json, as `labels.dtype` of shape `like.shape`. Any other value is refused.
+        """
+        return self.labels.validated(self.reader.format.read(path, like), path)
+
+    def read_binary_mask(self, path: Path, like: Grid) -> np.ndarray:
+        """Read a region of interest, such as a brain mask. NaN and infinity are refused.
+
+        Args:
+            path: A file that `masks` found.
+            like: The grid of the case.
+
+        Returns:
+            Booleans of shape `like.shape` that are true where the file is not 0.
+        """
+        return self.reader.format.read(path, like) != 0
+
     def images(self, folder: Path) -> tuple[dict[str, dict[int, Path]], list[Path]]:
-        """Each case's files by channel number, and the images whose names have no channel number."""
+        """Find the images in a folder.
+
+        Returns:
+            For each case its files by channel number, and then the images whose names have no channel number.
+        """
         cases: dict[str, dict[int, Path]] = {}
-        strays = []
-        for name, path in self._named_files(folder).items():
+        unnumbered = []
+        for name, path in self._files_by_name(folder, self.reader.format.endings).items():
             if match := re.fullmatch(r"(.+)_([0-9]{4})", name):
                 cases.setdefault(match[1], {})[int(match[2])] = path
             else:
-                strays.append(path)
+                unnumbered.append(path)
         if not cases:
             raise UserError(
                 f"{folder} holds no images named CASE_0000{self.ending}. "
                 "Check the path, and end each name with its four-digit channel number."
             )
-        return dict(sorted(cases.items())), strays
+        return dict(sorted(cases.items())), unnumbered
 
-    def channel_files(self, case: str, found: Mapping[int, Path]) -> list[Path]:
-        """A case's files in channel order. One colour picture may hold several channels."""
-        colour = self.reader.format.colour and sorted(found) == list(range(len(found)))
-        expected = range(min(len(found), len(self.channels)) if colour else len(self.channels))
-        folder = next(iter(found.values())).parent
-        if missing := [channel for channel in expected if channel not in found]:
-            name = f"{case}_{missing[0]:04d}{self.ending}"
-            raise UserError(f"{folder / name} (channel {self.channels[missing[0]]}) is missing. Add it.")
-        if extra := [path for channel, path in found.items() if channel not in expected]:
-            raise UserError(f"{extra[0]} is one channel more than the model's {list(self.channels)}. Remove it.")
-        return [found[channel] for channel in expected]
+    def channel_files(self, case: str, files: Mapping[int, Path]) -> list[Path]:
+        """Put the files of a case in channel order, and refuse them unless they are the model's channels.
+
+        Args:
+            case: The name of the case.
+            files: Its files by channel number, as `images` gives them.
+        """
+        count = len(self.channels)
+        if self.reader.format.colour and sorted(files) == list(range(len(files))):
+            count = min(count, len(files))  # one colour picture may hold several channels
+        missing = [channel for channel in range(count) if channel not in files]
+        extra = [path for channel, path in sorted(files.items()) if channel >= count]
+        if missing:
+            path = next(iter(files.values())).with_name(f"{case}_{missing[0]:04d}{self.ending}")
+            remedy = f"{self._numbering_hint(extra[0])} Otherwise add it." if extra else "Add it."
+            raise UserError(f"{path} (channel {self.channels[missing[0]]}) is missing. {remedy}")
+        if extra:
+            raise UserError(
+                f"{extra[0]} is one channel more than the model's {list(self.channels)}. "
+                f"{self._numbering_hint(extra[0])} Otherwise check that this is the right model, and give a folder "
+                "with copies or links of its channels alone."
+            )
+        return [files[channel] for channel in range(count)]
+
+    def _numbering_hint(self, path: Path) -> str:
+        """Explain what went wrong if the four digits that end the name of `path` number cases and not channels."""
+        renamed = re.sub(r"(_[0-9]{4})(?!.*_[0-9]{4})", r"\1_0000", path.name)
+        return f"The last four digits of a name are its channel: if {path.name} is a case, name it {renamed}."
+
+    def _files_by_name(self, folder: Path, endings: tuple[str, ...]) -> dict[str, Path]:
+        """Find the files with one of `endings`, and return them by their names without it.
+
+        Of `a.nii` and `a.nii.gz`, the one with the dataset's ending is taken, as in nnU-Net.
+        """
+        files: dict[str, Path] = {}
+        entries = listing(folder)
+        for ending in dict.fromkeys([self.ending, *endings]):
+            for path in sorted(entries, key=lambda path: not path.name.endswith(ending)):
+                if path.name.lower().endswith(ending) and not path.is_dir():
+                    files.setdefault(path.name[: -len(ending)], path)
+        return dict(sorted(files.items()))
+
+
+def _named_reader(description: Mapping[str, Any], plans: Mapping[str, Any] | None) -> str | None:
+    """Return the name of the reader that the plans give or, without plans, that dataset.json asks for."""
+    name = description.get("overwrite_image_reader_writer") if plans is None else plans["image_reader_writer"]
+    return None if name == "None" else name
+
+
+def _likeliest_reader(folder: Path, ending: str) -> Reader:
+    """Choose the reader as nnU-Net's planner does: the first for this ending that can read the folder's masks."""
+    readers = Reader.all_for_ending(ending)
+    if not readers:
+        raise UserError(f"nnU-Net has no reader for {ending} files. Check file_ending in {folder / 'dataset.json'}.")
+    if ending.lower().endswith(TiffStack.endings):
+        for mask in sorted([*folder.glob(f"*{ending}"), *folder.glob(f"labelsTr/*{ending}")]):
+            try:
+                return Reader("Tiff3DIO" if len(TiffStack.array_shape(mask)) == 3 else "NaturalImage2DIO")
+            except UserError:
+                continue  # a damaged mask fails only its own case, when that is read
+    return readers[0]
 
 
 def dataset_folder(variable: str, dataset: str | int) -> Path:
-    """The folder of a dataset, given by number or name, under the root that an environment variable names."""
-    if not (root := os.environ.get(variable)):
+    """Find the folder of a dataset.
+
+    Args:
+        variable: The environment variable that names the root folder, such as "nnUNet_results".
+        dataset: The number of the dataset, or its full name.
+    """
+    root = os.environ.get(variable)
+    if not root:
         raise UserError(f"The environment variable {variable} is not set. Set it as for nnU-Net.")
-    prefix = f"Dataset{int(dataset):03d}_" if str(dataset).isdecimal() else f"{dataset}/"
-    present = [path for path in listing(Path(root)) if path.is_dir()]
-    found = [path for path in present if f"{path.name}/".startswith(prefix)]
-    if len(found) != 1:
-        names = ", ".join(path.name for path in found or present) or "nothing"
-        raise UserError(f"{root} ({variable}) has {len(found)} datasets that match {dataset}. Choose from: {names}.")
-    return found[0]
+    folders = [path for path in listing(Path(root)) if path.is_dir()]
+    if str(dataset).isdecimal():
+        matches = [path for path in folders if path.name.startswith(f"Dataset{int(dataset):03d}_")]
+    else:
+        matches = [path for path in folders if path.name == dataset]
+    if len(matches) != 1:
+        names = ", ".join(path.name for path in matches or folders) or "nothing"
+        raise UserError(f"{root} ({variable}) has {len(matches)} datasets that match {dataset}. Choose from: {names}.")
+    return matches[0]
 
 
 def resolve_configuration(plans: Mapping[str, Any], name: str, path: Path) -> dict[str, Any]:
-    """A configuration with what it inherits. As in nnU-Net, a key replaces its parent's value whole."""
+    """Return the configuration `name` with all that it inherits. `path` is the plans file, for messages.
+
+    As in nnU-Net, a key replaces its parent's value whole.
+    """
     configurations = plans.get("configurations", {})
     resolved: dict[str, Any] = {}
     visited = []
@@ -137,32 +263,51 @@ def resolve_configuration(plans: Mapping[str, Any], name: str, path: Path) -> di
 def model_folders(
     dataset: str | int, configuration: str, trainer: str = "nnUNetTrainer", plans: str = "nnUNetPlans"
 ) -> list[Path]:
-    """The folder in nnUNet_results for -d, -c, -tr and -p, or one for each seed of a deep ensemble."""
+    """Find a trained model in nnUNet_results, as nnU-Net's options -d, -c, -tr and -p do.
+
+    Args:
+        dataset: The number of the dataset, or its full name.
+        configuration: The name of the configuration, such as "3d_fullres", or that of a deep ensemble.
+        trainer: The name of the trainer class.
+        plans: The name of the plans.
+
+    Returns:
+        The model's folder or, for a deep ensemble, one folder for each seed in rising order.
+    """
     folder = dataset_folder("nnUNet_results", dataset) / f"{trainer}__{plans}__{configuration}"
-    present = listing(folder.parent)
-    if trained := [path for path in present if seed_of(path.name, folder.name) is not None]:
-        planned = read_json(trained[0] / "plans.json", _COPY).get("configurations", {})
-        seeds = {seed_of(name, configuration) for name in planned} | {seed_of(p.name, folder.name) for p in trained}
-        folders = [folder.with_name(seed_name(folder.name, seed)) for seed in sorted(s for s in seeds if s is not None)]
-        if folder.is_dir():
-            raise UserError(f"{folder} is a model and the name of a deep ensemble. Name the folders with -m.")
-        if missing := [path.name for path in folders if not path.is_dir()]:
-            raise UserError(
-                f"The deep ensemble in {folder.parent} lacks {', '.join(missing)}. "
-                f"Train them, or name the seeds to use: -c {seed_name(configuration, 0)} ..."
-            )
-        return folders
+    siblings = listing(folder.parent)
+    trained_seeds = [path for path in siblings if seed_of(path.name, folder.name) is not None]
+    if trained_seeds:
+        return _deep_ensemble_folders(folder, configuration, trained_seeds)
     if not folder.is_dir():
-        names = ", ".join(path.name for path in present if "__" in path.name) or "none"
+        names = ", ".join(path.name for path in siblings if "__" in path.name) or "none"
         raise UserError(f"There is no model {folder}. Set -tr, -p and -c to match TRAINER__PLANS__CONFIG: {names}.")
     return [folder]
 
 
+def _deep_ensemble_folders(folder: Path, configuration: str, trained_seeds: list[Path]) -> list[Path]:
+    """Return the folder of each seed of the deep ensemble `folder`, and refuse it if a planned seed is missing."""
+    if folder.is_dir():
+        raise UserError(f"{folder} is a model and the name of a deep ensemble. Name the folders with -m.")
+    planned = read_json(trained_seeds[0] / "plans.json", _COPY).get("configurations", {})
+    seeds = {seed_of(name, configuration) for name in planned}
+    seeds |= {seed_of(path.name, folder.name) for path in trained_seeds}
+    ordered = sorted(seed for seed in seeds if seed is not None)
+    folders = [folder.with_name(seed_name(folder.name, seed)) for seed in ordered]
+    if missing := [path.name for path in folders if not path.is_dir()]:
+        raise UserError(
+            f"The deep ensemble in {folder.parent} lacks {', '.join(missing)}. "
+            f"Train them, or name the seeds to use: -c {seed_name(configuration, 0)} ..."
+        )
+    return folders
+
+
 def seed_name(ensemble: str, seed: int) -> str:
-    """The configuration of one member of a deep ensemble."""
+    """Return the name of the configuration, or of the folder, of one seed of a deep ensemble."""
     return f"{ensemble}_seed{seed}"
 
 
 def seed_of(name: str, ensemble: str) -> int | None:
+    """Return the seed that `seed_name` put into `name`, or None if `name` is no seed of `ensemble`."""
     match = re.fullmatch(re.escape(ensemble) + "_seed([0-9]+)", name)
     return int(match[1]) if match else None

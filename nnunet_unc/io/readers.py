@@ -13,6 +13,7 @@ from nnunet_unc.errors import UserError
 from nnunet_unc.io import formats
 from nnunet_unc.io.bias import BiasCorrection
 from nnunet_unc.io.grid import Grid, Reorientation, alignment
+from nnunet_unc.io.volume import Volume
 
 _STOCK: dict[str, tuple[str, formats.ImageFormat]] = {
     "SimpleITKIO": ("simpleitk", formats.Itk()),
@@ -22,6 +23,7 @@ _STOCK: dict[str, tuple[str, formats.ImageFormat]] = {
     "Tiff3DIO": ("tif", formats.TiffStack()),
     "NaturalImage2DIO": ("natural_image", formats.Picture()),
 }
+_PREFERRED = {".nii": "NibabelIO", ".tif": "NaturalImage2DIO"}
 
 
 @dataclass(frozen=True)
@@ -33,20 +35,22 @@ class Scan:
     grid: Grid
     frame: Reorientation
 
+    def volumes(self) -> list[Volume]:
+        """Return each channel in the axis order of the first file."""
+        return [Volume(self.frame.restore(channel), self.grid) for channel in self.channels]
+
 
 @dataclass(frozen=True)
 class Reader:
     name: str
 
     @classmethod
-    def for_ending(cls, ending: str) -> "Reader":
-        """The reader that nnU-Net's planner prefers for an ending."""
-        if ending == ".nii":
-            return cls("NibabelIO")
-        for name in ("NaturalImage2DIO", "SimpleITKIO", "Tiff3DIO"):
-            if ending in _STOCK[name][1].endings:
-                return cls(name)
-        raise UserError(f"nnU-Net has no reader for {ending} files. Check file_ending in dataset.json.")
+    def all_for_ending(cls, ending: str) -> list["Reader"]:
+        """List the stock readers that can read files with this ending, with the one that nnU-Net prefers first."""
+        names = [name for name, (_, image_format) in _STOCK.items() if ending.lower().endswith(image_format.endings)]
+        if ending in _PREFERRED:
+            names.insert(0, _PREFERRED[ending])
+        return [cls(name) for name in dict.fromkeys(names)]
 
     @cached_property
     def _class(self) -> Any:
