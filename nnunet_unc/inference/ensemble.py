@@ -5,6 +5,7 @@ import functools
 import itertools
 import logging
 import math
+import threading
 import uuid
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -25,8 +26,9 @@ from nnunet_unc.inference.resampling import reframe, resample
 from nnunet_unc.inference.runner import Runner
 from nnunet_unc.inference.sliding_window import SlidingWindowPredictor
 from nnunet_unc.inference.tiles import Mirror, mirror_combinations
+from nnunet_unc.inference.training_cases import FoldCases, cases_of_folds
 from nnunet_unc.io.bias import BiasCorrection
-from nnunet_unc.io.files import StrPath, as_list, digest
+from nnunet_unc.io.files import StrPath, as_list, digest, sha256
 from nnunet_unc.io.grid import Grid, Reorientation, check_size
 from nnunet_unc.io.readers import Scan
 from nnunet_unc.models.model import Model, Preprocessed
@@ -116,6 +118,8 @@ class Ensemble:
             bias_corrected=bias_corrected,
         )
         self._token = uuid.uuid4().hex
+        self._lock = threading.RLock()
+        self._fold_cases: dict[str | None, dict[Path, FoldCases]] = {}
         self._samples, self._seed, self.fast = samples, seed, fast
         self._checks: dict[tuple[Member, ...], list[Check]] = {}
         self.device = devices.choose_device(device)
@@ -208,6 +212,17 @@ class Ensemble:
             ]
         )
 
+    def was_trained_on(self, case: str, members: Sequence[Member], splits_file: StrPath | None = None) -> bool | None:
+        """Return whether any of `members` was trained on the case of this name, or None if that is unknown."""
+        path = Path(splits_file) if splits_file else None
+        version = sha256(path) if path else None
+        if version not in self._fold_cases:
+            self._fold_cases[version] = cases_of_folds((member.checkpoint for member in self.members), path)
+        answers = {self._fold_cases[version][member.fold_folder].was_trained_on(case) for member in members}
+        if True in answers:
+            return True
+        return None if None in answers else False
+
     def predict_files(self, files: StrPath | Sequence[StrPath], *, previous_stage: StrPath | None = None) -> Prediction:
         """Predict one case from its files, in channel order. Maps are (z, y, x) as the first file stores its voxels."""
         paths = [Path(file) for file in as_list(files)]
@@ -299,7 +314,7 @@ class Ensemble:
         load = self._load
         while True:
             try:
-                with torch.inference_mode(), REUSING_MEMORY if self.device.type == "cpu" else AUTOTUNING:
+                with self._lock, torch.inference_mode(), REUSING_MEMORY if self.device.type == "cpu" else AUTOTUNING:
                     return work(load)
             except RuntimeError as error:
                 if not devices.is_out_of_memory(error):

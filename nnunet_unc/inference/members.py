@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from nnunet_unc.errors import UserError, wrap_read_errors
-from nnunet_unc.io.files import listing, read_json, sha256
+from nnunet_unc.inference.training_cases import cases_of_folds
+from nnunet_unc.io.files import listing, sha256
 from nnunet_unc.models.checkpoints import Checkpoint
 from nnunet_unc.parallel import default_workers, prefetch_map
 from nnunet_unc.settings import FINAL, snapshot_name, snapshots_in
@@ -138,36 +139,31 @@ def _require_one_run(checkpoints: Sequence[Checkpoint]) -> None:
 
 
 class Splits:
-    """Which members never saw a case. Our checkpoints know their cases; stock ones need splits_final.json."""
+    """The members that never saw each training case, for out-of-fold prediction."""
 
     def __init__(self, members: Sequence[Member], splits_file: Path | None) -> None:
         self._members = members
-        self._trained: dict[Path, set[str]] = {}
-        self._known: set[str] = set()
-        splits = read_json(splits_file, "Pass splits_final.json from nnUNet_preprocessed.") if splits_file else None
-        for fold, member in {member.fold_folder: member for member in members}.items():
-            if fold.name == "fold_all":
-                raise UserError(f"{fold} was trained on every case, so nothing is out of its fold. Use numbered folds.")
-            if record := member.checkpoint.record:
-                train, held_out = record.training_cases, record.validation_cases
-            elif splits_file is None or splits is None:
+        for member in members:
+            if member.fold_folder.name == "fold_all":
                 raise UserError(
-                    f"{member.checkpoint.path} does not record its training cases. "
+                    f"{member.fold_folder} was trained on every case, so none is out of its fold. Use numbered folds."
+                )
+        self._folds = cases_of_folds((member.checkpoint for member in members), splits_file)
+        for fold, cases in self._folds.items():
+            if not cases.complete and not cases.held_out:
+                raise UserError(
+                    f"{fold} does not record its training cases. "
                     "Pass --splits with the dataset's splits_final.json from nnUNet_preprocessed."
                 )
-            else:
-                with wrap_read_errors(splits_file, f"It must list the train and val cases of {fold.name}."):
-                    split = splits[int(fold.name.removeprefix("fold_"))]
-                    train, held_out = tuple(map(str, split["train"])), tuple(map(str, split["val"]))
-            self._trained[fold] = set(train)
-            self._known.update(train, held_out)
 
     def unseen_by(self, case: str) -> list[Member]:
-        if case not in self._known:
+        """Return the members that were not trained on the training case of this name."""
+        if not any(case in cases.training or case in cases.held_out for cases in self._folds.values()):
             raise UserError(
                 f"{case} is in no split, so it is unknown which members saw it. Give training cases their training "
                 "names, and predict other cases without --out-of-fold."
             )
-        if not (members := [member for member in self._members if case not in self._trained[member.fold_folder]]):
+        unseen = [member for member in self._members if self._folds[member.fold_folder].was_trained_on(case) is False]
+        if not unseen:
             raise UserError(f"Every member was trained on {case}. Add the fold that held it out.")
-        return members
+        return unseen
