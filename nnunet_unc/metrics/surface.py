@@ -17,7 +17,7 @@ from skimage.measure import marching_cubes
 from nnunet_unc.errors import UserError
 
 HAUSDORFF_QUANTILE = 0.95
-_REACH = 2
+_REACH = 3
 """The other surface is first looked for within this many voxels along each axis, which is cheaper than a KD-tree."""
 
 
@@ -82,7 +82,7 @@ def _bounding_box(mask: np.ndarray) -> list[tuple[int, int]]:
         occupied = np.flatnonzero(mask.any(axis=tuple(range(1, mask.ndim))))
         start, stop = occupied[0], occupied[-1] + 1
         box.append((start, stop))
-        mask = mask[start:stop].any(axis=0)
+        mask = np.logical_or.reduce(mask[start:stop], axis=0)
     return box
 
 
