@@ -12,19 +12,18 @@ from pathlib import Path
 import numpy as np
 from scipy import stats
 
+from nnunet_unc import open_result
 from nnunet_unc.lesions.components import Overlaps
-from nnunet_unc.results.case import CaseResult
-from nnunet_unc.results.folder import open_predictions
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folders", nargs=2, type=Path)
-    runs = [open_predictions(folder) for folder in parser.parse_args().folders]
+    runs = [open_result(folder) for folder in parser.parse_args().folders]
     shared, voxels, lesions, variances, lsu = 0, 0, 0, [], []
-    for name in runs[1].cases():
-        cases = [CaseResult.open(run, name) for run in runs]
-        for label in runs[0].labels():
+    for name in runs[1].cases:
+        cases = [run.case(name) for run in runs]
+        for label in runs[0].labels:
             counted = cases[0].map("probability", label) > 0.01
             variances.append([case.map("variance", label)[counted] for case in cases])
             exact, other = (case.assessment(label).lesions for case in cases)

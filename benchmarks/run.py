@@ -14,6 +14,7 @@ from pathlib import Path
 import arrays
 import commands
 import network
+import surface
 
 
 def main() -> None:
@@ -32,7 +33,7 @@ def main() -> None:
     if data:
         parts["start-up"] = lambda folder: commands.start_up(data, folder)
         parts["crowd"] = commands.crowd
-        for part in (arrays.lesions, arrays.calibration, arrays.radiomics, arrays.regression):
+        for part in (arrays.lesions, surface.surfaces, arrays.calibration, arrays.radiomics, arrays.regression):
             parts[part.__name__] = lambda _, part=part: part(data)
         for name in commands.COHORTS:
             parts[f"commands {name}."] = lambda folder, name=name: commands.run(folder, data, name)

@@ -7,6 +7,10 @@ from .inference.ensemble import Ensemble as Ensemble
 from .interpret.radiomics.table import lesion_radiomics as lesion_radiomics
 from .io.nnunet import model_folders as model_folders
 from .lesions.masks import LesionOptions as LesionOptions
+from .results.case import CaseResult as CaseResult
+from .results.opening import open_result as open_result
+from .results.provenance import Provenance as Provenance
+from .results.result import Result as Result
 from .uncertainty.arrays import LesionUncertainty as LesionUncertainty
 from .uncertainty.arrays import lesion_uncertainty as lesion_uncertainty
 from .uncertainty.moments import Moments as Moments

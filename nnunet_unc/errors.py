@@ -19,6 +19,10 @@ class UserError(Exception):
     """Bad input. The message names the file, the cause and the remedy; commands show it without a traceback."""
 
 
+class DamagedFileError(UserError):
+    """A file's bytes are broken, as when it was cut short. A whole file that is merely not accepted is not this."""
+
+
 class CasesFailedError(Exception):
     """Some cases failed, and the others were finished.
 
@@ -62,4 +66,4 @@ def wrap_read_errors(path: Path, remedy: str) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, OSError) and error.errno in _SYSTEM_REMEDIES:
             remedy = _SYSTEM_REMEDIES[error.errno]
-        raise UserError(f"Cannot read {path} ({cause_of(error)}). {remedy}") from error
+        raise DamagedFileError(f"Cannot read {path} ({cause_of(error)}). {remedy}") from error

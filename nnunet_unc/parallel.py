@@ -1,127 +1,115 @@
-"""Per-case work, in threads or on a cluster.
+"""Per-case work, in threads, in processes or on a cluster.
 
-NumPy, ITK and zlib release the GIL, and threads need neither fork nor pickling.
+Threads are the default: NumPy, ITK and zlib release the GIL, and threads need neither fork nor pickling.
 """
 
 import logging
 import os
 from collections import deque
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from nnunet_unc.cluster import Cluster
+from nnunet_unc.cluster import ClusterExecutor
 from nnunet_unc.errors import cause_of
 
 logger = logging.getLogger(__name__)
 Item = TypeVar("Item")
-Result = TypeVar("Result")
+Value = TypeVar("Value")
+MAX_DEFAULT_WORKERS = 8
+_IDLE_SECONDS = 10
+"""How long worker processes wait for the next job before they end."""
 
 Progress = Callable[[float, float], None]
-"""Called with the amount of work done and the total."""
+"""A function that is called with the amount of work that is done, and the total."""
+Workers = int | Executor
+"""Who runs the jobs: so many threads, or an executor."""
 
 
 @dataclass(frozen=True)
 class Processes:
-    """For a job that holds the GIL. joblib starts them without fork, and without running the user's script again."""
+    """A request for processes in place of threads, for a job that holds the GIL."""
 
     count: int
 
-    def prefetch_map(
-        self, job: Callable[[Item], Result], items: Iterable[Item]
-    ) -> Iterator[tuple[Item, Callable[[], Result]]]:
-        from joblib import Parallel, delayed
-
-        def caught(item: Item) -> tuple[Item, Result | Exception]:
-            try:
-                return item, job(item)
-            except Exception as error:
-                return item, error
-
-        pool = Parallel(self.count, return_as="generator", idle_worker_timeout=10)  # idle ones can hold up an exit
-        for item, outcome in pool(map(delayed(caught), items)):
-            future: Future[Result] = Future()
-            future.set_exception(outcome) if isinstance(outcome, Exception) else future.set_result(outcome)
-            yield item, future.result
-
-
-Workers = int | Processes | Cluster
-"""A number means so many threads."""
-
 
 def no_progress(done: float, total: float) -> None:
-    """The default `Progress`."""
+    """Show nothing. This is the default `Progress`."""
 
 
 def default_workers(chosen: int | None = None) -> int:
-    """Unless chosen, one for each core that this process may use, but at most 8: each holds a case in memory."""
+    """Return `chosen`, or else one worker for each usable core, up to 8: each holds a case in memory."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return chosen or min(cores, 8)
+    return chosen or min(cores, MAX_DEFAULT_WORKERS)
 
 
 @contextmanager
 def executor(local: int | Processes, scheduler: str | None) -> Iterator[Workers]:
-    """The local workers, unless there is the address of a Dask scheduler."""
-    if scheduler is None:
-        yield local
-    else:
-        with closing(Cluster(scheduler)) as cluster:
+    """Yield the workers of the Dask scheduler at the address `scheduler`, or the `local` ones if that is None."""
+    if scheduler is not None:
+        with ClusterExecutor(scheduler) as cluster:
             yield cluster
+    elif isinstance(local, Processes):
+        import loky  # which starts them without fork, and without running the user's script again
+
+        one_thread = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+        yield loky.get_reusable_executor(local.count, timeout=_IDLE_SECONDS, env=one_thread)
+    else:
+        yield local
 
 
 def shared(path: str | os.PathLike[str], scheduler: str | None) -> Path:
-    """A path that the workers can use: those of a cluster have working directories of their own."""
+    """Return a path that the workers can use. Those of a cluster have working directories of their own."""
     return Path(path) if scheduler is None else Path(path).absolute()
 
 
 def prefetch_map(
-    job: Callable[[Item], Result], items: Iterable[Item], workers: Workers
-) -> Generator[tuple[Item, Callable[[], Result]], None, None]:
+    job: Callable[[Item], Value], items: Iterable[Item], workers: Workers
+) -> Generator[tuple[Item, Callable[[], Value]], None, None]:
     """Yield each item, in order, with a function that returns `job(item)` or raises its error.
 
-    At most `workers` jobs run ahead of the consumer, so memory does not grow with the items. With 0 workers nothing
-    runs ahead.
+    With threads, at most `workers` jobs run ahead of the consumer, so memory does not grow with the number of items;
+    with 0, none does. An executor is given all the items at once.
     """
-    if not isinstance(workers, int):
-        yield from workers.prefetch_map(job, items)
-        return
-    pool = ThreadPoolExecutor(max(workers, 1))
-    pending: deque[tuple[Item, Future[Result]]] = deque()
+    pending: deque[tuple[Item, Future[Value]]] = deque()
 
-    def oldest() -> tuple[Item, Callable[[], Result]]:
+    def oldest() -> tuple[Item, Callable[[], Value]]:
         item, future = pending.popleft()
         return item, future.result
 
-    try:
-        for item in items:
-            pending.append((item, pool.submit(job, item)))
-            del item
-            if len(pending) > workers:
+    with ExitStack() as stack:
+        pool = stack.enter_context(ThreadPoolExecutor(max(workers, 1))) if isinstance(workers, int) else workers
+        try:
+            for item in items:
+                pending.append((item, pool.submit(job, item)))
+                del item  # it may hold a whole image
+                if isinstance(workers, int) and len(pending) > workers:
+                    yield oldest()
+            while pending:
                 yield oldest()
-        while pending:
-            yield oldest()
-    finally:
-        pool.shutdown(cancel_futures=True)
+        finally:
+            for _, future in pending:
+                future.cancel()
 
 
 def run_all(
-    job: Callable[[Item], Result], items: Collection[Item], workers: Workers, progress: Progress = no_progress
-) -> list[Result]:
-    """`job` of every item, in order. The first error is raised, once no job is running any more."""
-    results = []
+    job: Callable[[Item], Value], items: Collection[Item], workers: Workers, progress: Progress = no_progress
+) -> list[Value]:
+    """Return `job(item)` for every item, in order. The first error is raised once no thread is running any more."""
+    values = []
     with closing(prefetch_map(job, items, workers)) as pending:
-        for _, result in pending:
-            results.append(result())
-            progress(len(results), len(items))
-    return results
+        for _, get_value in pending:
+            values.append(get_value())
+            progress(len(values), len(items))
+    return values
 
 
 @contextmanager
 def record_failure(case: str, failures: dict[str, str]) -> Iterator[None]:
-    """Record an error under `case` and carry on, so that one bad case does not cost the others."""
+    """Put the cause of any error into `failures[case]` and carry on, so that one bad case does not cost the others."""
     try:
         yield
     except Exception as error:
@@ -131,16 +119,17 @@ def record_failure(case: str, failures: dict[str, str]) -> Iterator[None]:
 
 
 def run_cases(
-    job: Callable[[str], Result],
-    cases: list[str],
+    job: Callable[[str], Value],
+    cases: Collection[str],
     failures: dict[str, str],
     workers: Workers,
     progress: Progress = no_progress,
-) -> dict[str, Result]:
-    """`job` of every case that succeeds. The others' causes go into `failures`."""
-    results = {}
-    for done, (case, result) in enumerate(prefetch_map(job, cases, workers), 1):
-        with record_failure(case, failures):
-            results[case] = result()
-        progress(done, len(cases))
-    return results
+) -> dict[str, Value]:
+    """Return `job(case)` by case, for the cases where it succeeds. The others' causes go into `failures`."""
+    values = {}
+    with closing(prefetch_map(job, cases, workers)) as pending:
+        for done, (case, get_value) in enumerate(pending, 1):
+            with record_failure(case, failures):
+                values[case] = get_value()
+            progress(done, len(cases))
+    return values

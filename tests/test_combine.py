@@ -55,7 +55,7 @@ def test_on_disk_and_in_another_axis_order(tmp_path, monkeypatch):
     np.savez(members[1] / "a.npz", probabilities=np.asfortranarray(stack[1].transpose(0, 3, 2, 1)[:, :, ::-1]))
     monkeypatch.setattr(storage, "RAM_BYTES", 0)
     nnunet_unc.combine(members, tmp_path / "other")
-    assert fakes.contents(tmp_path / "other") == fakes.contents(tmp_path / "plain")
+    assert fakes.contents(tmp_path / "other", ["inputs"]) == fakes.contents(tmp_path / "plain", ["inputs"])
 
 
 @pytest.mark.parametrize(

@@ -61,11 +61,12 @@ def test_the_result_folder(predict, out):
     expected = {f"{folder}{case}.nii.gz" for folder in maps for case in "abc"}
     expected |= {f"members/{case}.{ending}" for case in "abc" for ending in ("npz", "json")}
     expected |= {"lesions.csv", "candidates.csv", "cases.csv", "run.json", "dataset.json", "plans.json"}
+    expected |= {".nnunet-unc.json"}
     assert set(fakes.contents(out)) == expected
     assert fakes.load(out / "probability/lesion/a.nii.gz").dtype == np.float32
     run = json.loads((out / "run.json").read_text())
     assert (run["format"], len({member["sha256"] for member in run["members"]}), set(run["timings"])) == (
-        1,
+        2,
         4,
         set("abc"),
     )
@@ -202,13 +203,13 @@ def test_one_bad_image_among_three(damage, message, predict, images, out):
 
 def test_an_unpacked_copy_beside_the_image_is_not_read_in_its_place(predict, images, out, tmp_path):
     predict()
-    clean = fakes.contents(out)
+    clean = fakes.contents(out, ["inputs"])
     fakes.save(images / "a_0000.nii", fakes.noise(seed=9))
     (images / "b_0000.nii.gz").rename(images / "b_0000.NII.GZ")
     nibabel.save(nibabel.load(images / "c_0000.nii.gz"), images / "c_0000.nii")
     (images / "c_0000.nii.gz").unlink()
     predict("--overwrite")
-    assert fakes.contents(out) == clean
+    assert fakes.contents(out, ["inputs"]) == clean
 
 
 def test_channels_and_strays(cli, tmp_path, out):
@@ -294,7 +295,7 @@ def test_no_command_writes_into_a_folder_that_it_did_not_make(predict, cli, imag
 
 def test_a_later_format_is_refused(predict, out):
     predict()
-    fakes.edit_json(out / "run.json", lambda run: run.update(format=2))
+    fakes.edit_json(out / "run.json", lambda run: run.update(format=3))
     assert "Upgrade nnunet-unc" in predict("--overwrite", status=2)
 
 
@@ -335,7 +336,8 @@ def test_killed_at_random_moments(model, tmp_path):
 
 def test_checkpoints_from_ddp_compile_and_numpy_1(predict, model, out):
     predict()
-    plain = fakes.contents(out)
+    hashes = ["sha256", "ensemble", "id", "run"]  # they follow the checkpoints' bytes
+    plain = fakes.contents(out, hashes)
     for path in model.glob("fold_0/*.pth"):
         fakes.edit_checkpoint(
             path,
@@ -350,7 +352,7 @@ def test_checkpoints_from_ddp_compile_and_numpy_1(predict, model, out):
                     name, content.replace(b"numpy._core", b"numpy.core") if name.endswith(".pkl") else content
                 )
     predict("--overwrite")
-    assert fakes.contents(out) == plain
+    assert fakes.contents(out, hashes) == plain
 
 
 class MakesAFolder:

@@ -72,7 +72,7 @@ def test_a_users_transform_may_lack_the_scale_but_not_the_position():
 )
 def test_real_heads_pass_for_mni_only_if_they_are(path, in_mni, real_data, tmp_path):
     locator = Locator.choose(None, None, None, None, in_mni=True)
-    found = locator.locate("a", "", lambda: Volume.read(real_data / "raw" / f"{path}.nii.gz"), Cache.claim(tmp_path))
+    found = locator.locate("a", "", lambda: Volume.read(real_data / "raw" / f"{path}.nii.gz"), Cache.open(tmp_path))
     (notice,) = locator.notices({"a": found})
     assert (found.problem is None) == in_mni and ("only loosely" if in_mni else "no location") in notice
 

@@ -100,9 +100,9 @@ def ensemble_id(ensemble: str, settings: Mapping[str, Any]) -> str:
     return digest([ensemble, {key: settings[key] for key in _SHAPING if settings.get(key)}])
 
 
-def case_marks(case: str, record: Mapping[str, Any]) -> set[str]:
+def case_marks(case: str, checksums: list[str]) -> set[str]:
     """Short hashes of a case's name and of its input files, by which it is known again without being named."""
-    return {digest(mark)[:12] for mark in (case, record.get("inputs", {}).get("files")) if mark}
+    return {digest(mark)[:12] for mark in (case, checksums) if mark}
 
 
 class Calibration(_Part):
@@ -147,8 +147,8 @@ class Calibration(_Part):
     def lesion_options(self) -> LesionOptions:
         return LesionOptions(None, self.connectivity, self.min_lesion_voxels)
 
-    def was_fitted_on(self, case: str, record: Mapping[str, Any]) -> bool:
-        return not case_marks(case, record).isdisjoint(self.fitted_on)
+    def was_fitted_on(self, case: str, checksums: list[str]) -> bool:
+        return not case_marks(case, checksums).isdisjoint(self.fitted_on)
 
 
 def volume_guess(probability: np.ndarray) -> tuple[int, float]:

@@ -36,6 +36,7 @@ def build_parser() -> argparse.ArgumentParser:
     for name, module in COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
+        command.add_argument("--disable_progress_bar", action="store_true", help="show no progress")
         command.add_argument("--verbose", action="store_true", help="say more, and show tracebacks")
     return parser
 

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from nnunet_unc.workflows.calibrate import calibrate
 
-    with progress_bar("Fitting") as progress:
+    with progress_bar("Fitting", disable=arguments.disable_progress_bar) as progress:
         calibration = calibrate(
             arguments.i,
             arguments.reference,

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from nnunet_unc.workflows.correct_bias import correct_bias
 
-    with progress_bar("Correcting") as progress:
+    with progress_bar("Correcting", disable=arguments.disable_progress_bar) as progress:
         correct_bias(
             arguments.i,
             arguments.o,

@@ -41,7 +41,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from nnunet_unc.workflows.explain import explain
 
-    given = {name: value for name, value in vars(arguments).items() if name not in ("command", "verbose", "np")}
-    with progress_bar("Explaining") as progress:
+    given = {
+        name: value
+        for name, value in vars(arguments).items()
+        if name not in ("command", "verbose", "disable_progress_bar", "np")
+    }
+    with progress_bar("Explaining", disable=arguments.disable_progress_bar) as progress:
         page = explain(**given, workers=arguments.np, progress=progress)
     print(f"Open {page}")

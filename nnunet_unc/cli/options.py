@@ -26,7 +26,6 @@ def add_scheduler(parser: argparse.ArgumentParser) -> None:
 def add_output_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", required=True, metavar="DIR", help="the result folder; a rerun finishes what is missing")
     parser.add_argument("--overwrite", action="store_true", help="replace the results that the folder holds")
-    parser.add_argument("--disable_progress_bar", action="store_true", help="show no progress")
 
 
 def add_lesion_options(parser: argparse.ArgumentParser, defaults: str) -> None:

@@ -68,14 +68,14 @@ def _model_folders(arguments: argparse.Namespace) -> list[Path]:
 
 def run(arguments: argparse.Namespace) -> None:
     from nnunet_unc.io.files import listing
-    from nnunet_unc.results.writer import check_output
+    from nnunet_unc.results.output_folder import OutputFolder
 
     if arguments.continue_prediction and arguments.overwrite:
         raise UserError("--continue_prediction keeps finished cases and --overwrite replaces them. Pass one.")
     folders, chosen = _model_folders(arguments), options.result_options(arguments)
     for folder in [Path(arguments.i), *folders]:  # a mistyped path should not wait for torch
         listing(folder)
-    check_output(Path(arguments.o), "predict")
+    OutputFolder(arguments.o, "predict", [arguments.i])
 
     from nnunet_unc.inference.ensemble import Ensemble
     from nnunet_unc.workflows.predict import predict

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from nnunet_unc.workflows.report import write_report
 
-    with progress_bar("Scoring") as progress:
+    with progress_bar("Scoring", disable=arguments.disable_progress_bar) as progress:
         page = write_report(
             arguments.i,
             arguments.reference,

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from nnunet_unc.workflows.review import write_review
 
-    with progress_bar("Drawing") as progress:
+    with progress_bar("Drawing", disable=arguments.disable_progress_bar) as progress:
         page = write_review(
             arguments.i,
             arguments.images,

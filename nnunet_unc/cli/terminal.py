@@ -28,7 +28,7 @@ def showing_log(*, verbose: bool) -> Iterator[None]:
 
 
 @contextmanager
-def progress_bar(title: str, *, disable: bool = False) -> Iterator[Callable[[float, float], None]]:
+def progress_bar(title: str, *, disable: bool) -> Iterator[Callable[[float, float], None]]:
     """A bar with the time left on a terminal; in a log file, a line a minute."""
     from rich.console import Console
     from rich.progress import Progress, TextColumn

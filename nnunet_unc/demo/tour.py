@@ -2,10 +2,10 @@
 
 import os
 import shlex
-import shutil
 import subprocess
 import sys
 import time
+import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from importlib.metadata import entry_points
@@ -13,9 +13,10 @@ from pathlib import Path
 
 from nnunet_unc.demo.phantoms import write_dataset
 from nnunet_unc.errors import UserError
-from nnunet_unc.io.files import publish, write_json
+from nnunet_unc.io.files import write_json
 from nnunet_unc.parallel import default_workers
 from nnunet_unc.report.pages import render_page
+from nnunet_unc.results.output_folder import OutputFolder, checksums_of
 
 _RAW, _CORRECTED = "nnUNet_raw/Dataset901_Phantoms", "nnUNet_raw/Dataset902_Corrected"
 _TRAINER = "-tr nnUNetTrainerCheckpointSampling"
@@ -26,17 +27,29 @@ _SETTINGS = (
 )
 _NOTE = "These data are synthetic: generated brain phantoms, and a small model that was only briefly trained."
 _ROOTS = ("nnUNet_raw", "nnUNet_preprocessed", "nnUNet_results")
-_MADE = (*_ROOTS, "logs", "results", "report", "review", "explanation")
+_FAILED_LOGS = "logs_of_failed_demo"
 
 
 def run_demo(folder: Path) -> Path:
     """Generate a cohort in `folder` and run every command on it. Returns the page to open."""
-    folder = folder.absolute()
-    publish(folder, "demo", {})
-    for name in _MADE:
-        shutil.rmtree(folder / name, ignore_errors=True)
+    with OutputFolder(folder.absolute(), "demo", task=uuid.uuid4().hex) as output, output.staging() as stage:
+        try:
+            _run_steps(stage, output.path)
+        except UserError as error:
+            with output.staging() as logs:
+                (stage / "logs").rename(logs / _FAILED_LOGS)
+                output.commit("logs", logs, checksums_of(logs))
+            raise UserError(f"{error}\nAll that the commands printed is in {output.path / _FAILED_LOGS}.") from None
+        output.commit("demo", stage, checksums_of(stage))
+        output.remove("logs")
+    return output.path / "index.html"
+
+
+def _run_steps(folder: Path, destination: Path) -> None:
+    """Run the commands in the hidden staging `folder`, so that an earlier demo stays whole until this one is."""
     (folder / "logs").mkdir()
-    print(f"The commands below run in {folder}, with {', '.join(_ROOTS)} set to its subfolders.")
+    print(f"The commands below run with {', '.join(_ROOTS)} set to subfolders of one folder.")
+    print(f"What they make appears in {destination} at the end.")
     environment = {**os.environ, **{name: str(folder / name) for name in _ROOTS}, "nnUNet_def_n_proc": "1"}
     steps: dict[str, tuple[str, ...]] = {}
 
@@ -65,7 +78,7 @@ def run_demo(folder: Path) -> Path:
     stock = f"nnUNetv2_predict -i {_CORRECTED}/imagesTs {model} -device cpu -npp 0 -nps 0 --save_probabilities"
     step(
         "For comparison, stock nnU-Net with each fold's final checkpoint.",
-        *(f"{stock} --disable_tta -f {fold} -o results/fold{fold}" for fold in _FOLDS),
+        *(f"{stock} -f {fold} -o results/fold{fold}" for fold in _FOLDS),
     )
     step(
         "Combining those, and fitting a calibration on the held-out cases.",
@@ -84,8 +97,7 @@ def run_demo(folder: Path) -> Path:
         f"nnunet-unc explain --train results/held_out --test results/sampled --images {_RAW}/imagesCal {_RAW}/imagesTs "
         f"--reference {_RAW}/labelsCal {_RAW}/labelsTs --atlas none --seeds 3 -o explanation {note}",
     )
-    publish(folder, "demo", {"index.html": render_page("demo.html", note=_NOTE, steps=steps)})
-    return folder / "index.html"
+    (folder / "index.html").write_bytes(render_page("demo.html", note=_NOTE, steps=steps))
 
 
 def _write_splits(folder: Path) -> None:
@@ -120,5 +132,5 @@ def _run_together(commands: Sequence[list[str]], folder: Path, environment: Mapp
         for log, process in running.items():
             if process.wait():
                 last_lines = "\n".join(log.read_text(errors="replace").splitlines()[-5:])
-                raise UserError(f"That command failed. Its output is in {log}, and ends:\n{last_lines}")
+                raise UserError(f"That command failed. Its output ends:\n{last_lines}")
     print(f"  done in {time.monotonic() - start:.0f} s")

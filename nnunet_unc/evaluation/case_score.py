@@ -41,7 +41,7 @@ def score_case(
     study: Study, masks: Mapping[str, Path] | None, bins: int, equal_count: bool, name: str
 ) -> dict[str, list[CaseScore]]:
     """For each label, each run's score. One label's maps are held at a time."""
-    cases = [CaseResult.open(run, name) for run in study.runs.values()]
+    cases = [run.case(name) for run in study.runs.values()]
     grid, scheme = cases[0].grid, study.first.dataset.labels
     frames = [alignment(case.grid, grid) for case in cases]
     reference, annotated = study.reference(name, grid)
@@ -49,7 +49,7 @@ def score_case(
     if masks is not None:
         if name not in masks:
             raise UserError(f"{next(iter(masks.values())).parent} has no mask for {name}. Add it, or leave --mask out.")
-        chosen["mask"] = study.first.format.read(masks[name], grid) != 0
+        chosen["mask"] = study.first.dataset.reader.format.read(masks[name], grid) != 0
 
     scores = {}
     for label in study.labels:
@@ -74,7 +74,7 @@ def score_case(
 def _score(
     case: CaseResult, probability: np.ndarray, truth: _Truth, label: str, bins: int, equal_count: bool
 ) -> CaseScore:
-    scheme, annotated = case.maps.labels, truth.annotated
+    scheme, annotated = case.labels, truth.annotated
     mask = scheme.mask(case.mask, label) if annotated is None else scheme.mask(case.mask, label) & annotated
     voxels = {key: slice(None) if region is None else np.flatnonzero(region) for key, region in truth.regions.items()}
     regions = {
@@ -85,15 +85,15 @@ def _score(
     retention = {
         kind: Retention.of_voxels(case.map(kind, label).ravel()[voxels["candidates"]], wrong, scheme.largest(kind))
         for kind in ("entropy", "variance", "mutual_information")
-        if case.maps.has(kind, label)
+        if case.has(kind, label)
     }
     subset_dice: dict[Subset, float] = {}
     subsets: dict[Subset, Reliability] = {}
-    if case.maps.members > 1:
-        with case.maps.sparse_members() as stored:
+    if case.members > 1:
+        with case.sparse_members() as stored:
             index = scheme.index(label)
             subset_dice, subsets = score_subsets(
-                stored, case.member_runs(), index, truth.mask, annotated, case.cut.members[index]
+                stored, case.training_runs(), index, truth.mask, annotated, case.thresholds.members[index]
             )
 
     found = case.assessment(label)
@@ -111,7 +111,7 @@ def _score(
 
 
 def _lesion_tables(case: CaseResult, found: Assessment, truth: _Truth) -> tuple[pd.DataFrame, pd.DataFrame]:
-    reference = Components.of_mask(truth.mask, case.cut.options.connectivity)
+    reference = Components.of_mask(truth.mask, case.thresholds.options.connectivity)
     matches = match_lesions(found.lesions.components, reference, truth.annotated)
     sizes = pd.DataFrame({"voxels": reference.sizes, "volume_ml": reference.sizes * case.grid.voxel_ml})
     missed = sizes.assign(outcome=MISSED, candidate=math.nan)

@@ -13,7 +13,6 @@ from nnunet_unc.evaluation.study import Study
 from nnunet_unc.io.files import StrPath
 from nnunet_unc.io.grid import alignment
 from nnunet_unc.io.planes import Plane
-from nnunet_unc.results.case import CaseResult
 
 logger = logging.getLogger(__name__)
 _CASES, _RUNS = 4, 3
@@ -50,23 +49,23 @@ def example_cases(score: CohortScore) -> list[str]:
 
 
 def example_row(study: Study, label: str, images: Mapping[str, Path], name: str) -> ExampleRow:
-    cases = {run: CaseResult.open(folder, name) for run, folder in list(study.runs.items())[:_RUNS]}
+    cases = {run: folder.case(name) for run, folder in list(study.runs.items())[:_RUNS]}
     first = next(iter(cases.values()))
-    plane, scheme = Plane.sharpest(first.grid), first.maps.labels
+    plane, scheme = Plane.sharpest(first.grid), first.labels
     truth, predicted = (
         plane.stack(scheme.mask(mask, label)) for mask in (study.reference(name, first.grid)[0], first.mask)
     )
     voxels = (truth | predicted).sum(axis=(1, 2))
     index = int(voxels.argmax()) if voxels.any() else len(voxels) // 2
     maps = {
-        (run, kind): plane.stack(alignment(case.grid, first.grid).view(case.maps.map(kind, label)))[index].copy()
+        (run, kind): plane.stack(alignment(case.grid, first.grid).view(case.map(kind, label)))[index].copy()
         for run, case in cases.items()
         for kind in case.kinds_to_show(label)
     }
     image = None
     try:
         if name in images:
-            image = plane.stack(study.first.format.read_grey(images[name], first.grid))[index].copy()
+            image = plane.stack(study.first.dataset.reader.format.read_grey(images[name], first.grid))[index].copy()
     except UserError as error:
         logger.warning("The example of %s has no image: %s", name, error)
     return ExampleRow(name, plane, image, truth[index].copy(), maps)

@@ -1,6 +1,5 @@
 """Runs and their reference masks, as `report` and `calibrate` read them."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,12 +10,13 @@ from nnunet_unc.errors import UserError
 from nnunet_unc.io.files import StrPath
 from nnunet_unc.io.grid import Grid
 from nnunet_unc.io.nnunet import Dataset
-from nnunet_unc.results.folder import Predictions, open_predictions
+from nnunet_unc.results.opening import open_runs
+from nnunet_unc.results.result import Result
 
 
 @dataclass(frozen=True)
 class Study:
-    runs: Mapping[str, Predictions]
+    runs: Mapping[str, Result]
     labels: Sequence[str]
     cases: Sequence[str]
     reference_folder: Path
@@ -24,9 +24,9 @@ class Study:
 
     @classmethod
     def open(cls, folders: Sequence[StrPath], reference: Path) -> "Study":
-        runs = open_runs(folders)
+        runs = open_runs(folders, reference)
         first, labels = next(iter(runs.values())), common_labels(list(runs.values()))
-        cases = sorted({case for run in runs.values() for case in [*run.cases(), *run.unfinished()]})
+        cases = sorted({case for run in runs.values() for case in run.cases})
         references = first.dataset.masks(reference)
         if not set(cases) & set(references):
             raise UserError(
@@ -36,7 +36,7 @@ class Study:
         return cls(runs, labels, cases, reference, references)
 
     @property
-    def first(self) -> Predictions:
+    def first(self) -> Result:
         return next(iter(self.runs.values()))
 
     def reference(self, case: str, grid: Grid) -> tuple[np.ndarray, np.ndarray | None]:
@@ -45,19 +45,10 @@ class Study:
         return read_reference(self.first.dataset, self.references[case], grid)
 
 
-def open_runs(folders: Sequence[StrPath]) -> dict[str, Predictions]:
-    """Runs are named by their folders, with as many parent folders as tell them apart."""
-    paths = [Path(os.path.abspath(folder)) for folder in folders]  # noqa: PTH100 (a link keeps its own name)
-    if not paths or len(set(paths)) < len(paths):
-        raise UserError("Give at least one run, and each only once.")
-    depth = next(n for n in range(1, 999) if len({path.parts[-n:] for path in paths}) == len(paths))
-    return {"/".join(path.parts[-depth:]): open_predictions(path) for path in paths}
-
-
-def common_labels(runs: Sequence[Predictions]) -> list[str]:
+def common_labels(runs: Sequence[Result]) -> list[str]:
     for run in runs:
         runs[0].dataset.require_same_labels(run.dataset, runs[0].folder, run.folder)
-    if not (labels := [label for label in runs[0].labels() if all(label in run.labels() for run in runs)]):
+    if not (labels := [label for label in runs[0].labels if all(label in run.probability_labels for run in runs)]):
         raise UserError("No label has a probability map in every run. Predict again without --maps and --labels.")
     return labels
 

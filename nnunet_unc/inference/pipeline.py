@@ -1,155 +1,95 @@
-"""The steps of predicting a case, and how they overlap between cases."""
+"""From a source of members to a result folder: the one procedure behind `predict`, `combine` and `apply`."""
 
 import logging
-import pickle
-import queue
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+import os
+from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from nnunet_unc.inference.ensemble import Ensemble, PreparedCase
-from nnunet_unc.io import npz
-from nnunet_unc.io.grid import Grid
-from nnunet_unc.io.readers import Scan
-from nnunet_unc.parallel import Progress, no_progress, prefetch_map, record_failure, run_cases
-from nnunet_unc.results.outputs import Outputs, timed, write_case
+from nnunet_unc.code_version import code_version
+from nnunet_unc.errors import CasesFailedError
+from nnunet_unc.inference.case_job import CaseJob
+from nnunet_unc.inference.schedules import Schedule, run_side_by_side
+from nnunet_unc.inference.source import MemberSource, SourceDescription
+from nnunet_unc.io.files import digest
+from nnunet_unc.parallel import Progress, default_workers, executor, run_cases
+from nnunet_unc.results.output_folder import OutputFolder
+from nnunet_unc.results.outputs import Outputs
+from nnunet_unc.results.records import RunRecord, RunSettings
 from nnunet_unc.results.writer import ResultWriter
-from nnunet_unc.uncertainty.prediction import Prediction
 
 logger = logging.getLogger(__name__)
-_network = threading.Lock()
-"""A Dask worker's threads share one ensemble: while one has the network, the others read and write."""
+_PACKAGES = ("nnunet-unc", "nnunetv2", "torch", "numpy", "SimpleITK")
 
 
-@dataclass(frozen=True)
-class Case:
-    name: str
-    files: list[Path]
-    previous_stage: Path | None
-    grid: Grid
-    members: list[int]
-    checksums: list[Any]
-    seconds: dict[str, float] = field(default_factory=dict)
-
-    @property
-    def inputs(self) -> dict[str, Any]:
-        return {"files": self.checksums, "members": self.members}
-
-
-@dataclass(frozen=True)
-class CaseJob:
-    ensemble: Ensemble
-    result: ResultWriter
-    outputs: Outputs
-    save_probabilities: bool
-    write_workers: int
-
-    def read(self, case: Case) -> PreparedCase:
-        with timed("read", case.seconds):
-            return self.ensemble.prepare(case.files, case.previous_stage)
-
-    def check(self, cases: Sequence[Case]) -> dict[str, Any]:
-        """The record of the shortcut for cases that have the same members. Those that cannot be read fail later."""
-        by_name, members = {case.name: case for case in cases}, [self.ensemble.members[n] for n in cases[0].members]
-        prepared = run_cases(lambda name: self.read(by_name[name]), list(by_name), {}, 0)
-        with _network:
-            checks = self.ensemble.check_shortcut(list(prepared.values()), members) if prepared else []
-        return {"members": cases[0].members, "cases": list(prepared), "checks": checks}
-
-    def run(self, case: Case, prepared: PreparedCase, progress: Progress) -> Callable[[], None]:
-        """Returns the function that writes the case."""
-        members = [self.ensemble.members[number] for number in case.members]
-        records = (own for own in self.result.run.get("shortcut", []) if own["members"] == case.members)
-        checks, scan = [check for record in records for check in record["checks"]], prepared.scan
-        with timed("members", case.seconds):
-            prediction = self.ensemble.run(
-                prepared, members, checks=checks, scratch=self.result.folder, progress=progress
-            )
-        return lambda: self._write(case, scan, prediction)
-
-    def _write(self, case: Case, scan: Scan, prediction: Prediction) -> None:
-        record: dict[str, Any] = {
-            "inputs": case.inputs,
-            "device": str(self.ensemble.device),
-            "precision": self.ensemble.precision,
-        }
-        record["trained_on"] = any(self.ensemble.members[number].was_trained_on(case.name) for number in case.members)
-        with self.result.staging(case.name, record) as stage:
-            with timed("write", case.seconds):
-                maps = self.outputs.calibrated(prediction, case.grid, self.result.run)
-                record |= write_case(stage, case.name, maps, case.grid, self.outputs, min(self.write_workers, 2))
-                if self.save_probabilities:
-                    heads = (scan.frame.view(head) for head in prediction.heads())
-                    npz.write_heads(
-                        stage.folder / f"{case.name}.npz", heads, (prediction.labels.heads, *scan.frame.shape)
-                    )
-                    (stage.folder / f"{case.name}.pkl").write_bytes(pickle.dumps(scan.properties))
-            record["seconds"] = case.seconds
-        logger.info("%s is done.", case.name)
-
-    def whole(self, case: Case) -> None:
-        prepared = self.read(case)
-        with _network:
-            write = self.run(case, prepared, no_progress)
-        del prepared
-        write()
-
-
-def run_overlapped(
-    jobs: Sequence[CaseJob],
-    cases: Sequence[Case],
-    read_workers: int,
-    write_workers: int,
-    failures: dict[str, str],
+def write_result(
+    source: MemberSource[Any],
+    folder: Path,
+    outputs: Outputs,
+    *,
+    overwrite: bool,
     progress: Progress,
-) -> None:
-    """There is a job for each device. Cases are read ahead of the networks, and written behind them."""
-    idle: queue.SimpleQueue[CaseJob] = queue.SimpleQueue()
-    for job in jobs:
-        idle.put(job)
-    done, total, stopped = dict[str, float](), sum(len(case.members) for case in cases), threading.Event()
-    finished = 0
+    workers: int | None = None,
+    scheduler: str | None = None,
+    schedule: Schedule = run_side_by_side,
+    part: slice = slice(None),
+) -> list[str]:
+    """Write the cases of `source` that `folder` does not hold whole, and return their names.
 
-    def run(case: Case, prepared: Callable[[], PreparedCase]) -> Callable[[], None]:
-        def report(members: float, _: float) -> None:
-            if stopped.is_set():
-                raise KeyboardInterrupt
-            done[case.name] = members
-            progress(finished + sum(list(done.values())), total)
+    Args:
+        outputs: which maps are written, and how the masks are made.
+        overwrite: do finished cases again, and replace results of other settings or inputs.
+        workers, scheduler: the number of threads, or the address of a Dask scheduler.
+        schedule: how the cases are spread over those.
+        part: the part of the sorted cases that this process does.
 
-        job = idle.get()
-        try:
-            return job.run(case, prepared(), report)
-        finally:
-            idle.put(job)
+    Raises:
+        CasesFailedError: if some cases failed. The others are finished.
+    """
+    description, threads = source.description, default_workers(workers)
+    run = _describe_run(description, outputs, folder)
+    output = OutputFolder(folder, description.command, description.inputs, task=[run.id, run.cases])
+    failures: dict[str, str] = {}
+    cases = run_cases(source.inspect, run.cases[part], failures, threads)
+    if failures and not cases:
+        raise CasesFailedError(failures)
+    source.check_together(list(cases.values()))
+    writer = ResultWriter(output, description.dataset, run, overwrite=overwrite)
+    for caveat in run.caveats:
+        logger.warning("%s", caveat)
 
-    def deferred(item: tuple[Case, Callable[[], PreparedCase]]) -> tuple[Any, Callable[[], Callable[[], None]]]:
-        """For `map`: a generator would hold the last case's voxels while the next is read."""
-        return item, partial(run, *item)
+    with executor(threads, scheduler) as pool, output:
+        todo = [cases[name] for name in writer.plan({name: case.inputs for name, case in cases.items()})]
+        source.start(writer, todo, len(cases) - len(todo), pool)
+        schedule(CaseJob(source, writer, outputs, map_threads=0), todo, failures, pool, progress)
+        writer.finish(complete=not failures)
+    if failures:
+        raise CasesFailedError(failures)
+    return [case.name for case in todo]
 
-    def predicted() -> Iterator[tuple[Case, Callable[[], None]]]:
-        nonlocal finished
-        read = prefetch_map(jobs[0].read, cases, read_workers)
-        # One device stays in this thread, where Ctrl-C reaches it at once. Several get a few cases more than they
-        # are, so that none waits for another's slow case.
-        at_once = 2 * len(jobs) - 1 if read_workers else len(jobs)
-        running = prefetch_map(lambda item: run(*item), read, at_once) if len(jobs) > 1 else map(deferred, read)
-        try:
-            for item, result in running:
-                case = item[0]
-                with record_failure(case.name, failures):
-                    yield case, result()
-                del item, result
-                finished += len(case.members)
-                done.pop(case.name, None)
-        finally:
-            stopped.set()
 
-    for item, written in prefetch_map(lambda item: item[1](), predicted(), write_workers):
-        with record_failure(item[0].name, failures):
-            written()
-        del item, written  # or this case's moments would live through the next case
-    progress(total, total)
+def _describe_run(description: SourceDescription, outputs: Outputs, folder: Path) -> RunRecord:
+    settings = RunSettings(**description.settings | outputs.settings)
+    dataset, images = description.dataset, description.images and description.images.absolute()
+    labels = [dataset.labels.names, dataset.labels.values, dataset.labels.painted, dataset.labels.ignore]
+    identity = [description.command, settings.model_dump(), description.ensemble, labels, dataset.ending]
+    images_relative = None
+    if images:
+        with suppress(ValueError):  # on Windows, the two may lie on different drives
+            images_relative = os.path.relpath(images.resolve(), folder.resolve())
+    run = RunRecord(
+        id=digest([identity, code_version()]),
+        command=description.command,
+        settings=settings,
+        ensemble=description.ensemble,
+        code=code_version(),
+        versions={package: version(package) for package in _PACKAGES},
+        members=description.members,
+        cases=sorted(description.cases),
+        images=str(images) if images else None,
+        images_relative=images_relative,
+        source=str(description.source.absolute()) if description.source else None,
+        shortcut=description.shortcut,
+    )
+    return run.model_copy(update={"caveats": outputs.caveats(run)})

@@ -25,8 +25,7 @@ from nnunet_unc.io.grid import Grid, Reorientation, alignment, to_canonical
 from nnunet_unc.io.nnunet import Dataset
 from nnunet_unc.lesions.components import Components
 from nnunet_unc.metrics.detection import match_lesions
-from nnunet_unc.results.case import CaseResult
-from nnunet_unc.results.folder import Predictions
+from nnunet_unc.results.result import Result
 
 
 @dataclass(frozen=True)
@@ -75,7 +74,7 @@ class Extractor:
             raise UserError(f"{scan.grid.path} does not give the channels {list(self.dataset.channels)}. Check it.")
         return [alignment(scan.grid, grid).view(scan.frame.restore(channel)) for channel in scan.channels]
 
-    def __call__(self, name: str, runs: Mapping[str, Predictions]) -> CaseFeatures:
+    def __call__(self, name: str, runs: Mapping[str, Result]) -> CaseFeatures:
         grid, checksums = next(iter(runs.values())).grid(name), tuple(map(sha256, self.files(name)))
         alignment(self.dataset.reader.format.grid(self.files(name)[0]), grid)  # even if all else is cached
         channels, frame = cache(lambda: self.channels(name, grid)), self._usual_frame(grid)
@@ -94,7 +93,7 @@ class Extractor:
         reference, described = _file_of(name, self.references, "--reference"), {}
         truth = reference and read_reference(self.dataset, reference, grid)
         for run, folder in runs.items():
-            case = CaseResult.open(folder, name)
+            case = folder.case(name)
             for label in self.labels:
                 found = case.assessment(label)
                 lesions, measures = found.lesions.components, found.lesions.table
@@ -106,7 +105,7 @@ class Extractor:
                     measures = measures.assign(structure=features.pop("structure"))
                 if truth:
                     actual = Components.of_mask(
-                        self.dataset.labels.mask(truth[0], label), case.cut.options.connectivity
+                        self.dataset.labels.mask(truth[0], label), case.thresholds.options.connectivity
                     )
                     measures = measures.join(match_lesions(Components.of_numbers(numbers), actual, truth[1]).predicted)
                 described[run, label] = LesionFeatures(

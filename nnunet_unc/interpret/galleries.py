@@ -11,8 +11,7 @@ from nnunet_unc.interpret.features import Extractor
 from nnunet_unc.interpret.glossary import describe
 from nnunet_unc.io.planes import Plane, grey_window
 from nnunet_unc.parallel import run_all
-from nnunet_unc.results.case import CaseResult
-from nnunet_unc.results.folder import Predictions
+from nnunet_unc.results.result import Result
 
 _FEATURES, _LESIONS, _FIELD_VOXELS = 5, 7, 40
 
@@ -35,7 +34,7 @@ def galleries(
     leading: Sequence[str],
     target: str,
     label: str,
-    folders: Mapping[str, Predictions],
+    folders: Mapping[str, Result],
     extractor: Extractor,
     workers: int,
 ) -> dict[str, list[Tile]]:
@@ -49,7 +48,7 @@ def galleries(
     wanted = sorted({key for values in chosen.values() for key in values.index})
 
     def cut(name: str) -> dict[tuple[str, int], tuple[np.ndarray, np.ndarray, float]]:
-        case = CaseResult.open(folders[rows.measures.loc[name, "split"].iloc[0]], name)
+        case = folders[rows.measures.loc[name, "split"].iloc[0]].case(name)
         plane, image = Plane.sharpest(case.grid), extractor.channels(name, case.grid)[extractor.channel]
         numbers, (low, high) = plane.stack(case.assessment(label).lesions.components.volume()), grey_window(image)
         crops = {}

@@ -16,7 +16,7 @@ from nnunet_unc.errors import UserError
 from nnunet_unc.interpret.search import FOLDS, Scaler, Search, SearchGrid, patient_folds, r_squared, search
 from nnunet_unc.interpret.significance import near_copies, sample_split_inference
 from nnunet_unc.metrics.intervals import Estimate, patient_groups
-from nnunet_unc.parallel import Processes, Progress, no_progress, run_all
+from nnunet_unc.parallel import Processes, Progress, executor, no_progress, run_all
 
 QUALITY = "iou_adj"
 MIN_ROWS, MIN_TEST_ROWS, MIN_PER_PATIENT = 30, 10, 5
@@ -97,7 +97,8 @@ def regress(
     keys: list[tuple[str, int | str]] = [(list(sets)[-1], "confirm")]
     keys += itertools.product(reversed(sets), range(seeds))
     keys += [(name, "forest") for name in reversed(sets)]  # short jobs last, so that the workers end together
-    done = dict(zip(keys, run_all(job, keys, Processes(max(workers, 1)), progress), strict=True))
+    with executor(Processes(max(workers, 1)), None) as pool:
+        done = dict(zip(keys, run_all(job, keys, pool, progress), strict=True))
 
     scores, coefficients, copies = [], [], near_copies(train.features[varying])
     for name, columns in sets.items():

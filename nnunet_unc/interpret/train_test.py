@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from nnunet_unc.calibration.fitted import ensemble_id
 from nnunet_unc.errors import UserError
-from nnunet_unc.evaluation.study import common_labels, open_runs
+from nnunet_unc.evaluation.study import common_labels
 from nnunet_unc.io.files import StrPath
-from nnunet_unc.results.case import stored_cut
-from nnunet_unc.results.folder import Predictions
+from nnunet_unc.results.opening import open_runs
+from nnunet_unc.results.provenance import Provenance
+from nnunet_unc.results.result import Result
 
 Files = TypeVar("Files")
 Folders = StrPath | Sequence[StrPath]
@@ -18,7 +18,7 @@ Folders = StrPath | Sequence[StrPath]
 
 @dataclass(frozen=True)
 class TrainTestRuns:
-    runs: Mapping[str, Mapping[str, Predictions]]
+    runs: Mapping[str, Mapping[str, Result]]
     """For each run, named by its training folder, its folder for `train` and perhaps for `test`."""
     labels: Sequence[str]
     split_of: Mapping[str, str]
@@ -33,13 +33,13 @@ class TrainTestRuns:
             run["test"] = folder
         split_of: dict[str, str] = {}
         for split, folder in (item for run in runs.values() for item in run.items()):
-            for case in [*folder.cases(), *folder.unfinished()]:
+            for case in folder.cases:
                 if split_of.setdefault(case, split) != split:
                     raise UserError(f"{case} is in both --train and --test. Give each patient to one of them.")
         labels = common_labels([folder for run in runs.values() for folder in run.values()])
         return cls(runs, labels, dict(sorted(split_of.items())))
 
-    def folders(self, case: str) -> dict[str, Predictions]:
+    def folders(self, case: str) -> dict[str, Result]:
         return {name: run[self.split_of[case]] for name, run in self.runs.items()}
 
     def require_apart(self, identity: Mapping[str, object], what: str) -> None:
@@ -62,12 +62,12 @@ class TrainTestRuns:
 
     def notices(self, cases: Sequence[str]) -> Iterator[str]:
         for name, run in self.runs.items():
-            if len({ensemble_id(folder.run["ensemble"], folder.run["settings"]) for folder in run.values()}) > 1:
+            if len({folder.run.ensemble_id for folder in run.values()}) > 1:
                 yield (
                     f"{name}: its training and test results come from different ensembles or settings (out-of-fold "
                     "members are not the full ensemble), so the test score also measures that difference."
                 )
-            if len({stored_cut(folder) for folder in run.values()}) > 1:
+            if len({folder.thresholds for folder in run.values()}) > 1:
                 yield f"{name}: its training and test lesions were cut with different options."
-            if seen := sum(bool(run[self.split_of[case]].require(case).get("trained_on")) for case in cases):
+            if seen := sum(run[self.split_of[case]].record(case).provenance == Provenance.TRAINED_ON for case in cases):
                 yield f"{name}: its members were trained on {seen} of these cases, and may be less sure of new ones."

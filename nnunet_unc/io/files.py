@@ -1,10 +1,10 @@
-"""Files that appear whole or not at all, and folders that we never take from their owner."""
+"""Reading, hashing and listing files, and writing them so that they appear whole or not at all."""
 
 import hashlib
 import json
 import os
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,86 +12,70 @@ from typing import Any
 from nnunet_unc.errors import UserError, wrap_read_errors
 
 StrPath = str | os.PathLike[str]
-_OWNER = ".nnunet-unc.json"
 _SYSTEM_FILES = {"thumbs.db", "desktop.ini"}
 
 
 def as_list(paths: StrPath | Sequence[StrPath] | None) -> list[StrPath]:
-    """One path, several or none."""
-    return [paths] if isinstance(paths, str | os.PathLike) else list(() if paths is None else paths)
+    """Turn one path, a sequence of paths or None into a list of paths."""
+    if paths is None:
+        return []
+    return [paths] if isinstance(paths, str | os.PathLike) else list(paths)
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yield a temporary path, which replaces `path` once the block has written it."""
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    """Yield a temporary path, which replaces `path` once the block has written it.
+
+    If `path` is a symbolic link, the file that it points to is replaced and the link stays.
+    """
+    target = path.resolve()
+    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         yield partial
         with partial.open("r+b") as file:
             os.fsync(file.fileno())
-        partial.replace(path)
+        partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
 
 
 def read_json(path: Path, remedy: str = "Restore the file from where it came.") -> Any:
+    """Parse a JSON file. If that fails, the error names the file and ends with `remedy`."""
     with wrap_read_errors(path, remedy):
         return json.loads(path.read_bytes())
 
 
+def to_json(content: Any) -> bytes:
+    """Format JSON data as all our files hold it."""
+    return (json.dumps(content, indent=2, allow_nan=True) + "\n").encode()
+
+
 def write_json(path: Path, content: Any) -> None:
+    """Write JSON data to a file that appears whole or not at all."""
     with atomic(path) as partial:
-        partial.write_text(json.dumps(content, indent=2, allow_nan=True) + "\n", encoding="utf-8")
+        partial.write_bytes(to_json(content))
 
 
 def sha256(path: Path) -> str:
+    """Return the SHA-256 checksum of a file, in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def digest(content: Any) -> str:
-    """A hash of JSON data that does not depend on the order of keys."""
+    """Return a hash of JSON data that does not depend on the order of its keys."""
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 def listing(folder: Path) -> list[Path]:
-    """The entries of a folder, without those that operating systems leave lying around."""
+    """List a folder in sorted order, without what operating systems and programs leave lying around."""
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder. Check the path.")
-    return sorted(p for p in folder.iterdir() if not p.name.startswith(".") and p.name.lower() not in _SYSTEM_FILES)
+    return sorted(path for path in folder.iterdir() if not _is_clutter(path))
 
 
-def require_unused(folder: Path, command: str) -> None:
-    if folder.exists() and listing(folder):
-        raise UserError(
-            f"{folder} holds files that `nnunet-unc {command}` did not make. Choose a new or empty output folder."
-        )
-
-
-def check_owner(folder: Path, command: str) -> dict[str, Any]:
-    """Refuse a folder unless it is empty or `command` made it. Returns what `claim_folder` noted in it."""
-    marker = folder / _OWNER
-    if marker.is_file() and (note := read_json(marker)).get("command") == command:
-        return dict(note)
-    require_unused(folder, command)
-    return {}
-
-
-def claim_folder(folder: Path, command: str, **note: Any) -> None:
-    """Make `folder` the output of `command`."""
-    check_owner(folder, command)
-    folder.mkdir(parents=True, exist_ok=True)
-    write_json(folder / _OWNER, {"command": command, **note})
-
-
-def publish(folder: Path, command: str, files: Mapping[str, bytes]) -> None:
-    """Write `files` into a folder of `command`'s, and remove those that only its previous run wrote."""
-    earlier = set(check_owner(folder, command).get("files", []))
-    claim_folder(folder, command, files=sorted(earlier | set(files)))
-    for path in listing(folder):
-        if path.name in earlier:
-            path.unlink()
-    for name, content in files.items():
-        with atomic(folder / name) as partial:
-            partial.write_bytes(content)
-    claim_folder(folder, command, files=sorted(files))
+def _is_clutter(path: Path) -> bool:
+    """A hidden file with an ending, such as `.b.nii.gz`, is no clutter: it may be a case whose name has a dot first."""
+    if not path.name.startswith("."):
+        return path.name.lower() in _SYSTEM_FILES
+    return path.name.startswith(("._", ".nnunet-unc")) or path.suffix in ("", ".partial", ".lock") or path.is_dir()

@@ -14,7 +14,7 @@ from pathlib import Path
 import nibabel
 from isal import igzip
 
-from nnunet_unc.errors import UserError
+from nnunet_unc.errors import DamagedFileError, UserError
 
 _BLOCK = 2**22
 _MAX_SPARE_BYTES = 2**28
@@ -23,7 +23,7 @@ _MAX_SPARE_BYTES = 2**28
 
 def require_length(path: Path, found: int, needed: int) -> None:
     if found < needed:
-        raise UserError(f"{path} is truncated: it holds {found:,} of {needed:,} bytes. Copy or export it again.")
+        raise DamagedFileError(f"{path} is truncated: it holds {found:,} of {needed:,} bytes. Copy or export it again.")
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from matplotlib.ticker import EngFormatter, NullFormatter
 
 from nnunet_unc.evaluation.cohort_score import CohortScore
 from nnunet_unc.metrics.intervals import Estimate
-from nnunet_unc.results.folder import file_name
+from nnunet_unc.results.layout import file_name
 
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")  # Okabe and Ito's
 _MARKERS = "osD^v<>P"

@@ -1,80 +1,221 @@
-"""A finished case as the later commands read it, from our folders and from stock ones."""
+"""One finished case: its mask, its maps and its tables."""
 
-from dataclasses import dataclass, field
+import hashlib
+import shutil
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
-from nnunet_unc.calibration.fitted import Calibration
 from nnunet_unc.calibration.thresholds import Thresholds
-from nnunet_unc.io.grid import Grid
+from nnunet_unc.errors import DamagedFileError, UserError
+from nnunet_unc.io.files import sha256
+from nnunet_unc.io.grid import Grid, Reorientation, alignment
 from nnunet_unc.lesions.components import Components
-from nnunet_unc.lesions.masks import LesionOptions
-from nnunet_unc.results.folder import Predictions, record_table
-from nnunet_unc.results.maps import CaseMaps, StoredCase, assess_label, open_case
+from nnunet_unc.results.layout import Layout
+from nnunet_unc.results.maps import assess_label, binarize_maps
+from nnunet_unc.results.provenance import Provenance
+from nnunet_unc.results.records import REPAIR, CaseRecord, MaskRecord, RunRecord
 from nnunet_unc.uncertainty.lesion_measures import Assessment, Findings
-from nnunet_unc.uncertainty.prediction import MAPS
+from nnunet_unc.uncertainty.prediction import MAPS, Prediction
+from nnunet_unc.uncertainty.sparse_members import MemberReader
 
 
-def stored_calibration(folder: Predictions) -> Calibration | None:
-    content = folder.run["settings"].get("calibration")
-    return Calibration.parse(content, folder.folder / "run.json") if content else None
+def describe_mask(mask: np.ndarray, grid: Grid) -> MaskRecord:
+    """Record a label map (z, y, x) and its geometry, so that an edit can be recognised."""
+    indices = np.flatnonzero(mask)
+    voxels = hashlib.sha256(indices.astype("<i8").tobytes() + mask.ravel()[indices].astype("<u2").tobytes())
+    return MaskRecord.model_validate(
+        {"voxels": voxels.hexdigest(), "shape": grid.shape, "affine": grid.affine.tolist()}
+    )
 
 
-def stored_cut(folder: Predictions) -> Thresholds:
-    """How a folder's masks were made."""
-    settings = folder.run["settings"]
-    options = LesionOptions(settings["threshold"], settings["connectivity"], settings["min_lesion_voxels"])
-    return Thresholds.of(options, folder.dataset.labels, stored_calibration(folder))
+def stored_grid(layout: Layout, case: str, record: CaseRecord) -> Grid:
+    """Return the grid that a case was written on. An editor may have saved its mask in another axis order since."""
+    image_format, mask_path = layout.dataset.reader.format, layout.mask_path(case)
+    grid = image_format.grid(mask_path)
+    if record.mask:
+        written = Grid(record.mask.shape, np.array(record.mask.affine), grid.physical, layout.record_path(case))
+        if alignment(grid, written) == Reorientation(grid.shape):
+            return grid
+    ending = image_format.map_ending(layout.dataset.ending)
+    if maps := [name for name in record.files if "/" in name and name.endswith(ending)]:
+        return image_format.grid(layout.folder / maps[0])
+    if record.mask:
+        raise UserError(f"{mask_path} was saved in another axis order. Save it in that of its image.")
+    return grid
 
 
-@dataclass(frozen=True)
 class CaseResult:
-    name: str
-    folder: Predictions
-    grid: Grid
-    mask: np.ndarray
-    maps: CaseMaps
-    cut: Thresholds
-    _latest: dict[str, tuple[str | None, np.ndarray]] = field(default_factory=dict)
+    """One case of a result. `Result.case` opens one.
 
-    @classmethod
-    def open(cls, folder: Predictions, case: str) -> "CaseResult":
-        folder.require(case)
-        grid = folder.grid(case)
-        return cls(
-            case, folder, grid, folder.segmentation(case, grid), open_case(folder, case, grid), stored_cut(folder)
-        )
+    Maps are read when they are asked for. Each is a (z, y, x) array in the order that the image file stores its voxels.
+    A `label` is a name from dataset.json, and may be left out if the result has only one.
 
-    def map(self, kind: str, label: str) -> np.ndarray:
-        """The latest map of each kind is kept, so that working through the labels reads each file once."""
-        owner = self.maps.labels.owner(kind, label)
-        if kind not in self._latest or self._latest[kind][0] != owner:
-            self._latest[kind] = owner, self.maps.map(kind, label)
-        return self._latest[kind][1]
+    Attributes:
+        name: the case's name.
+        grid: its shape, and the affine from an array index (z, y, x) to RAS millimetres.
+        labels: the dataset's labels.
+        record: what was recorded when the case was written.
+        thresholds: how its mask and its members' masks were made from the probabilities.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        layout: Layout,
+        run: RunRecord,
+        record: CaseRecord,
+        grid: Grid,
+        thresholds: Thresholds,
+        prediction: Prediction | None = None,
+    ) -> None:
+        """Stock nnU-Net stores no maps, so for its output they come from `prediction`, an ensemble of one."""
+        self.name, self.record, self.grid, self.thresholds = name, record, grid, thresholds
+        self.labels = layout.dataset.labels
+        self._layout, self._run, self._prediction = layout, run, prediction
+        self._latest_maps: dict[str, tuple[str | None, np.ndarray]] = {}
+
+    @cached_property
+    def mask(self) -> np.ndarray:
+        """The label map, as it is in the folder now: with any edits that were made to it."""
+        return self._layout.dataset.read_mask(self._layout.mask_path(self.name), self.grid)
+
+    @property
+    def provenance(self) -> Provenance:
+        """Whether the members had seen this case in training."""
+        return self.record.provenance
+
+    @property
+    def members(self) -> int:
+        """The number of members that predicted this case."""
+        return len(self.record.inputs.members)
+
+    @property
+    def edited(self) -> bool:
+        """Whether someone edited the mask by hand, here or in the result that `apply` took it from."""
+        return self.record.edited or self.mask_changed
+
+    @cached_property
+    def mask_changed(self) -> bool:
+        """Whether the mask's voxels differ from those that were written, and so from what the stored tables say."""
+        if self.record.mask:
+            return describe_mask(self.mask, self.grid).voxels != self.record.mask.voxels
+        for label in self.record.tables:  # format 1 recorded the mask only as its lesions
+            voxels = self.labels.mask(self.mask, label)
+            if np.count_nonzero(voxels) != self.record.table(label, "lesions")["voxels"].sum():
+                return True
+            if self.has("lesions", label) and not np.array_equal(voxels, self.map("lesions", label) > 0):
+                return True
+        return False
+
+    def probability(self, label: str | None = None) -> np.ndarray:
+        """Return a label's probability map, recalibrated if the result has a calibration."""
+        return self.map("probability", label)
+
+    def lesions(self, label: str | None = None) -> pd.DataFrame:
+        """Return the case's rows of lesions.csv, indexed by lesion number. They follow an edited mask."""
+        return self.assessment(self._choose(label)).lesions.table
+
+    def scores(self, label: str | None = None) -> dict[str, float]:
+        """Return the case's row of cases.csv, by column. It follows an edited mask."""
+        return self.assessment(self._choose(label)).case
+
+    def has(self, kind: str, label: str) -> bool:
+        """Say whether there is a map of a kind, such as "variance", for a label."""
+        if self._prediction:
+            return kind in self._run.settings.maps and self._prediction.has(kind, label)
+        return self._layout.name_of(self._layout.map_path(kind, label, self.name)) in self.record.files
+
+    def map(self, kind: str, label: str | None = None) -> np.ndarray:
+        """Return a map. `kind` is the name of its subfolder, such as "variance", "entropy" or "lesions".
+
+        The latest map of each kind is kept, so that working through the labels reads each file once.
+        """
+        label = self._choose(label)
+        if not self.has(kind, label):
+            raise UserError(f"{self._layout.folder} has no {kind} map of {label} for {self.name}.")
+        owner = self.labels.owner(kind, label)
+        if kind not in self._latest_maps or self._latest_maps[kind][0] != owner:
+            self._latest_maps[kind] = owner, self._load(kind, label)
+        return self._latest_maps[kind][1]
+
+    def _load(self, kind: str, label: str) -> np.ndarray:
+        if self._prediction:
+            return self._prediction.map(kind, label)
+        path = self._layout.map_path(kind, label, self.name)
+        self._verify(*self._layout.with_sidecars(path))
+        return self._layout.dataset.reader.format.read(path, self.grid)
+
+    def _choose(self, label: str | None) -> str:
+        if label is not None:
+            return self.labels.names[self.labels.index(label)]
+        if len(self._run.settings.labels) > 1:
+            raise UserError(f"Name the label: one of {', '.join(self._run.settings.labels)}.")
+        return self._run.settings.labels[0]
+
+    def _verify(self, *paths: Path) -> None:
+        for path in paths:
+            checksum = self.record.checksums.get(self._layout.name_of(path))
+            if checksum and checksum != sha256(path):
+                raise DamagedFileError(f"{path} was changed or damaged after it was written. {REPAIR}")
+
+    def stored_at(self, kind: str, label: str) -> Path | None:
+        """Return the file of a map, or None for stock nnU-Net's output."""
+        return None if self._prediction else self._layout.map_path(kind, label, self.name)
+
+    def binarize(self, thresholds: Sequence[float]) -> list[np.ndarray]:
+        """Apply each label's threshold, or the argmax. Returns each label's voxels as ascending flat indices."""
+        return binarize_maps(self, self.grid, thresholds)
+
+    @cached_property
+    def _members_path(self) -> Path:
+        path = self._layout.members_path(self.name)
+        self._verify(path)
+        return path
+
+    def sparse_members(self) -> MemberReader:
+        """Open the members' sparse probabilities."""
+        if self._prediction:
+            return self._prediction.sparse_members()
+        return MemberReader(self._members_path, self.grid.shape, self._members_path)
+
+    def save_members(self, path: Path) -> None:
+        """Write the members' sparse probabilities to a file."""
+        if self._prediction:
+            self._prediction.save_members(path)
+        else:
+            shutil.copyfile(self._members_path, path)
+
+    def case_scores(self) -> dict[str, dict[str, float]]:
+        """Return, for each label, the columns of cases.csv that do not depend on the mask."""
+        if self._prediction:
+            return self._prediction.case_scores()
+        rows = {label: self.record.table(label, "cases").iloc[0] for label in self.record.tables}
+        return {label: row.filter(regex="between_fold|volume_low|volume_high").to_dict() for label, row in rows.items()}
+
+    def training_runs(self) -> list[str]:
+        """Name the trained fold that each of the case's members comes from."""
+        return [self._run.members[number].training_run for number in self.record.inputs.members]
 
     def kinds_to_show(self, label: str) -> list[str]:
-        """The probability, and the variance or else the entropy."""
-        return ["probability", *[kind for kind in ("variance", "entropy") if self.maps.has(kind, label)][:1]]
-
-    def member_runs(self) -> list[str]:
-        """The training run of each of the case's members."""
-        members = [self.folder.run["members"][number] for number in self.folder.require(self.name)["inputs"]["members"]]
-        return [member["name"].rpartition("/")[0] if "fold" in member else member["name"] for member in members]
+        """List the maps that a page shows, as far as they exist: the probability, and the variance or the entropy."""
+        uncertainty = "variance" if self.has("variance", label) else "entropy"
+        return [kind for kind in ("probability", uncertainty) if self.has(kind, label)]
 
     def assessment(self, label: str) -> Assessment:
-        """As stored. It is worked out anew for a stock folder, and if the mask was edited since."""
-        maps = self.maps
-        if isinstance(maps, StoredCase) and maps.has("lesions", label):
-            lesions = Components.of_numbers(maps.map("lesions", label))
-            if np.array_equal(lesions.indices, np.flatnonzero(maps.labels.mask(self.mask, label))):
-                candidates = Components.of_numbers(maps.map("candidates", label))
-                return Assessment(
-                    Findings(lesions, record_table(maps.record, label, "lesions")),
-                    Findings(candidates, record_table(maps.record, label, "candidates")),
-                    record_table(maps.record, label, "cases").iloc[0].to_dict(),
-                )
-        found = assess_label(maps, self.mask, label, self.grid, self.cut)
-        found.case.update(maps.case_scores()[label])
-        for kind in (kind for kind in MAPS if maps.has(kind, label)):
-            found.measure(kind, self.map(kind, label))
-        return found
+        """Return a label's lesions, candidates and case scores: as stored, or computed if the mask has changed."""
+        if self.has("lesions", label) and not self.mask_changed:
+            lesions, candidates = (
+                Findings(Components.of_numbers(self._load(name, label)), self.record.table(label, name))
+                for name in ("lesions", "candidates")
+            )
+            return Assessment(lesions, candidates, self.record.table(label, "cases").iloc[0].to_dict())
+        assessment = assess_label(self, self.mask, label, self.grid, self.thresholds)
+        assessment.case.update(self.case_scores().get(label, {}))
+        for kind in MAPS:
+            if self.has(kind, label):
+                assessment.measure(kind, self.map(kind, label))
+        return assessment

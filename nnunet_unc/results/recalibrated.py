@@ -9,8 +9,8 @@ import numpy as np
 
 from nnunet_unc.calibration.fitted import Bounds, Calibration, volume_guess
 from nnunet_unc.io.grid import Grid
-from nnunet_unc.results.folder import GENEROUS
-from nnunet_unc.results.maps import CaseMaps, cut_maps
+from nnunet_unc.results.layout import GENEROUS
+from nnunet_unc.results.maps import CaseMaps, binarize_maps
 from nnunet_unc.uncertainty.sparse_members import MemberReader
 
 
@@ -59,7 +59,7 @@ class Recalibrated:
         return None if kind in ("probability", GENEROUS) else self._raw.stored_at(kind, label)
 
     def binarize(self, thresholds: Sequence[float]) -> list[np.ndarray]:
-        return cut_maps(self, self._grid, thresholds)
+        return binarize_maps(self, self._grid, thresholds)
 
     def sparse_members(self) -> MemberReader:
         return self._raw.sparse_members()

@@ -1,191 +1,250 @@
-"""Writing the result folder so that a kill at any moment, or a second writer, loses nothing."""
+"""Writing a result folder so that a rerun, a kill at any moment or a second writer loses nothing."""
 
-import shutil
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from importlib.metadata import version
-from pathlib import Path
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
-import pandas as pd
-
-from nnunet_unc.errors import UserError
-from nnunet_unc.io.files import atomic, digest, require_unused, write_json
+from nnunet_unc.errors import DamagedFileError, UserError
+from nnunet_unc.io.files import sha256, to_json
 from nnunet_unc.io.nnunet import Dataset
-from nnunet_unc.io.tables import to_csv
-from nnunet_unc.results.folder import FORMAT, GENEROUS, NUMBERED_MAPS, ResultFolder, file_name, read_run
-from nnunet_unc.uncertainty.prediction import MAPS
+from nnunet_unc.parallel import default_workers, run_all
+from nnunet_unc.results.layout import Layout, file_name
+from nnunet_unc.results.output_folder import OutputFolder, checksums_of
+from nnunet_unc.results.records import RUN_FILE, CaseInputs, CaseRecord, RunRecord
+from nnunet_unc.results.rerun import EarlierCase, case_group
+from nnunet_unc.results.result import ResultFolder
+from nnunet_unc.results.tables import NUMBER_COLUMNS, TABLE_FILES, table_rows
 
+logger = logging.getLogger(__name__)
 _OVERWRITE = "Choose another output folder, or pass --overwrite to replace it."
-_TABLES = {"lesions": "lesion", "candidates": "candidate", "cases": None}  # and the column with their numbers
+_RUN_FILES = (RUN_FILE, "dataset.json", "plans.json")
 _CASES_AT_ONCE = 25
-_PACKAGES = ("nnunet-unc", "nnunetv2", "torch", "numpy", "SimpleITK")
 
 
-def describe_run(
-    command: str,
-    dataset: Dataset,
-    settings: Mapping[str, Any],
-    members: Sequence[Mapping[str, Any]],
-    ensemble: str,
-    cases: Collection[str],
-    **details: Any,
-) -> dict[str, Any]:
-    """The content of run.json. `ensemble` is a hash of all that defines the members, wherever their files lie."""
-    identity = {"command": command, "settings": dict(settings), "ensemble": ensemble}
-    return {
-        "format": FORMAT,
-        "id": digest([identity, repr(dataset.labels), dataset.ending]),
-        **identity,
-        "versions": {package: version(package) for package in _PACKAGES},
-        "members": list(members),
-        "cases": sorted(cases),
-        **details,
-    }
+class ResultWriter:
+    """Writes one run into an output folder, case by case.
 
+    An earlier run's run.json and tables stay until the first new case is complete, and each of its cases stays until
+    the same case is complete in the new run.
 
-def check_output(folder: Path, command: str) -> None:
-    """Refuse a folder that is not ours."""
-    if (folder / "run.json").is_file():
-        read_run(folder)
-    else:
-        require_unused(folder, command)
+    Attributes:
+        run: the record that run.json gets.
+        earlier_run: the record that run.json held before, if it was there and whole.
+    """
 
-
-class ResultWriter(ResultFolder):
-    def earlier_run(self) -> dict[str, Any]:
-        """The run.json of this same run, if the folder has one from an earlier start or from another part."""
-        run = read_run(self.folder) if (self.folder / "run.json").is_file() else {}
-        return run if run.get("id") == self.run["id"] else {}
-
-    def note(self, **details: Any) -> None:
-        """Add to run.json."""
-        self.run |= details
-        write_json(self.folder / "run.json", self.run)
-
-    def claim(self, inputs: Mapping[str, Any], *, overwrite: bool) -> list[str]:
-        """Take the folder for this run and return the cases that are left to do.
-
-        `inputs` maps the cases of this process to the checksums of their input files.
-        """
-        if len({file_name(label).casefold() for label in self.dataset.labels.names}) < len(self.dataset.labels.names):
+    def __init__(self, output: OutputFolder, dataset: Dataset, run: RunRecord, *, overwrite: bool) -> None:
+        if len({file_name(label).casefold() for label in dataset.labels.names}) < len(dataset.labels.names):
             raise UserError("Two labels in dataset.json differ only in case, so their folders would mix. Rename one.")
-        check_output(self.folder, self.run["command"])
-        if (self.folder / "run.json").is_file():
-            self._clear_conflicts(inputs, overwrite=overwrite)
-        self.folder.mkdir(parents=True, exist_ok=True)
-        write_json(self.folder / "run.json", self.run)
-        write_json(self.folder / "dataset.json", self.dataset.description)
-        if self.dataset.plans is None:
-            (self.folder / "plans.json").unlink(missing_ok=True)
-        else:
-            write_json(self.folder / "plans.json", self.dataset.plans)
-        todo = [case for case in inputs if self.record(case) is None]
-        for name in _TABLES if todo else ():  # they would look complete until `finish`
-            (self.folder / f"{name}.csv").unlink(missing_ok=True)
+        self.output, self.dataset, self.run, self.overwrite = output, dataset, run, overwrite
+        self.earlier_run = self._stored_run()
+        self._has_begun = False
+
+    def _stored_run(self) -> RunRecord | None:
+        if (self.output.path / RUN_FILE).is_file():
+            with suppress(DamagedFileError):
+                return RunRecord.read(self.output.path)
+        return None
+
+    def _inspect(self, case: str) -> EarlierCase:
+        result = ResultFolder(self.output.path, self.dataset, self.earlier_run or self.run)
+        return EarlierCase.inspect(self.output, result, case)
+
+    def _dropped_cases(self) -> list[str]:
+        """List the cases that the folder holds and this run does not."""
+        return sorted(set(Layout(self.output.path, self.dataset).started_cases()) - set(self.run.cases))
+
+    def plan(self, inputs: Mapping[str, CaseInputs]) -> list[str]:
+        """Check what the folder holds against this run, and return the cases that are left to do.
+
+        Args:
+            inputs: for each case that this process is to write, what it is computed from.
+
+        Raises:
+            UserError: before anything is changed, if results would be replaced without `overwrite`, or a mask that the
+                user edited would no longer fit.
+        """
+        with self.output.lock:
+            self.earlier_run = self._stored_run()
+            dropped = self._dropped_cases()
+            names = [*inputs, *dropped]
+            earlier = dict(zip(names, run_all(self._inspect, names, default_workers()), strict=True))
+            if not self.overwrite:
+                self._refuse_conflicts(earlier, inputs)
+            for case, state in earlier.items():
+                if state.is_ours:
+                    self._protect_user_mask(case, state, inputs.get(case))
+            if not any(state.record for state in earlier.values()) and not self._holds_cases_of_another_run():
+                self._begin()
+
+        todo = []
+        for case in inputs:
+            record = earlier[case].record
+            if self.overwrite or record is None or record.run != self.run.id or not earlier[case].whole:
+                todo.append(case)
+        self._announce(earlier, todo)
         return todo
 
-    def _clear_conflicts(self, inputs: Mapping[str, Any], *, overwrite: bool) -> None:
-        run = read_run(self.folder)
-        described = (self.folder / "dataset.json").is_file()  # not if the first run was killed at once
-        earlier = ResultFolder(self.folder, Dataset.read(self.folder) if described else self.dataset, run)
-        started = earlier.started()
-        if run["id"] != self.run["id"]:
-            conflicts, cause = started, f"was made with {_difference(run, self.run)}"
-        else:
-            foreign = [case for case in started if case not in self.run["cases"]]
-            changed = [case for case in inputs if (old := earlier.record(case)) and old["inputs"] != inputs[case]]
-            conflicts = foreign + changed
-            cause = f"holds results for other input files ({', '.join(conflicts[:5])})"
-        if conflicts and not overwrite:
-            raise UserError(f"{self.folder} {cause}. {_OVERWRITE}")
-        for case in {*conflicts, *(case for case in inputs if case in started)} if overwrite else ():
-            _remove_case(earlier, case)
+    def _holds_cases_of_another_run(self) -> bool:
+        is_other = self.earlier_run is not None and self.earlier_run.id != self.run.id
+        return is_other and bool(Layout(self.output.path, self.dataset).started_cases())
+
+    def _refuse_conflicts(self, earlier: Mapping[str, EarlierCase], inputs: Mapping[str, CaseInputs]) -> None:
+        folder = self.output.path
+        records = {case: state.record for case, state in earlier.items() if state.record}
+        if self.earlier_run is None and any(record.run != self.run.id for record in records.values()):
+            raise UserError(f"{folder} holds results of another run, whose {RUN_FILE} is damaged or gone. {_OVERWRITE}")
+        difference = self.earlier_run and _difference(self.earlier_run, self.run)
+        if difference and self._holds_cases_of_another_run():
+            raise UserError(f"{folder} was made with {difference}. {_OVERWRITE}")
+        # A case of neither run is left from an --overwrite that was interrupted, and may go.
+        run_id = (self.earlier_run or self.run).id
+        conflicts = [
+            case
+            for case, record in records.items()
+            if record.run == run_id and (case not in inputs or earlier[case].has_other_inputs(inputs[case], self.run))
+        ]
+        if conflicts:
+            raise UserError(f"{folder} holds results for other input files ({', '.join(conflicts[:5])}). {_OVERWRITE}")
+
+    def _protect_user_mask(self, case: str, state: EarlierCase, inputs: CaseInputs | None) -> None:
+        """Refuse to go on if the user's mask cannot stay as the mask of the new case. No `inputs` means none comes."""
+        if not state.user_mask:
+            return
+        path, remedy = self.output.path / state.user_mask[0], "Move it elsewhere, or choose another output folder."
+        if not state.is_ours:
+            raise UserError(f"{path} was not written by nnunet-unc, so it is not replaced. {remedy}")
+        if inputs is None or state.has_other_inputs(inputs, self.run):
+            raise UserError(
+                f"{path} was edited, so it is not replaced, but the inputs of {case} have changed or gone. {remedy}"
+            )
+
+    def _announce(self, earlier: Mapping[str, EarlierCase], todo: list[str]) -> None:
+        if edited := [case for case, state in earlier.items() if state.user_mask and state.is_ours]:
+            logger.warning(
+                "The edited mask of %s is kept, and later commands use it. The tables in %s describe the predicted "
+                "mask; `nnunet-unc apply` writes those of the edited one.",
+                ", ".join(edited),
+                self.output.path,
+            )
+        if outdated := [case for case in todo if self._is_from_other_code(earlier[case])]:
+            logger.warning(
+                "%d case(s) were made by another release of nnunet-unc or nnU-Net, so they are done again.",
+                len(outdated),
+            )
+
+    def _is_from_other_code(self, state: EarlierCase) -> bool:
+        return not self.overwrite and state.record is not None and state.record.code != self.run.code
+
+    def note(self, **fields: Any) -> None:
+        """Change fields of the run's record, and of run.json if that is this run's already."""
+        self.run = self.run.model_copy(update=fields)
+        with self.output.lock:
+            if (stored := self._stored_run()) and stored.id == self.run.id:
+                self._write_run()
+
+    def _begin(self) -> None:
+        """Make the folder this run's. The tables would look complete, so they go until `finish`."""
+        self.output.remove("tables", formerly=TABLE_FILES)
+        if not self._has_begun:
+            self._write_run()
+            self._has_begun = True
+
+    def _write_run(self) -> None:
+        content = {"dataset.json": self.dataset.description, "plans.json": self.dataset.plans}
+        content[RUN_FILE] = self.run.model_dump()
+        with self.output.staging() as stage:
+            for name, data in content.items():
+                if data is not None:
+                    (stage / name).write_bytes(to_json(data))
+            is_damaged = (self.output.path / RUN_FILE).is_file() and self._stored_run() is None
+            damaged = [RUN_FILE] if is_damaged else []
+            self.output.commit("run", stage, checksums_of(stage), formerly=_RUN_FILES, damaged=damaged)
 
     @contextmanager
-    def staging(self, case: str, record: dict[str, Any]) -> Iterator[ResultFolder]:
-        """Yield a hidden result folder to write one case to. Its files then move into place, and `record` last."""
-        stage = ResultFolder(self.folder / f".partial-{digest(case)[:16]}", self.dataset, self.run)
-        shutil.rmtree(stage.folder, ignore_errors=True)
-        stage.members_path(case).parent.mkdir(parents=True)
-        try:
-            yield stage
-            first, last = stage.members_path(case), stage.mask_path(case)
-            files = [path for path in stage.folder.rglob("*") if path.is_file()]
-            names = [p.relative_to(stage.folder) for p in sorted(files, key=lambda p: (p != first, p == last, p))]
-            if clash := {name.as_posix() for name in names} & {"run.json", "dataset.json", "plans.json"}:
-                raise UserError(f"The case {case!r} would write over {self.folder / clash.pop()}. Rename the case.")
-            self.record_path(case).unlink(missing_ok=True)
-            for name in names:
-                (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-                (stage.folder / name).replace(self.folder / name)
-            write_json(
-                self.record_path(case), {**record, "run": self.run["id"], "files": [n.as_posix() for n in names]}
+    def staging(self) -> Iterator[Layout]:
+        """Yield the layout of a hidden folder, in which one case's files are written for `commit`."""
+        with self.output.staging() as stage:
+            (stage / "members").mkdir()
+            yield Layout(stage, self.dataset)
+
+    def commit(self, case: str, stage: Layout, record: CaseRecord) -> None:
+        """Move a case's staged files into the folder, and its record last. A mask that the user edited stays."""
+        checksums = checksums_of(stage.folder)
+        if clash := checksums.keys() & set(_RUN_FILES):
+            raise UserError(f"The case {case!r} would write over {self.output.path / clash.pop()}. Rename the case.")
+        first = stage.name_of(stage.members_path(case))
+        checksums = {first: checksums[first], **checksums}
+        record = record.model_copy(update={"files": list(checksums), "checksums": dict(checksums)})
+        stage.record_path(case).write_bytes(to_json(record.model_dump()))
+        checksums[stage.name_of(stage.record_path(case))] = sha256(stage.record_path(case))
+        with self.output.lock:
+            earlier = self._inspect(case)
+            self._protect_user_mask(case, earlier, record.inputs)
+            self._begin()
+            self.output.commit(
+                case_group(case),
+                stage.folder,
+                checksums,
+                formerly=earlier.record.files if earlier.record else (),
+                keep=earlier.user_mask,
+                damaged=earlier.damaged,
+                keep_earlier=self._is_from_other_code(earlier),
             )
-        finally:
-            shutil.rmtree(stage.folder, ignore_errors=True)
 
-    def finish(self) -> None:
-        """Write what spans the cases. Repeats if another process finished a case meanwhile, so the last is complete."""
-        written: list[str] = []
-        while written != (cases := self.cases()):
-            timings, used = {}, {"device": set[str](), "precision": set[str]()}
-            with ExitStack() as stack:
-                paths = {name: stack.enter_context(atomic(self.folder / f"{name}.csv")) for name in _TABLES}
-                files = {name: stack.enter_context(path.open("wb")) for name, path in paths.items()}
-                for start in range(0, len(cases), _CASES_AT_ONCE):
-                    batch = cases[start : start + _CASES_AT_ONCE]
-                    # Another process may be replacing a case, which then has no record.
-                    records = {case: record for case in batch if (record := self.record(case))}
-                    for case, record in records.items():
-                        timings[case] = record["seconds"]
-                        for key in used.keys() & record.keys():
-                            used[key].add(record[key])
-                    for name, file in files.items() if records else ():
-                        file.write(to_csv(_rows(records, name), header=not file.tell()))
-            self.note(**{key: " and ".join(sorted(values)) for key, values in used.items() if values}, timings=timings)
-            written = cases
+    def finish(self, *, complete: bool) -> None:
+        """Write the tables and the final run.json from the cases that are finished by now, by any process.
+
+        If this process's cases are `complete`, those of the earlier run that this one does not have are removed.
+        """
+        result = ResultFolder(self.output.path, self.dataset, self.run)
+        with self.output.lock, self.output.staging() as stage:
+            self.earlier_run = self._stored_run()
+            if self._holds_cases_of_another_run():  # no new case was finished, so the earlier result stays whole
+                return
+            if complete:
+                for case in self._dropped_cases():
+                    self._remove(case, result.layout)
+            timings: dict[str, dict[str, float]] = {}
+            devices, precisions = set(), set()
+            for start in range(0, len(self.run.cases), _CASES_AT_ONCE):
+                records = {}
+                for case in self.run.cases[start : start + _CASES_AT_ONCE]:
+                    with suppress(UserError):
+                        records[case] = result.record(case)
+                if not records:
+                    continue
+                for name in NUMBER_COLUMNS:
+                    with (stage / f"{name}.csv").open("ab") as file:
+                        file.write(table_rows(records, name, header=not timings))
+                timings |= {case: record.seconds for case, record in records.items()}
+                devices |= {record.device for record in records.values() if record.device}
+                precisions |= {record.precision for record in records.values() if record.precision}
+            used = {
+                "device": " and ".join(sorted(devices)) or None,
+                "precision": " and ".join(sorted(precisions)) or None,
+            }
+            self.run = self.run.model_copy(update={"timings": timings, **used})
+            self._write_run()
+            self.output.commit("tables", stage, checksums_of(stage), formerly=TABLE_FILES)
+
+    def _remove(self, case: str, layout: Layout) -> None:
+        state = self._inspect(case)
+        names = [layout.name_of(layout.members_path(case)), layout.name_of(layout.record_path(case))]
+        if not state.user_mask:
+            self.output.remove(case_group(case), formerly=[*(state.record.files if state.record else []), *names])
 
 
-def _rows(records: Mapping[str, Mapping[str, Any]], name: str) -> pd.DataFrame:
-    numbers = _TABLES[name]
-    columns, rows = dict.fromkeys(["case", "label", *([numbers] if numbers else [])]), []
-    for case, record in records.items():
-        for label, tables in record["tables"].items():
-            columns |= dict.fromkeys(table := tables[name])
-            for number, values in enumerate(zip(*table.values(), strict=True), 1):
-                rows.append({"case": case, "label": label, numbers: number, **dict(zip(table, values, strict=True))})
-    return pd.DataFrame(rows, columns=list(columns))
-
-
-def _difference(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
-    if old["command"] != new["command"]:
-        return f"`{old['command']}`"
-    changed = [
-        "another calibration" if key == "calibration" else f"{key} {old['settings'].get(key)} (now {value})"
-        for key, value in new["settings"].items()
-        if old["settings"].get(key) != value
+def _difference(old: RunRecord, new: RunRecord) -> str | None:
+    """Say in words how two runs differ, or return None if only the code that made them does."""
+    old_settings, new_settings = dict(old.settings), dict(new.settings)
+    changes = [
+        "another calibration"
+        if key == "calibration"
+        else f"{key} {old_settings.get(key)} (now {new_settings.get(key)})"
+        for key in {**old_settings, **new_settings}
+        if old_settings.get(key) != new_settings.get(key)
     ]
-    return ", ".join(changed) or "other models"
-
-
-def _remove_case(result: ResultFolder, case: str) -> None:
-    """Paths come from the layout, never from a record: a folder from elsewhere must not choose what is deleted."""
-    result.record_path(case).unlink(missing_ok=True)
-    maps = [
-        result.map_path(kind, label, case)
-        for kind in (*MAPS, *NUMBERED_MAPS, GENEROUS)
-        for label in result.dataset.labels.names
-    ]
-    for path in [result.mask_path(case), *maps]:
-        if path.parent.resolve().is_relative_to(result.folder.resolve()):
-            for file in [path, *result.format.sidecars(path)]:
-                file.unlink(missing_ok=True)
-    if result.run["settings"].get("save_probabilities"):
-        for ending in (".npz", ".pkl"):
-            (result.folder / f"{case}{ending}").unlink(missing_ok=True)
-    result.members_path(case).unlink(missing_ok=True)
-    for path in maps:
-        for folder in path.relative_to(result.folder).parents[:-1]:
-            with suppress(OSError):
-                (result.folder / folder).rmdir()
+    if changes:
+        return ", ".join(changes)
+    return "other models" if old.ensemble != new.ensemble or old.code == new.code else None

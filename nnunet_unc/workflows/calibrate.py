@@ -13,7 +13,7 @@ import pandas as pd
 
 from nnunet_unc import __version__
 from nnunet_unc.calibration import conformal, recalibration
-from nnunet_unc.calibration.fitted import Calibration, LabelCalibration, Method, case_marks, ensemble_id
+from nnunet_unc.calibration.fitted import Calibration, LabelCalibration, Method, case_marks
 from nnunet_unc.calibration.lesion_model import MIN_OF_EACH, fit_lesion_model
 from nnunet_unc.calibration.reliability import Reliability
 from nnunet_unc.calibration.scoring import ProbabilityScore
@@ -27,8 +27,8 @@ from nnunet_unc.lesions.components import Components
 from nnunet_unc.lesions.masks import to_label_map
 from nnunet_unc.metrics.detection import match_lesions
 from nnunet_unc.parallel import Progress, default_workers, no_progress, run_all
-from nnunet_unc.results.case import CaseResult, stored_calibration, stored_cut
 from nnunet_unc.results.maps import assess_label
+from nnunet_unc.results.provenance import Provenance
 from nnunet_unc.results.recalibrated import Recalibrated
 
 logger = logging.getLogger(__name__)
@@ -81,7 +81,7 @@ def calibrate(
     patients = [patient_of[case] for case in study.cases]
     if len(set(patients)) < MIN_PATIENTS:
         raise UserError(f"Cross-validation needs at least {MIN_PATIENTS} patients; {result} has {len(set(patients))}.")
-    out_of_fold = bool(folder.run["settings"].get("out_of_fold"))
+    out_of_fold = folder.run.settings.out_of_fold
     bounded = _can_bound(level, len(set(patients)), out_of_fold=out_of_fold)
     workers, steps = default_workers(workers), 2 * len(patients)
     summaries = run_all(
@@ -102,19 +102,21 @@ def calibrate(
                 _refuse_bounds(level, f"too few patients have {label} for a generous mask")
         fits[label] = fit
 
-    options = stored_cut(folder).options
-    records = {case: folder.require(case) for case in study.cases}
+    options = folder.thresholds.options
+    records = {case: folder.record(case) for case in study.cases}
     calibration = Calibration(
         version=__version__,
-        ensemble=ensemble_id(folder.run["ensemble"], folder.run["settings"]),
-        members=min(len(record["inputs"]["members"]) for record in records.values()),
+        ensemble=folder.run.ensemble_id,
+        members=min(len(record.inputs.members) for record in records.values()),
         out_of_fold=out_of_fold,
         patients=len(set(patients)),
         connectivity=options.connectivity,  # type: ignore[arg-type]
         min_lesion_voxels=options.min_lesion_voxels,
         label_values=dict(zip(scheme.names, scheme.values, strict=True)),
         labels=fits,
-        fitted_on=tuple(sorted(mark for case, record in records.items() for mark in case_marks(case, record))),
+        fitted_on=tuple(
+            sorted(mark for case, record in records.items() for mark in case_marks(case, record.inputs.files))
+        ),
     )
     found = run_all(
         partial(_lesions, study, calibration), study.cases, workers, lambda done, _: progress(steps / 2 + done, steps)
@@ -142,11 +144,11 @@ def _check_usable(study: Study, output: Path, *, overwrite: bool) -> None:
         Calibration.read(output)  # nothing else is ever replaced
         if not overwrite:
             raise UserError(f"{output} exists. Choose another name, or pass --overwrite.")
-    if stored_calibration(folder):
+    if folder.run.settings.calibration:
         raise UserError(f"{folder.folder} is calibrated already. Fit on the raw result that it came from.")
     if list(study.labels) != list(folder.dataset.labels.names):
         raise UserError(f"{folder.folder} lacks the probability of some labels. Predict again without --labels.")
-    if seen := [case for case in study.cases if folder.require(case).get("trained_on")]:
+    if seen := [case for case in study.cases if folder.record(case).provenance == Provenance.TRAINED_ON]:
         raise UserError(
             f"The members of {folder.folder} were trained on {', '.join(seen[:5])}, so they are too good on them. "
             "Predict with --out-of-fold, or use held-out cases under names of their own."
@@ -169,8 +171,8 @@ def _can_bound(level: float | None, patients: int, *, out_of_fold: bool) -> bool
 
 
 def _summarise(study: Study, objective: Objective, name: str) -> dict[str, _Summary]:
-    case = CaseResult.open(study.first, name)
-    (reference, annotated), scheme = study.reference(name, case.grid), case.maps.labels
+    case = study.first.case(name)
+    (reference, annotated), scheme = study.reference(name, case.grid), case.labels
     counted, summaries = slice(None) if annotated is None else annotated.ravel(), {}
     for label in scheme.names:
         probability, truth = case.map("probability", label), scheme.mask(reference, label)
@@ -180,7 +182,7 @@ def _summarise(study: Study, objective: Objective, name: str) -> dict[str, _Summ
             ),
             None
             if scheme.several_classes
-            else threshold_counts(probability, truth, annotated, case.cut.options, objective),
+            else threshold_counts(probability, truth, annotated, case.thresholds.options, objective),
             conformal.ConformalScore.of(probability, truth) if annotated is None else None,
         )
     return summaries
@@ -207,10 +209,10 @@ def _fit_label(
 
 def _lesions(study: Study, calibration: Calibration, name: str) -> Mapping[str, pd.DataFrame]:
     """Each label's lesions as `apply` would give them, with their outcome."""
-    case = CaseResult.open(study.first, name)
-    (reference, annotated), scheme = study.reference(name, case.grid), case.maps.labels
+    case = study.first.case(name)
+    (reference, annotated), scheme = study.reference(name, case.grid), case.labels
     maps, cut = (
-        Recalibrated(case.maps, calibration, case.grid, bounded=False),
+        Recalibrated(case, calibration, case.grid, bounded=False),
         Thresholds.of(calibration.lesion_options, scheme, calibration),
     )
     mask, tables = to_label_map(maps.binarize(cut.mask), case.grid.shape, scheme, cut.options), {}

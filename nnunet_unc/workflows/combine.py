@@ -1,21 +1,16 @@
-"""The result folder from stock probability folders, one a member. No network, and no torch."""
+"""Combine output folders of stock nnU-Net, one for each member, into a result folder."""
 
-import logging
 from collections.abc import Sequence
-from typing import Any
 
-from nnunet_unc.errors import CasesFailedError
-from nnunet_unc.io import npz
-from nnunet_unc.io.files import StrPath, digest
-from nnunet_unc.io.grid import Grid
+from nnunet_unc.errors import UserError
+from nnunet_unc.inference.pipeline import write_result
+from nnunet_unc.inference.stock_source import StockSource
+from nnunet_unc.io.files import StrPath, as_list
 from nnunet_unc.lesions.masks import LesionOptions
-from nnunet_unc.parallel import Progress, default_workers, executor, no_progress, run_cases, shared
-from nnunet_unc.results import stored
-from nnunet_unc.results.outputs import Outputs, is_large, timed, warn_if_alone, write_case
-from nnunet_unc.results.writer import ResultWriter, describe_run
+from nnunet_unc.parallel import Progress, no_progress, shared
+from nnunet_unc.results.opening import open_members
+from nnunet_unc.results.outputs import Outputs
 from nnunet_unc.uncertainty.prediction import Average
-
-logger = logging.getLogger(__name__)
 
 
 def combine(
@@ -32,57 +27,34 @@ def combine(
     scheduler: str | None = None,
     progress: Progress = no_progress,
 ) -> list[str]:
-    """Combine folders written by `nnUNetv2_predict --save_probabilities`, and return the cases that were done now.
+    """Combine folders that `nnUNetv2_predict` wrote, and return the cases that were done now. No network is run.
 
-    Members whose cases, labels or grids differ are refused before anything is written. Options and reruns are as for
-    `predict`; `workers` is the number of cases worked on at once, by default one a core up to 8.
-    `scheduler` is the address of a Dask scheduler, whose workers then do the cases.
+    Members whose cases, labels or grids differ are refused before anything is written. Reruns, and the options that
+    are not listed here, are as for `predict`.
+
+    Args:
+        folders: one for each member, saved with --save_probabilities. If none has probabilities, the masks vote, and
+            the result has lesion and case tables but no maps of probability or uncertainty. A model's folder, or its
+            fold_N/validation folders together, are one out-of-fold member.
+        average: "logits" takes the probability and the mask from the mean logits, as stock nnU-Net does.
+        workers: the number of cases that are worked on at once; by default one for each core, up to 8.
+        scheduler: the address of a Dask scheduler, whose workers then do the cases.
     """
-    members = stored.open_members([shared(folder, scheduler) for folder in folders])
-    dataset, images = members[0].dataset, members[0].image_folder()
-    outputs = Outputs.choose(dataset.labels, maps, labels, lesions, calibration)
-    workers = default_workers(workers)
-    failures: dict[str, str] = {}
-
-    def inspect(case: str) -> tuple[list[Grid], dict[str, Any]]:
-        grids = [member.grid(case) for member in members]
-        checksums = [npz.checksum(member.npz_path(case)) for member in members]
-        return grids, {"files": checksums, "members": list(range(len(members)))}
-
-    inspected = run_cases(inspect, members[0].cases(), failures, workers)
-    if not inspected:
-        raise CasesFailedError(failures)
-    grids = {case: stored.common_grid(own) for case, (own, _) in inspected.items()}
-    sources = {case: inputs for case, (_, inputs) in inspected.items()}
-    run = describe_run(
-        "combine",
-        dataset,
-        {"average": average, **outputs.settings},
-        [{"name": str(member.folder.absolute())} for member in members],
-        digest([member.dataset.plans for member in members]),
-        members[0].cases(),
-        images=images and str(images),
+    source = StockSource(open_members(as_list(folders)), average)
+    if source.from_masks:
+        if calibration or set(maps or ()) - {"lesions"}:
+            raise UserError(
+                "These folders hold only masks, so there is no probability to calibrate or to make maps from. "
+                "Leave out --calibration and --maps, or predict with --save_probabilities."
+            )
+        maps = ["lesions"] if maps is None else maps
+    outputs = Outputs.choose(source.description.dataset.labels, maps, labels, lesions, calibration)
+    return write_result(
+        source,
+        shared(output, scheduler),
+        outputs,
+        overwrite=overwrite,
+        progress=progress,
+        workers=workers,
+        scheduler=scheduler,
     )
-    result = ResultWriter(shared(output, scheduler), dataset, outputs.with_caveats(run))
-    todo = result.claim(sources, overwrite=overwrite)
-    logger.info(
-        "%d member(s); %d case(s) to combine, %d done before.", len(members), len(todo), len(sources) - len(todo)
-    )
-    warn_if_alone(len(members))
-    alone = len(todo) == 1 or any(is_large(grids[case], dataset.labels) for case in todo)
-
-    def combine_case(case: str) -> None:
-        seconds: dict[str, float] = {}
-        with timed("members", seconds):
-            prediction = stored.combine_case(members, case, grids[case], average, result.folder)
-        record = {"inputs": sources[case], "seconds": seconds}
-        with result.staging(case, record) as stage, timed("write", seconds):
-            maps = outputs.calibrated(prediction, grids[case], run)
-            record |= write_case(stage, case, maps, grids[case], outputs, min(workers - 1, 2) if alone else 0)
-
-    with executor(0 if alone else workers, scheduler) as pool:
-        run_cases(combine_case, todo, failures, pool, progress)
-    result.finish()
-    if failures:
-        raise CasesFailedError(failures)
-    return todo

@@ -1,24 +1,25 @@
-"""N4 over a raw dataset or a folder, into a new folder."""
+"""Correct the bias field of a raw dataset or a folder of images with N4, into a new folder."""
 
 import logging
 import re
 import shutil
-import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
+from nnunet_unc.code_version import code_version
 from nnunet_unc.errors import CasesFailedError, UserError
 from nnunet_unc.io.bias import BiasCorrection
-from nnunet_unc.io.files import StrPath, check_owner, claim_folder, listing, sha256, write_json
+from nnunet_unc.io.files import StrPath, listing, sha256, to_json
 from nnunet_unc.io.formats import NOTED_ENDINGS, ImageFormat, Itk
 from nnunet_unc.io.nnunet import Dataset
-from nnunet_unc.parallel import Progress, default_workers, no_progress, run_cases
+from nnunet_unc.parallel import Progress, default_workers, no_progress, run_all, run_cases
+from nnunet_unc.results.output_folder import OutputFolder, checksums_of
 from nnunet_unc.settings import KEY
 
 logger = logging.getLogger(__name__)
 _COMMAND = "correct-bias"
-_SCRATCH = ".partial"
 
 
 def correct_bias(
@@ -37,6 +38,15 @@ def correct_bias(
     A dataset's images* folders are corrected and its other files copied. Its new dataset.json records the correction,
     so that `predict` repeats it on raw inputs for any model trained on it. In a plain folder, an image whose name has
     no channel number counts as channel 0.
+
+    Args:
+        source: a dataset in nnUNet_raw, or a folder of images.
+        output: the new folder.
+        channels: the channel numbers to correct; by default all but those named CT.
+        resolution_mm, levels, iterations: the voxel size at which the field is fitted, the number of fitting levels,
+            and the most iterations at each.
+        workers: the number of images that are corrected at once; by default one for each core, up to 8.
+        progress: is called with the number of files that are done, and the total.
     """
     source, output = Path(source), Path(output)
     dataset = Dataset.read(source) if (source / "dataset.json").is_file() else None
@@ -57,31 +67,35 @@ def correct_bias(
     correction = BiasCorrection(_channels(channels, dataset, set(images.values())), resolution_mm, levels, iterations)
     description = source / "dataset.json"
     jobs = {path.relative_to(source).as_posix(): path for path in (files if dataset else images) if path != description}
-    _claim(output, correction, {name: sha256(path) for name, path in jobs.items()})
+    threads, image_format = default_workers(workers), dataset.reader.format if dataset else Itk()
+    checksums = dict(zip(jobs, run_all(sha256, list(jobs.values()), threads), strict=True))
+    made_from = {"settings": f"{correction.note} channels {list(correction.channels)}", "inputs": checksums}
+    folder = OutputFolder(output, _COMMAND, [source, *folders], task=made_from)
 
     def write(name: str) -> None:
-        with tempfile.TemporaryDirectory(dir=output / _SCRATCH) as scratch:
-            partial = Path(scratch, jobs[name].name.lower())
+        group = f"{name} by {code_version()}"
+        if folder.written(group) and folder.is_unchanged(group, [name]):
+            return
+        with folder.staging() as stage:
+            written = stage / jobs[name].name.lower()  # ITK knows only endings in lower case
             if images.get(jobs[name]) in correction.channels:
-                _correct(jobs[name], partial, correction, dataset.reader.format if dataset else Itk())
+                _correct(jobs[name], written, correction, image_format)
             else:
-                shutil.copyfile(jobs[name], partial)
-            (output / name).parent.mkdir(exist_ok=True)
-            partial.replace(output / name)
+                shutil.copyfile(jobs[name], written)
+            (stage / name).parent.mkdir(exist_ok=True)
+            written.replace(stage / name)
+            folder.commit(group, stage, checksums_of(stage))
 
     failures: dict[str, str] = {}
-    (output / _SCRATCH).mkdir(exist_ok=True)
-    run_cases(
-        write, [name for name in jobs if not (output / name).exists()], failures, default_workers(workers), progress
-    )
-    shutil.rmtree(output / _SCRATCH)
-    if failures:
-        raise CasesFailedError(failures)
-    if dataset:  # last, so that nnU-Net cannot start on half a dataset
-        renamed = {"name": output.name} if "name" in dataset.description else {}
-        write_json(
-            output / "dataset.json", {**dataset.description, **renamed, KEY: {"bias_correction": asdict(correction)}}
-        )
+    with folder:
+        _record_inputs(folder, made_from)
+        run_cases(write, list(jobs), failures, threads, progress)
+        if failures:
+            raise CasesFailedError(failures)
+        if dataset:  # last, so that nnU-Net cannot start on half a dataset
+            renamed = {"name": output.name} if "name" in dataset.description else {}
+            content = {**dataset.description, **renamed, KEY: {"bias_correction": asdict(correction)}}
+            folder.publish({"dataset.json": to_json(content)}, "dataset")
 
 
 def _channels(chosen: Sequence[int] | None, dataset: Dataset | None, present: set[int]) -> tuple[int, ...]:
@@ -94,18 +108,18 @@ def _channels(chosen: Sequence[int] | None, dataset: Dataset | None, present: se
     return tuple(sorted(set(chosen)))
 
 
-def _claim(output: Path, correction: BiasCorrection, checksums: dict[str, str]) -> None:
-    settings = f"{correction.note} channels {list(correction.channels)}"
-    earlier = check_owner(output, _COMMAND)
+def _record_inputs(folder: OutputFolder, made_from: dict[str, Any]) -> None:
+    """Refuse a folder that holds the work of other settings or inputs, and note these for the next run."""
+    earlier = folder.note
     stale = [
         name
-        for name, old in earlier.get("inputs", {}).items()
-        if (output / name).exists() and checksums.get(name) != old
+        for name, checksum in earlier.get("inputs", {}).items()
+        if (folder.path / name).exists() and made_from["inputs"].get(name) != checksum
     ]
-    if stale or earlier.get("settings", settings) != settings:
+    if stale or earlier.get("settings", made_from["settings"]) != made_from["settings"]:
         cause = f"another {stale[0]}" if stale else f"other settings ({earlier['settings']})"
-        raise UserError(f"{output} was made with {cause}. Choose a new output folder.")
-    claim_folder(output, _COMMAND, settings=settings, inputs=checksums)
+        raise UserError(f"{folder.path} was made with {cause}. Choose a new output folder.")
+    folder.write_note(made_from)
 
 
 def _correct(path: Path, target: Path, correction: BiasCorrection, image_format: ImageFormat) -> None:

@@ -17,10 +17,11 @@ from nnunet_unc.interpret.radiomics.library import open_extractor
 from nnunet_unc.interpret.train_test import Folders, TrainTestRuns
 from nnunet_unc.io.cohort import Cohort
 from nnunet_unc.io.covariates import covariates
-from nnunet_unc.io.files import StrPath, as_list, check_owner, claim_folder, publish
+from nnunet_unc.io.files import StrPath, as_list
 from nnunet_unc.io.grid import Grid, to_canonical
 from nnunet_unc.parallel import Processes, Progress, default_workers, executor, no_progress, run_cases, shared
 from nnunet_unc.report.explanation import explanation_files
+from nnunet_unc.results.output_folder import OutputFolder
 
 logger = logging.getLogger(__name__)
 Z_BIN_WIDTH, RAW_BIN_WIDTH = 0.1, 25
@@ -88,7 +89,16 @@ def explain(
         return [shared(folder, scheduler) for folder in as_list(given)]
 
     output = shared(output, scheduler)
-    check_owner(output, "explain")
+    inputs = [
+        *as_list(train),
+        *as_list(test),
+        *as_list(images),
+        *as_list(reference),
+        *as_list(mask),
+        cases,
+        atlas_names,
+    ]
+    folder = OutputFolder(output, "explain", inputs)
     splits = TrainTestRuns.open(folders(train), folders(test))
     dataset = next(iter(splits.runs.values()))["train"].dataset
     if not 0 <= channel < len(dataset.channels):
@@ -121,7 +131,7 @@ def explain(
         locator,
         channel,
         Counter(replace(to_canonical(grid), full_shape=()) for grid in grids.values()).most_common(1)[0][0],
-        _claim(output, path(cache)),
+        _open_cache(folder, path(cache)),
     )
     with executor(Processes(threads) if parameters else threads, scheduler) as pool:
         found = run_cases(
@@ -149,7 +159,8 @@ def explain(
     settings = {name: getattr(extractor, name) for name in ("normalize", "bin_width", "surroundings")}
     settings |= {"scale": scale, "seeds": seeds, "masked": bool(mask), "parameters": parameters and parameters.name}
     settings |= {"atlas": locator and Path(atlas).name, "registered": not (in_mni or transforms)}
-    publish(output, "explain", explanation_files(analyses, registrations, [note] * bool(note) + notices, settings))
+    with folder:
+        folder.publish(explanation_files(analyses, registrations, [note] * bool(note) + notices, settings))
     if failures:
         raise CasesFailedError(failures)
     if not any(analysis.regression for analysis in analyses):
@@ -170,7 +181,7 @@ def _check_intensities(bin_width: float | None, *, normalize: bool, masked: bool
 
 def _grid(splits: TrainTestRuns, case: str) -> Grid:
     for folder in splits.folders(case).values():
-        folder.require(case)
+        folder.record(case)
     return next(iter(splits.folders(case).values())).grid(case)
 
 
@@ -179,7 +190,7 @@ def _require_any(done: Mapping[str, object], failures: Mapping[str, str]) -> Non
         raise UserError(f"None of the {len(failures)} case(s) can be used. {min(failures)}: {failures[min(failures)]}")
 
 
-def _claim(output: Path, cache: Path | None) -> Cache:
-    if not check_owner(output, "explain"):
-        claim_folder(output, "explain")
-    return Cache.claim(cache or output / "cache")
+def _open_cache(output: OutputFolder, cache: Path | None) -> Cache:
+    """Mark the output folder first, since the cache may lie within it."""
+    with output:
+        return Cache.open(cache or output.path / "cache")

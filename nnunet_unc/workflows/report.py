@@ -12,10 +12,11 @@ from nnunet_unc.evaluation.case_score import score_case
 from nnunet_unc.evaluation.cohort_score import CaseScore, CohortScore
 from nnunet_unc.evaluation.study import Study
 from nnunet_unc.io.cohort import Cohort
-from nnunet_unc.io.files import StrPath, as_list, check_owner, publish
+from nnunet_unc.io.files import StrPath, as_list
 from nnunet_unc.parallel import Progress, default_workers, executor, no_progress, run_all, run_cases, shared
 from nnunet_unc.report.document import Section, report_files
-from nnunet_unc.results.case import stored_calibration
+from nnunet_unc.results.output_folder import OutputFolder
+from nnunet_unc.results.provenance import Provenance
 
 logger = logging.getLogger(__name__)
 _EXAMPLE_LABELS = 5
@@ -52,8 +53,9 @@ def write_report(
     """
     if not 2 <= bins <= MAX_BINS or binning not in ("width", "count"):
         raise UserError(f"Use 2 to {MAX_BINS} bins of equal 'width' or 'count', not {bins} of equal {binning!r}.")
-    check_owner(Path(output), "report")
     study = Study.open(as_list(runs), shared(reference, scheduler))
+    inputs = [folder for run in study.runs.values() for folder in run.input_folders]
+    folder = OutputFolder(output, "report", [*inputs, reference, cases, mask, images])
     cohort = Cohort.read(Path(cases) if cases else None, study.cases)
     masks = study.first.dataset.masks(shared(mask, scheduler)) if mask else None
     image_files, workers = examples.image_files(study, images), default_workers(workers)
@@ -84,8 +86,9 @@ def write_report(
         rows = run_all(partial(examples.example_row, study, label, image_files), shown, workers)
         sections.append(Section(label, scores, subgroups, rows))
     notices = [*([note] if note else []), *_notices(study, list(scored), failures)]
-    described = {name: run.run for name, run in study.runs.items()}
-    publish(Path(output), "report", report_files(sections, described, cohort, notices, bins, binning))
+    described = {name: run.run.model_dump() for name, run in study.runs.items()}
+    with folder:
+        folder.publish(report_files(sections, described, cohort, notices, bins, binning))
     if failures:
         logger.warning("%s leaves out the failed cases.", Path(output, "report.html"))
         raise CasesFailedError(failures)
@@ -95,15 +98,15 @@ def write_report(
 def _notices(study: Study, scored: Sequence[str], failures: Mapping[str, str]) -> list[str]:
     notices = []
     for name, run in study.runs.items():
-        records = {case: run.require(case) for case in scored}
-        if calibration := stored_calibration(run):
-            if seen := sum(calibration.was_fitted_on(case, record) for case, record in records.items()):
+        records = {case: run.record(case) for case in scored}
+        if calibration := run.run.settings.calibration:
+            if seen := sum(calibration.was_fitted_on(case, record.inputs.files) for case, record in records.items()):
                 notices.append(
                     f"{name}: its calibration was fitted on {seen} of these cases (or on cases of the same name), so "
                     "these scores are too good. Report on other patients."
                 )
-            notices += [f"{name}: {caveat}" for caveat in run.run["caveats"]]
-        if seen := sum(bool(record.get("trained_on")) for record in records.values()):
+            notices += [f"{name}: {caveat}" for caveat in run.run.caveats]
+        if seen := sum(record.provenance == Provenance.TRAINED_ON for record in records.values()):
             notices.append(
                 f"{name}: {seen} case(s) have the name of a training case of its members. If they are the same scans, "
                 "these scores are too good; predict them with --out-of-fold."

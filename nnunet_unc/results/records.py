@@ -1,0 +1,200 @@
+"""The typed content of a result folder's run.json, and of each case's members/CASE.json."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import pandas as pd
+from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
+
+from nnunet_unc.calibration.fitted import Calibration, ensemble_id
+from nnunet_unc.errors import DamagedFileError, UserError
+from nnunet_unc.io.files import read_json
+from nnunet_unc.lesions.masks import LesionOptions
+from nnunet_unc.results.ledger import FileName
+from nnunet_unc.results.provenance import Provenance
+from nnunet_unc.uncertainty.prediction import Average
+
+FORMAT = 2
+RUN_FILE = "run.json"
+REPAIR = "Run the command that made this folder again, which repairs it."
+TableName = Literal["lesions", "candidates", "cases"]
+Columns = dict[str, list[int | float | None]]
+"""A table as its columns by name, with None for an undefined value."""
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    @classmethod
+    def _parse(cls, content: Any, path: Path) -> Self:
+        try:
+            return cls.model_validate(content)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            field = ".".join(map(str, problem["loc"]))
+            raise DamagedFileError(f"{path} is damaged ({field}: {problem['msg']}). {REPAIR}") from None
+
+
+class RunSettings(_Record):
+    """The choices that a result was made with. Those of `predict`'s ensemble, such as `step_size`, are extra fields."""
+
+    model_config = ConfigDict(extra="allow")
+
+    average: Average
+    maps: list[str]
+    labels: list[str]
+    threshold: float | None
+    connectivity: int
+    min_lesion_voxels: int
+    calibration: Calibration | None = None
+    out_of_fold: bool = False
+    save_probabilities: bool = False
+    reviewed: bool = False
+    """Whether a reader's decisions were applied to the masks."""
+    from_masks: bool = False
+    """Whether the members are plain masks, so that there are no probabilities."""
+
+    @field_validator("calibration", mode="before")
+    @classmethod
+    def _read_any_format(cls, content: Any) -> Any:
+        return Calibration.parse(content, Path(RUN_FILE)) if isinstance(content, dict) else content
+
+    @property
+    def lesion_options(self) -> LesionOptions:
+        """The threshold, the connectivity and the smallest size of the lesions."""
+        return LesionOptions(self.threshold, self.connectivity, self.min_lesion_voxels)
+
+
+class MemberRecord(_Record):
+    """One member of the ensemble. A stock folder has only a name; a checkpoint has the other fields too."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: str
+    fold: str | None = None
+    epoch: int | None = None
+    sample: int | None = None
+    sha256: str | None = None
+    trainer: str | None = None
+    training: dict[str, Any] | None = None
+    """The id and the settings of the training, if one of our trainers did it."""
+
+    @property
+    def training_run(self) -> str:
+        """A name that the snapshots and the dropout samples of one trained fold share."""
+        return self.name if self.fold is None else self.name.rpartition("/")[0]
+
+
+class RunRecord(_Record):
+    """What one command made of one ensemble: the content of run.json."""
+
+    format: int = FORMAT
+    id: str
+    """A hash of the command, the settings, the ensemble and the code. Each case's record repeats it."""
+    command: str
+    settings: RunSettings
+    ensemble: str
+    """A hash of all that defines the members, wherever their files lie."""
+    code: str | None = None
+    """The `code_version` that made the result. Format 1 has none."""
+    versions: dict[str, str] = {}
+    members: list[MemberRecord]
+    cases: list[str]
+    images: str | None = None
+    images_relative: str | None = None
+    """The same folder as seen from the result folder, for when both have moved."""
+    source: str | None = None
+    """The result that `apply` started from."""
+    caveats: list[str] = []
+    shortcut: list[dict[str, Any]] = []
+    """What the check of --fast found."""
+    device: str | None = None
+    precision: str | None = None
+    timings: dict[str, dict[str, float]] = {}
+
+    @classmethod
+    def read(cls, folder: Path) -> "RunRecord":
+        """Read the run.json of a result folder, in this format or an earlier one."""
+        path = folder / RUN_FILE
+        content = read_json(path, REPAIR)
+        if not isinstance(content, dict) or "format" not in content or "nnunet-unc" not in content.get("versions", ()):
+            raise UserError(f"{path} was not written by nnunet-unc. Choose another folder.")
+        if content["format"] not in range(1, FORMAT + 1):
+            raise UserError(
+                f"{path} has format {content['format']}; this release reads up to format {FORMAT}. Upgrade nnunet-unc."
+            )
+        return cls._parse(content, path)
+
+    @property
+    def ensemble_id(self) -> str:
+        """A hash of the members and of the settings that shape their probabilities, as a calibration records it."""
+        return ensemble_id(self.ensemble, dict(self.settings))
+
+
+class CaseInputs(_Record):
+    """What a case was computed from. A rerun compares these to find the cases whose inputs have changed."""
+
+    files: list[str]
+    """The checksums of the images, or of the members' probabilities."""
+    members: list[int]
+    """The members that predicted the case, by their place in `RunRecord.members`."""
+    context: str | None = None
+    """A hash of all else that bears on the result, such as a header in another file or a reader's decisions."""
+
+
+class MaskRecord(_Record):
+    """The mask as it was written, by which an edit is told from a mere saving again."""
+
+    voxels: str
+    """A hash of its voxels."""
+    shape: tuple[int, int, int]
+    affine: list[list[float]]
+
+
+class CaseRecord(_Record):
+    """One finished case: the content of members/CASE.json."""
+
+    run: str
+    """The id of the run that it belongs to."""
+    code: str | None = None
+    inputs: CaseInputs
+    provenance: Provenance
+    mask: MaskRecord | None = None
+    edited: bool = False
+    """Whether the mask was edited by hand in the result that `apply` took it from."""
+    device: str | None = None
+    precision: str | None = None
+    tables: dict[str, dict[TableName, Columns]] = {}
+    """For each label, the case's rows of lesions.csv, candidates.csv and cases.csv."""
+    seconds: dict[str, float] = {}
+    files: list[FileName] = []
+    checksums: dict[FileName, str] = {}
+    """Those of `files`. Format 1 has none."""
+
+    @classmethod
+    def read(cls, path: Path, run: RunRecord) -> "CaseRecord":
+        """Read a case's record, in this format or an earlier one. `run` is the run of its folder."""
+        content = read_json(path, REPAIR)
+        if isinstance(content, dict) and "code" not in content and isinstance(content.get("inputs"), dict):
+            content = _from_format_1(content, run)
+        return cls._parse(content, path)
+
+    def table(self, label: str, name: TableName) -> pd.DataFrame:
+        """Return the case's rows of a table for one label, indexed from 1."""
+        table = pd.DataFrame(self.tables[label][name], dtype=float)
+        return table.set_axis(table.index + 1)
+
+
+def _from_format_1(content: dict[str, Any], run: RunRecord) -> dict[str, Any]:
+    """Format 1 said only `trained_on`, which was false also where that was unknown, and `combine` left it out."""
+    if content.pop("trained_on", False):
+        provenance = Provenance.TRAINED_ON
+    elif run.settings.out_of_fold:
+        provenance = Provenance.OUT_OF_FOLD
+    elif all(member.training for member in run.members):
+        provenance = Provenance.HELD_OUT
+    else:
+        provenance = Provenance.UNKNOWN
+    inputs = content["inputs"]
+    checksums = [entry for entry in inputs.get("files", []) if isinstance(entry, str)]  # a TIFF's spacing stood here
+    return content | {"provenance": provenance, "inputs": {"files": checksums, "members": inputs.get("members")}}

@@ -1,0 +1,171 @@
+"""Stock nnU-Net's output as a result: a folder of predictions, or the validation folders of a cross-validation."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from nnunet_unc.errors import UserError
+from nnunet_unc.io import npz
+from nnunet_unc.io.files import digest, listing, read_json, sha256
+from nnunet_unc.io.grid import Grid, Reorientation, alignment
+from nnunet_unc.io.nnunet import Dataset
+from nnunet_unc.io.splits import find_splits
+from nnunet_unc.lesions.masks import LesionOptions
+from nnunet_unc.results.case import CaseResult
+from nnunet_unc.results.layout import Layout
+from nnunet_unc.results.provenance import Provenance
+from nnunet_unc.results.records import RUN_FILE, CaseInputs, CaseRecord, MemberRecord, RunRecord, RunSettings
+from nnunet_unc.results.result import Result, ResultFolder
+from nnunet_unc.results.stock_probabilities import StockProbabilities
+from nnunet_unc.uncertainty.prediction import MAPS, Average, Prediction
+from nnunet_unc.uncertainty.storage import Workspace
+
+_GATHERED_FOLDS = ("crossval_results_folds_", "ensemble___")
+"""How nnUNetv2_find_best_configuration names the folders in which it gathers the folds' validation cases."""
+
+
+def is_validation_folder(folder: Path) -> bool:
+    """Say whether a folder is a MODEL/fold_N/validation, where nnUNetv2_train predicts the fold's held-out cases."""
+    return folder.resolve().parent.name.startswith("fold_") and folder.resolve().name.startswith("validation")
+
+
+class StockResult(Result):
+    """Masks that stock nnU-Net wrote, with or without their .npz probabilities, as an ensemble of one member.
+
+    No .pkl is ever opened.
+
+    Args:
+        folder: the folder that stands for the whole: the only one, or the model's.
+        case_folders: the folders that between them hold each case once.
+        dataset: the labels and the file ending of the masks.
+    """
+
+    def __init__(self, folder: Path, case_folders: Sequence[Path], dataset: Dataset) -> None:
+        self._case_folders = list(case_folders)
+        self._masks: dict[str, Path] = {}
+        npz_files: dict[str, Path] = {}
+        for case_folder in case_folders:
+            masks = dataset.masks(case_folder)
+            if repeated := sorted(masks.keys() & self._masks.keys()):
+                raise UserError(
+                    f"{repeated[0]} is in both {self._masks[repeated[0]].parent} and {case_folder}, so these folds "
+                    "are no cross-validation. Name validation folders that share no case."
+                )
+            self._masks |= masks
+            npz_files |= {path.stem: path for path in listing(case_folder) if path.suffix == ".npz"}
+        self._probabilities = StockProbabilities(dataset, self._masks, npz_files) if npz_files else None
+        self._our_result = ResultFolder.open(folder) if (folder / RUN_FILE).is_file() else None
+
+        options = LesionOptions()
+        settings = RunSettings(
+            average="probabilities",
+            maps=list(MAPS) if npz_files else [],
+            labels=list(dataset.labels.names),
+            threshold=options.threshold,
+            connectivity=options.connectivity,
+            min_lesion_voxels=options.min_lesion_voxels,
+            out_of_fold=self._is_out_of_fold(),
+            from_masks=not npz_files,
+        )
+        run = RunRecord(
+            id="stock",
+            command="stock",
+            settings=settings,
+            ensemble=digest([dataset.plans]),
+            members=[MemberRecord(name=str(folder.absolute()))],
+            cases=sorted({*self._masks, *npz_files}),
+            images=self._recorded_images(folder),
+        )
+        super().__init__(folder, dataset, run)
+
+    def _is_out_of_fold(self) -> bool:
+        if self._our_result:
+            return self._our_result.run.settings.out_of_fold
+        folder = self._case_folders[0].resolve()
+        if is_validation_folder(folder):
+            return folder.parent.name != "fold_all"
+        return any(name.startswith(_GATHERED_FOLDS) for name in (folder.name, folder.parent.name))
+
+    def _recorded_images(self, folder: Path) -> str | None:
+        if self._our_result:
+            images = self._our_result.image_folder()
+            return str(images) if images else None
+        arguments = folder / "predict_from_raw_data_args.json"
+        source = read_json(arguments).get("list_of_lists_or_source_folder") if arguments.exists() else None
+        return source if isinstance(source, str) else None
+
+    @property
+    def input_folders(self) -> list[Path]:
+        return [self.folder, *self._case_folders]
+
+    @cached_property
+    def _training_cases(self) -> set[str] | None:
+        splits = find_splits(self.dataset)
+        return None if splits is None else {case for split in splits for case in split.training | split.validation}
+
+    def _provenance(self, case: str) -> Provenance:
+        if self._our_result:
+            return self._our_result.record(case).provenance
+        if self.run.settings.out_of_fold:
+            return Provenance.OUT_OF_FOLD
+        if is_validation_folder(self._case_folders[0]):  # fold_all validates on its training cases
+            return Provenance.TRAINED_ON
+        # nnUNetv2_predict does not record its folds, and by default it uses all of them.
+        return Provenance.from_training(None if self._training_cases is None else case in self._training_cases)
+
+    def mask_path(self, case: str) -> Path:
+        if case not in self._masks:
+            raise UserError(f"{self.folder} has no mask {case}{self.dataset.ending}. Predict the case again.")
+        return self._masks[case]
+
+    def has_probabilities(self, case: str) -> bool:
+        """Say whether a case has an .npz file."""
+        return self._probabilities is not None and case in self._probabilities.files
+
+    def record(self, case: str) -> CaseRecord:
+        mask = self.mask_path(case)
+        mask_checksums = [sha256(path) for path in [mask, *self.dataset.reader.format.companions(mask)]]
+        files = [npz.checksum(self._probabilities.path(case))] if self._probabilities else mask_checksums
+        inputs = CaseInputs(files=files, members=[0], context=digest(mask_checksums))  # the mask holds the geometry
+        return CaseRecord(run=self.run.id, inputs=inputs, provenance=self._provenance(case))
+
+    def grid(self, case: str) -> Grid:
+        return self.dataset.reader.format.grid(self.mask_path(case))
+
+    def case(self, name: str) -> CaseResult:
+        record, grid = self.record(name), self.grid(name)
+        prediction = combine_members([self], name, grid, "probabilities", None)
+        layout = Layout(self._masks[name].parent, self.dataset)
+        return CaseResult(name, layout, self.run, record, grid, self.thresholds, prediction)
+
+    def heads(self, case: str, like: Grid) -> Iterator[np.ndarray]:
+        """Yield the probability (z, y, x) of each output of the network on the grid `like`, the background included.
+
+        A plain mask gives probabilities of 0 and 1.
+        """
+        path, grid, labels = self.mask_path(case), self.grid(case), self.dataset.labels
+        to_like = alignment(grid, like)
+        if self._probabilities:
+            yield from map(to_like.view, self._probabilities.heads(case, check_mask=self._our_result is None))
+            return
+        mask = self.dataset.read_mask(path, like)
+        if not labels.regions:
+            yield (~np.isin(mask, labels.painted)).astype(np.float32)
+        for label in labels.names:
+            yield labels.mask(mask, label).astype(np.float32)
+
+
+def combine_members(
+    members: Sequence[StockResult], case: str, grid: Grid, average: Average, scratch: Path | None
+) -> Prediction:
+    """Add each member's stored probabilities of a case to the running moments, on `grid`.
+
+    Moments that do not fit in memory go to the folder `scratch`, or to the system's temporary folder if that is None.
+    """
+    labels, workspace = members[0].dataset.labels, Workspace(scratch)
+    prediction = Prediction(labels, Reorientation(grid.shape), workspace, average)
+    for member in members:
+        prediction.add_member(workspace.regroup(member.heads(case, grid), (labels.heads, *grid.shape)), logits=False)
+    return prediction.finish()
