@@ -20,7 +20,7 @@ class UserError(Exception):
 
 
 class DamagedFileError(UserError):
-    """A file's bytes are broken, as when it was cut short. A whole file that is merely not accepted is not this."""
+    """A file is truncated, fails its checksum or cannot be parsed. A whole file that does not fit is not damaged."""
 
 
 class CasesFailedError(Exception):
@@ -52,18 +52,22 @@ def cause_of(error: BaseException) -> str:
 
 @contextmanager
 def wrap_read_errors(path: Path, remedy: str) -> Iterator[None]:
-    """Turn whatever a library raises while it reads a file into a `UserError` that names the file.
+    """Turn whatever a library raises while it reads a file into an error that names the file.
 
     Args:
         path: The file that the block reads.
-        remedy: What to do if the file is missing or its content is wrong. A full disk, a missing permission and a
-            lack of file handles are no fault of the content, and get a remedy of their own.
+        remedy: What to do if the file is missing or its content is wrong.
+
+    Raises:
+        UserError: With a remedy of its own, for a full disk, a missing permission or a lack of file handles.
+        DamagedFileError: For any other error.
     """
     try:
         yield
     except (UserError, MemoryError):
         raise
     except Exception as error:
+        failure = f"Cannot read {path} ({cause_of(error)})."
         if isinstance(error, OSError) and error.errno in _SYSTEM_REMEDIES:
-            remedy = _SYSTEM_REMEDIES[error.errno]
-        raise DamagedFileError(f"Cannot read {path} ({cause_of(error)}). {remedy}") from error
+            raise UserError(f"{failure} {_SYSTEM_REMEDIES[error.errno]}") from error
+        raise DamagedFileError(f"{failure} {remedy}") from error

@@ -7,6 +7,7 @@ from nnunet_unc.cli.terminal import progress_bar
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the options of `correct-bias`."""
     add = parser.add_argument
     add("-i", required=True, metavar="DIR", help="a dataset in nnUNet_raw, or a folder of images")
     add("-o", required=True, metavar="DIR", help="the new folder; for a dataset, one with a new number in nnUNet_raw")
@@ -18,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Correct the images, and say where they are."""
     from nnunet_unc.workflows.correct_bias import correct_bias
 
     with progress_bar("Correcting", disable=arguments.disable_progress_bar) as progress:

@@ -9,12 +9,23 @@ import SimpleITK as sitk
 from nnunet_unc.errors import UserError
 
 _NOTE = "nnunet-unc N4"
-_MIN_VOXELS = 16  # along an axis, after shrinking
+_MIN_VOXELS = 16
+"""The fewest voxels that shrinking leaves along an axis."""
+_OTSU_BINS = 200
 
 
 @dataclass(frozen=True)
 class BiasCorrection:
-    """The field is fitted within the Otsu foreground of a copy shrunk to about `resolution_mm`."""
+    """The settings of N4. The field is fitted within the Otsu foreground of a shrunken copy of the image.
+
+    The `repr` of these settings is hashed into stored calibrations, so the class and its fields must keep their names.
+
+    Attributes:
+        channels: The numbers of the channels to correct.
+        resolution_mm: About how large the voxels of the shrunken copy are.
+        levels: The number of fitting levels, each with twice the control points of the one before.
+        iterations: The most iterations at each level.
+    """
 
     channels: tuple[int, ...]
     resolution_mm: float = 4.0
@@ -33,13 +44,25 @@ class BiasCorrection:
         return f"{_NOTE} resolution {self.resolution_mm:g} levels {self.levels} iterations {self.iterations}"
 
     def is_due(self, note: str, path: Path) -> bool:
-        """Whether an image with this header note still needs the correction."""
+        """Tell whether the image `path`, whose header has `note`, still needs the correction.
+
+        An image that was corrected with other settings is refused.
+        """
         if note.startswith(_NOTE) and note != self.note:
             raise UserError(f"{path} has had '{note}', not '{self.note}'. Use the uncorrected image.")
         return note != self.note
 
     def apply(self, image: np.ndarray, spacing: np.ndarray, path: Path) -> np.ndarray:
-        """Correct one channel (z, y, x). The field's geometric mean over the foreground is 1, so the scale stays."""
+        """Correct one channel. The field's geometric mean over the foreground is 1, so the intensity scale stays.
+
+        Args:
+            image: The voxels, of shape (z, y, x).
+            spacing: The size of a voxel along (z, y, x), in millimetres.
+            path: The file of the image, for messages.
+
+        Returns:
+            The corrected voxels, as float32 of the same shape.
+        """
         axes = [axis for axis, size in enumerate(image.shape) if size > 1]
         voxels = np.ascontiguousarray(image, np.float32).squeeze()
         if len(axes) < 2 or not np.isfinite(voxels).all():
@@ -48,7 +71,8 @@ class BiasCorrection:
         full.SetSpacing(spacing[axes][::-1].tolist())
         factors = np.minimum((self.resolution_mm / spacing[axes]).round(), np.array(voxels.shape) // _MIN_VOXELS)
         small = sitk.Shrink(full, factors.clip(1).astype(int)[::-1].tolist())
-        foreground = sitk.OtsuThreshold(small, 0, 1, 200) * (small > 0)
+        dark, bright = 0, 1
+        foreground = sitk.OtsuThreshold(small, dark, bright, _OTSU_BINS) * (small > 0)
         inside = sitk.GetArrayFromImage(foreground) > 0
         if inside.sum() < 2 or np.ptp(sitk.GetArrayFromImage(small)[inside]) == 0:
             raise UserError(f"{path} has no positive, varying foreground, so N4 cannot correct it. Check the image.")
@@ -57,6 +81,6 @@ class BiasCorrection:
         n4.SetNumberOfThreads(1)  # the result would otherwise depend on the machine; files run side by side instead
         n4.SetNumberOfWorkUnits(1)
         n4.Execute(small, foreground)
-        level = sitk.GetArrayFromImage(n4.GetLogBiasFieldAsImage(small))[inside].mean()
+        mean_log_field = sitk.GetArrayFromImage(n4.GetLogBiasFieldAsImage(small))[inside].mean()
         log_field = sitk.GetArrayFromImage(n4.GetLogBiasFieldAsImage(full))
-        return (voxels * np.exp(level - log_field)).reshape(image.shape)
+        return (voxels * np.exp(mean_log_field - log_field)).reshape(image.shape)

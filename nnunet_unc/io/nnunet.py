@@ -1,5 +1,6 @@
 """nnU-Net's folders and JSON files."""
 
+import logging
 import os
 import re
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from nnunet_unc.errors import UserError, wrap_read_errors
+from nnunet_unc.io import slicer
 from nnunet_unc.io.bias import BiasCorrection
 from nnunet_unc.io.files import listing, read_json
 from nnunet_unc.io.formats import TiffStack
@@ -17,6 +19,8 @@ from nnunet_unc.io.grid import Grid, Reorientation
 from nnunet_unc.io.labels import LabelScheme
 from nnunet_unc.io.readers import Reader
 
+logger = logging.getLogger(__name__)
+_SLICER_ENDING = ".seg.nrrd"
 _COPY = "Copy it from the model's folder in nnUNet_results."
 
 
@@ -107,7 +111,7 @@ class Dataset:
 
     def masks(self, folder: Path) -> dict[str, Path]:
         """Find the masks in a folder, and return their paths by case, in the order of the cases' names."""
-        masks = self._files_by_name(folder, self.reader.format.endings)
+        masks = self._files_by_name(folder, self.reader.format.mask_endings)
         if not masks:
             raise UserError(f"{folder} holds no masks named CASE{self.ending}. Check the path.")
         return masks
@@ -122,6 +126,8 @@ class Dataset:
         Returns:
             The label values of dataset.json, as `labels.dtype` of shape `like.shape`. Any other value is refused.
         """
+        if path.name.lower().endswith(slicer.ENDINGS):
+            return slicer.Segmentation.read(path, like).label_map(self.labels)
         return self.labels.validated(self.reader.format.read(path, like), path)
 
     def read_binary_mask(self, path: Path, like: Grid) -> np.ndarray:
@@ -134,6 +140,8 @@ class Dataset:
         Returns:
             Booleans of shape `like.shape` that are true where the file is not 0.
         """
+        if path.name.lower().endswith(slicer.ENDINGS):
+            return slicer.Segmentation.read(path, like).foreground()
         return self.reader.format.read(path, like) != 0
 
     def images(self, folder: Path) -> tuple[dict[str, dict[int, Path]], list[Path]]:
@@ -190,12 +198,23 @@ class Dataset:
 
         Of `a.nii` and `a.nii.gz`, the one with the dataset's ending is taken, as in nnU-Net.
         """
+        preference = [self.ending, *endings]
+        candidates = []
+        for path in listing(folder):
+            matching = [ending for ending in preference if path.name.lower().endswith(ending.lower())]
+            if not matching or path.is_dir():
+                continue
+            ending = max(matching, key=len)
+            name = path.name[: -len(ending)]
+            if ending == _SLICER_ENDING:  # Slicer may keep the ending of the file that it opened
+                name = re.sub(r"\.nii(\.gz)?$", "", name)
+            differs_in_case = not path.name.endswith(ending)
+            candidates.append((preference.index(ending), differs_in_case, name, path))
         files: dict[str, Path] = {}
-        entries = listing(folder)
-        for ending in dict.fromkeys([self.ending, *endings]):
-            for path in sorted(entries, key=lambda path: not path.name.endswith(ending)):
-                if path.name.lower().endswith(ending) and not path.is_dir():
-                    files.setdefault(path.name[: -len(ending)], path)
+        for _, _, name, path in sorted(candidates):
+            chosen = files.setdefault(name, path)
+            if chosen != path and any(file.name.endswith(_SLICER_ENDING) for file in (chosen, path)):
+                logger.warning("%s is used, and not %s. Keep the one that counts in a folder of its own.", chosen, path)
         return dict(sorted(files.items()))
 
 
