@@ -45,7 +45,7 @@ def test_an_input_is_never_an_output(cli, combine):
     cli("review", "-i", "out", "--images", "images", "-o", "page")
     Path("link").symlink_to("out")
     before = fakes.contents(Path())
-    assert "is an input" in cli("combine", "-i", "out", "m1", "-o", "link", "--overwrite", status=2)
+    assert "is an input" in cli("combine", "-i", "out", "-o", "link", "--overwrite", status=2)
     assert "is an input" in cli("apply", "-i", "link", "-o", "out", "--overwrite", status=2)
     assert fakes.contents(Path()) == before
 
