@@ -52,7 +52,7 @@ def test_an_input_is_never_an_output(cli, combine):
     Path("linked_member").mkdir()
     for name in ("a.nii.gz", "b.nii.gz", "c.nii.gz", "dataset.json"):
         Path("linked_member", name).symlink_to(Path("out", name).resolve())
-    assert "among, the inputs" in cli("combine", "-i", "linked_member", "-o", "out", "--overwrite", status=1)
+    assert "among, the inputs" in cli("combine", "-i", "linked_member", "-o", "out", "--overwrite", status=2)
     assert fakes.contents(Path("out")).items() >= {n[4:]: c for n, c in before.items() if n.startswith("out/")}.items()
 
 

@@ -194,28 +194,19 @@ class OutputFolder:
                 raise UserError(f"{self._work} was removed while it was in use. Run the command again.")
             known = self._ledger.read(group)
             names = [name for name in dict.fromkeys([*checksums, *known, *formerly]) if name not in keep]
-            for name in names:
-                self._require_no_input(self.path / name)
+            self.refuse_inputs(names)
 
             set_aside = []
             for name in names:
                 path = self.path / name
-                if not path.exists():
+                if not path.exists() or (name in checksums and _loses_nothing(path, stage / name)):
                     continue
-                if path.is_file() and name in checksums and _starts_with(stage / name, path):
-                    continue  # the same, or the same cut short: nothing in it is lost
                 if name in damaged:
                     moved_to = self._set_aside(name, self._state / "damaged")
                     logger.warning("%s was damaged and is made again. What was left of it is in %s.", path, moved_to)
                 elif keep_earlier or not path.is_file() or sha256(path) not in known.get(name, ()):
                     set_aside.append(self._set_aside(name, self.path / _SET_ASIDE))
-            if set_aside:
-                logger.warning(
-                    "%d file(s) were changed by someone else or made by another release, so they are kept: %s%s",
-                    len(set_aside),
-                    ", ".join(map(str, set_aside[:3])),
-                    " and others." if len(set_aside) > 3 else ".",
-                )
+            _announce_set_aside(set_aside)
 
             entry = {name: {checksum} for name, checksum in checksums.items()}
             during = {name: known.get(name, set()) | entry.get(name, set()) for name in [*known, *entry]}
@@ -229,10 +220,13 @@ class OutputFolder:
             if entry != during:
                 self._ledger.write(group, entry)
 
-    def _require_no_input(self, path: Path) -> None:
-        folder = path.parent.resolve()
-        if folder in self._inputs or folder / path.name in self._inputs:
-            raise UserError(f"{path} is, or lies among, the inputs of this command. Choose another output folder.")
+    def refuse_inputs(self, names: Iterable[str]) -> None:
+        """Raise `UserError` if one of these files is an input, or lies in an input folder."""
+        for name in names:
+            path = self.path / name
+            folder = path.parent.resolve()
+            if folder in self._inputs or folder / path.name in self._inputs:
+                raise UserError(f"{path} is, or lies among, the inputs of this command. Choose another output folder.")
 
     def _set_aside(self, name: str, root: Path) -> Path:
         target = next(path for number in itertools.count(1) if not (path := root / str(number) / name).exists())
@@ -256,13 +250,21 @@ def _resolve_inputs(inputs: Iterable[Path]) -> set[Path]:
     return resolved
 
 
-def _starts_with(path: Path, start: Path) -> bool:
-    """Say whether the bytes of the file `start` are the first bytes of the file `path`."""
-    with path.open("rb") as whole, start.open("rb") as part:
+def _loses_nothing(old: Path, new: Path) -> bool:
+    """Say whether the file `old` is the same as its successor `new`, or the same cut short."""
+    if not old.is_file():
+        return False
+    with old.open("rb") as part, new.open("rb") as whole:
         while block := part.read(_BLOCK):
             if block != whole.read(len(block)):
                 return False
     return True
+
+
+def _announce_set_aside(paths: list[Path]) -> None:
+    if paths:
+        others = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
+        logger.warning("Kept, since someone else changed it or another release made it: %s%s.", paths[0], others)
 
 
 def _move(source: Path, target: Path) -> None:

@@ -65,6 +65,8 @@ class ResultWriter:
                 user edited would no longer fit.
         """
         with self.output.lock:
+            layout = Layout(self.output.path, self.dataset)
+            self.output.refuse_inputs([*_RUN_FILES, *(layout.name_of(layout.mask_path(case)) for case in inputs)])
             self.earlier_run = self._stored_run()
             dropped = self._dropped_cases()
             names = [*inputs, *dropped]
@@ -181,6 +183,7 @@ class ResultWriter:
         with self.output.lock:
             earlier = self._inspect(case)
             self._protect_user_mask(case, earlier, record.inputs)
+            self.output.refuse_inputs(checksums)
             self._begin()
             self.output.commit(
                 case_group(case),
