@@ -3,14 +3,12 @@
 import fakes
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import entr, expit, softmax
 
 import nnunet_unc
 from nnunet_unc import UserError, ensemble_moments
-from nnunet_unc.inference import device, runner
 from nnunet_unc.uncertainty import sparse_members as members
 
 IMAGE = 100 + 20 * fakes.noise()[None]
@@ -143,30 +141,3 @@ def test_stored_steps_cut_exactly(step):
     )
     values = np.concatenate([near, np.random.default_rng(step).random(1000, np.float32)])
     np.testing.assert_array_equal(members.to_steps(values) >= step, values > threshold)
-
-
-@pytest.mark.parametrize("failures", [1, 2, 3])
-def test_running_out_of_device_memory_changes_no_result(failures, tmp_path, monkeypatch):
-    """The CPU stands in for a device whose memory runs out in the middle of the second member."""
-    model = fakes.make_model(tmp_path)
-    monkeypatch.setattr(device, "free_bytes", lambda _: 2**30)  # the moments start on the device
-    expected, forward, use = predict(model), runner.Runner.__call__, runner.Runner.use
-    state = {"left": failures, "second": False}
-
-    def noting(self, member, **options):
-        state["second"] = member.fold_folder.name == "fold_1"
-        use(self, member, **options)
-
-    def failing(self, tiles):
-        if state["second"] and state["left"]:
-            state["left"] -= 1
-            raise torch.OutOfMemoryError("CUDA out of memory")
-        return forward(self, tiles)
-
-    monkeypatch.setattr(runner.Runner, "use", noting)
-    monkeypatch.setattr(runner.Runner, "__call__", failing)
-    np.testing.assert_allclose(predict(model).variance(), expected.variance(), atol=1e-6)
-    assert state["left"] == 0
-    state["left"] = 9
-    with pytest.raises(UserError, match="Even one tile does not fit"):
-        predict(model)

@@ -14,7 +14,7 @@ from nnunet_unc.errors import DamagedFileError, UserError
 from nnunet_unc.io.files import sha256
 from nnunet_unc.io.grid import Grid, Reorientation, alignment
 from nnunet_unc.lesions.components import Components
-from nnunet_unc.results.layout import Layout
+from nnunet_unc.results.layout import RAW_PROBABILITY, Layout
 from nnunet_unc.results.maps import assess_label, binarize_maps
 from nnunet_unc.results.provenance import Provenance
 from nnunet_unc.results.records import REPAIR, CaseRecord, MaskRecord, RunRecord
@@ -114,6 +114,16 @@ class CaseResult:
     def probability(self, label: str | None = None) -> np.ndarray:
         """Return a label's probability map, recalibrated if the result has a calibration."""
         return self.map("probability", label)
+
+    def raw_probability(self, label: str | None = None) -> np.ndarray:
+        """Return a label's probability map as it was before any calibration."""
+        label, calibration = self._choose(label), self._run.settings.calibration
+        if self.has(RAW_PROBABILITY, label):
+            return self.map(RAW_PROBABILITY, label)
+        if calibration is None:
+            return self.probability(label)
+        # Either the calibration left this map alone, or the result has format 1, which did not keep the raw map.
+        return calibration.labels[label].recalibration.inverse()(self.probability(label))
 
     def lesions(self, label: str | None = None) -> pd.DataFrame:
         """Return the case's rows of lesions.csv, indexed by lesion number. They follow an edited mask."""

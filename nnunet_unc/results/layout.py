@@ -10,6 +10,8 @@ from nnunet_unc.io.nnunet import Dataset
 NUMBERED_MAPS = ("lesions", "candidates")
 """The maps that hold component numbers."""
 GENEROUS = "generous"
+RAW_PROBABILITY = "raw_probability"
+"""The probability before a calibration changed it."""
 
 
 def file_name(label: str) -> str:
