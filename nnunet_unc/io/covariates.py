@@ -1,4 +1,4 @@
-"""Columns of the --cases table as numbers."""
+"""The columns of the --cases table as numbers for a regression."""
 
 import logging
 import re
@@ -7,26 +7,38 @@ from collections.abc import Mapping
 import pandas as pd
 
 from nnunet_unc.errors import UserError
-from nnunet_unc.io.cohort import MAX_SUBGROUPS, UNKNOWN
+from nnunet_unc.io.cohort import MAX_SUBGROUPS
+from nnunet_unc.io.tables import is_missing
 
 logger = logging.getLogger(__name__)
-_MISSING = {UNKNOWN, "na", "n/a", "#n/a", "nan", "null", "-", "?", ".", "unknown", "missing"}
 _NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[+-]?[0-9]{1,2})?", re.IGNORECASE)
+_CAPPED_AGE = "89+"
+"""How BIDS has every age above 88 written, for privacy. It counts as 89."""
 
 
 def covariates(columns: Mapping[str, Mapping[str, str]], source: object) -> pd.DataFrame:
-    """A row for each case. Numbers stay numbers; a column of a few words becomes one 0/1 column for each word."""
+    """Turn the columns of a cohort into covariates.
+
+    Args:
+        columns: For each column, the cell of each case, as in `Cohort.columns`.
+        source: The table's file, for messages.
+
+    Returns:
+        Floats, with a row for each case that has any value and NaN where one is missing. A column of numbers gives
+        `patient_NAME`. A column of a few words gives `patient_NAME=WORD`, which is 0 or 1, for each word, or for the
+        second one if there are two. Other columns give nothing.
+    """
     features = {}
     for name, cells in columns.items():
-        known = {case: cell for case, cell in cells.items() if cell.casefold() not in _MISSING}
-        numbers = {case: cell for case, cell in known.items() if _NUMBER.fullmatch(cell)}
-        if len(numbers) > len(known) / 2:
-            if odd := [cell for case, cell in known.items() if case not in numbers]:
-                raise UserError(f"{source}: the column {name!r} holds numbers and {odd[0]!r}. Correct or empty it.")
-            _require_one_decimal_mark(list(numbers.values()), f"{source}: the column {name!r}")
-            features[f"patient_{name}"] = {case: float(cell.replace(",", ".")) for case, cell in numbers.items()}
-        elif 1 < len(words := sorted(set(known.values()))) <= min(MAX_SUBGROUPS, len(known) // 2):
-            for word in words[len(words) == 2 :]:
+        known = {case: cell for case, cell in cells.items() if not is_missing(cell)}
+        words = sorted(set(known.values()))
+        numbers = _numbers(known, f"{source}: the column {name!r}")
+        if numbers is not None:
+            features[f"patient_{name}"] = numbers
+        elif 2 <= len(words) <= min(MAX_SUBGROUPS, len(known) // 2):
+            if len(words) == 2:
+                words = words[1:]  # the first would only mirror it
+            for word in words:
                 features[f"patient_{name}={word}"] = {case: float(cell == word) for case, cell in known.items()}
         else:
             logger.info(
@@ -35,10 +47,23 @@ def covariates(columns: Mapping[str, Mapping[str, str]], source: object) -> pd.D
     return pd.DataFrame(features, dtype=float)
 
 
+def _numbers(cells: Mapping[str, str], where: str) -> dict[str, float] | None:
+    """Return the number of each case, or None if at most half of the cells are numbers. The rest must then be, too."""
+    texts = {case: cell.removesuffix("+") if cell == _CAPPED_AGE else cell for case, cell in cells.items()}
+    others = [text for text in texts.values() if not _NUMBER.fullmatch(text)]
+    if len(others) >= len(texts) / 2:
+        return None
+    if others:
+        raise UserError(f"{where} holds numbers and {others[0]!r}. Correct or empty it.")
+    _require_one_decimal_mark(list(texts.values()), where)
+    return {case: float(text.replace(",", ".")) for case, text in texts.items()}
+
+
 def _require_one_decimal_mark(cells: list[str], where: str) -> None:
-    commas = [cell for cell in cells if "," in cell]
-    thousands = all(re.fullmatch(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}", cell) for cell in commas)
-    if commas and (thousands or any("." in cell for cell in cells)):
+    """Refuse numbers whose commas may separate thousands, and so cannot be taken for decimal marks."""
+    with_comma = [cell for cell in cells if "," in cell]
+    like_thousands = all(re.fullmatch(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}", cell) for cell in with_comma)
+    if with_comma and (like_thousands or any("." in cell for cell in cells)):
         raise UserError(
-            f"{where} holds {commas[0]!r}, whose comma may mark decimals or thousands. Use a decimal point only."
+            f"{where} holds {with_comma[0]!r}, whose comma may mark decimals or thousands. Use a decimal point only."
         )
