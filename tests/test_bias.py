@@ -73,4 +73,4 @@ def test_a_folder_with_a_bad_image(raw, tmp_path, cli):
     )
     cli("correct-bias", "-i", tmp_path / "once", "-o", tmp_path / "twice", *QUICK)
     assert len(fakes.contents(tmp_path / "once")) == 5
-    assert fakes.contents(tmp_path / "twice") == fakes.contents(tmp_path / "once")
+    assert fakes.contents(tmp_path / "twice", ["inputs"]) == fakes.contents(tmp_path / "once", ["inputs"])

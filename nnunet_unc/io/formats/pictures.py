@@ -115,33 +115,42 @@ def _one_value_per_pixel(picture: PIL.Image.Image, path: Path) -> np.ndarray:
 def _indices_are_labels(picture: PIL.Image.Image) -> bool:
     """Tell a label map with a colour table from a picture that was saved with a palette only to make it small.
 
-    The former shows its labels in colours, and black or transparent can only be its background, the index 0.
+    The former has colours in its palette, and only its background, the index 0, can be black or transparent.
     """
-    indices = np.asarray(picture)
     rgba = np.asarray(picture.convert("RGBA"))
-    is_grey = (rgba[..., :3] == rgba[..., :1]).all()
-    looks_empty = (rgba[..., 3] == 0) | (rgba[..., :3] == 0).all(axis=-1)
-    return not is_grey and not indices[looks_empty].any()
+    looks_empty = (rgba[..., 3] == 0) | ~rgba[..., :3].any(axis=-1)
+    palette = np.reshape(picture.getpalette(), (-1, 3))
+    return not _is_grey(palette) and not np.asarray(picture)[looks_empty].any()
 
 
 def _painted_values(rgba: np.ndarray, path: Path) -> np.ndarray:
     """Reduce a mask of shape (y, x, 4) to its grey values or, if it has one colour, to the painted shape."""
     colours, alpha = rgba[..., :3], rgba[..., 3]
-    if not alpha.any() and (colours != colours[0, 0]).any():  # the alpha channel was never filled in
+    if not alpha.any() and not _is_flat(colours.reshape(-1, 3)):  # the alpha channel was never filled in
         alpha = np.full_like(alpha, _FULL)
     visible = alpha > 0
     shown = colours[visible]
-    is_grey = (shown == shown[:, :1]).all()
-    is_flat = (shown == shown[:1]).all()
-    is_label_value = is_grey and ((shown > 0) & (shown < _FULL)).any()
-    if is_flat and not is_label_value and not (alpha == _FULL).all():
-        return alpha  # paint of one colour on a transparent layer
-    if is_grey:
+    if _is_grey(shown):
+        is_black_or_white_paint = _is_flat(shown) and np.isin(shown[:1], (0, _FULL)).all()
+        if is_black_or_white_paint and (alpha < _FULL).any():
+            return alpha
         return np.where(visible, colours[..., 0], 0)
     painted = visible & colours.any(axis=-1)
-    if (colours[painted] != colours[painted][0]).any():
-        raise UserError(f"{path} is painted in several colours. Save the label values in one grey channel.")
+    if not _is_flat(rgba[painted]):
+        raise UserError(
+            f"{path} is painted in several colours, or with soft edges. Save the label values in one grey channel."
+        )
     return np.where(painted, _FULL, 0).astype(np.uint8)
+
+
+def _is_grey(colours: np.ndarray) -> bool:
+    """Tell whether all of `colours` (pixels, 3) have as much red as green and blue."""
+    return bool((colours == colours[:, :1]).all())
+
+
+def _is_flat(colours: np.ndarray) -> bool:
+    """Tell whether all of `colours` (pixels, channels) are the same."""
+    return bool((colours == colours[:1]).all())
 
 
 def _write_tiff(path: Path, array: np.ndarray) -> None:
