@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -39,6 +40,7 @@ def predict(cli, tmp_path):
         shutil.rmtree(model, ignore_errors=True)
         fakes.make_model(model, fakes.plans_json(reader), fakes.dataset_json(ending=ending), folds=[0], drift=0.5)
         out = Path(tempfile.mkdtemp(dir=tmp_path))
+        sys.stderr.reconfigure(errors="backslashreplace")  # as a real one is, unlike the one that pytest captures
         printed = cli("predict", "-m", model, "-i", folder, "-o", out, "--disable_tta", status=status)
         return printed if status else out
 

@@ -74,14 +74,16 @@ class Cohort:
 
         A case whose value is missing is in no subgroup of that column, and is left out of it.
         """
-        limit = min(MAX_SUBGROUPS, max(len(self.patients) - 1, 2))
         subgroups: dict[str, Mapping[str, str]] = {}
         for name, cells in self.columns.items():
             known = {case: cell for case, cell in cells.items() if cell != UNKNOWN}
+            limit = min(MAX_SUBGROUPS, max(len(known) - 1, 2))  # a value for each case makes no groups
             if 2 <= len(set(known.values())) <= limit:
                 subgroups[name] = known
         if unused := [name for name in self.columns if name not in subgroups]:
-            logger.info("No subgroups come from %s, which do not have 2 to %d values.", ", ".join(unused), limit)
+            logger.info(
+                "No subgroups come from %s, which do not form 2 to %d groups.", ", ".join(unused), MAX_SUBGROUPS
+            )
         return subgroups
 
 

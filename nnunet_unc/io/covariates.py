@@ -2,6 +2,7 @@
 
 import logging
 import re
+import unicodedata
 from collections.abc import Mapping
 
 import pandas as pd
@@ -49,7 +50,8 @@ def covariates(columns: Mapping[str, Mapping[str, str]], source: object) -> pd.D
 
 def _numbers(cells: Mapping[str, str], where: str) -> dict[str, float] | None:
     """Return the number of each case, or None if at most half of the cells are numbers. The rest must then be, too."""
-    texts = {case: cell.removesuffix("+") if cell == _CAPPED_AGE else cell for case, cell in cells.items()}
+    texts = {case: unicodedata.normalize("NFKC", cell) for case, cell in cells.items()}  # for full-width digits
+    texts = {case: text.removesuffix("+") if text == _CAPPED_AGE else text for case, text in texts.items()}
     others = [text for text in texts.values() if not _NUMBER.fullmatch(text)]
     if len(others) >= len(texts) / 2:
         return None

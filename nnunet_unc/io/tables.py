@@ -32,6 +32,11 @@ class MissingColumnsError(UserError):
     """A table has no header row with the columns that are needed."""
 
 
+def printable(text: str) -> str:
+    """Escape the bytes of a file name that were not UTF-8, as Python does on stderr, so that libraries can take it."""
+    return text.encode("utf-8", "backslashreplace").decode()
+
+
 def as_text(cell: Any) -> Any:
     """Put an apostrophe before text that a spreadsheet would run as a formula. Any other cell stays as it is."""
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell
@@ -47,13 +52,12 @@ def to_csv(table: pd.DataFrame, *, header: bool = True) -> bytes:
     text = safe.to_csv(
         index=False, header=names, lineterminator="\r\n", float_format=lambda x: repr(float(x)).removesuffix(".0")
     )
-    return text.encode("utf-8", "backslashreplace")  # which keeps apart file names that differ in a Latin-1 byte
+    return printable(text).encode()
 
 
 def normalize_name(text: str) -> str:
     """Return one spelling for all that differ in case, spaces, a last full stop, or a number's padding with zeros."""
-    text = text.encode("utf-8", "backslashreplace").decode()  # as `to_csv` writes a file name that is not UTF-8
-    text = unicodedata.normalize("NFKC", " ".join(text.split())).casefold().lstrip("'").rstrip(".")
+    text = unicodedata.normalize("NFKC", " ".join(printable(text).split())).casefold().lstrip("'").rstrip(".")
     number = re.fullmatch(r"0*([0-9]+)([.,]0+)?", text)
     return number[1] if number else text
 
