@@ -11,6 +11,7 @@ _SYSTEM_REMEDIES = {
     **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), _FREE_SPACE),
     **dict.fromkeys((errno.EMFILE, errno.ENFILE, errno.ENOMEM), _FEWER_WORKERS),
     **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "Get the permission, and run the command again."),
+    **dict.fromkeys((errno.EIO, errno.ESTALE, errno.ETIMEDOUT), "Check the drive, and run the command again."),
 }
 """What to do about each error number that says nothing about the content of a file."""
 
@@ -59,7 +60,7 @@ def wrap_read_errors(path: Path, remedy: str) -> Iterator[None]:
         remedy: What to do if the file is missing or its content is wrong.
 
     Raises:
-        UserError: With a remedy of its own, for a full disk, a missing permission or a lack of file handles.
+        UserError: For a full or failing disk, a missing permission or too few file handles, with its own remedy.
         DamagedFileError: For any other error.
     """
     try:

@@ -177,7 +177,7 @@ def _placed(layers: np.ndarray, grid: Grid, like: Grid, *, may_overhang: bool) -
     if mapping is not None and not _covers_exactly(mapping, grid, like):
         indices = np.argwhere(layers.any(axis=-1))
         targets = indices @ mapping[:3, :3].T + mapping[:3, 3]
-        must_be_inside = targets if may_overhang else _end_voxels(mapping, grid)
+        must_be_inside = targets if may_overhang else apply_affine(mapping, _ends(grid))
         if ((must_be_inside >= 0) & (must_be_inside < like.shape)).all():
             placed = np.zeros((*like.shape, layers.shape[-1]), layers.dtype)
             placed[tuple(targets.T)] = layers[tuple(indices.T)]
@@ -186,12 +186,12 @@ def _placed(layers: np.ndarray, grid: Grid, like: Grid, *, may_overhang: bool) -
     return np.stack([to_like.view(layer) for layer in np.moveaxis(layers, -1, 0)], axis=-1)
 
 
-def _end_voxels(mapping: np.ndarray, grid: Grid) -> np.ndarray:
-    """Return the indices, of shape (2, 3), that `mapping` gives the first and the last voxel of `grid`."""
-    return apply_affine(mapping, np.array([(0, 0, 0), np.subtract(grid.shape, 1)]))
+def _ends(grid: Grid) -> np.ndarray:
+    """Return the indices, of shape (2, 3), of the first and the last voxel of a grid."""
+    return np.array([(0, 0, 0), np.subtract(grid.shape, 1)])
 
 
 def _covers_exactly(mapping: np.ndarray, grid: Grid, like: Grid) -> bool:
     """Tell whether `mapping` takes the voxels of `grid` to all of those of `like`."""
-    ends = np.sort(_end_voxels(mapping, grid), axis=0)
-    return np.array_equal(ends, [(0, 0, 0), np.subtract(like.shape, 1)])
+    ends = np.sort(apply_affine(mapping, _ends(grid)), axis=0)
+    return np.array_equal(ends, _ends(like))

@@ -99,10 +99,6 @@ class ImageFormat(ABC):
         """List the other files from which the voxels or the geometry of the existing image `path` come."""
         return []
 
-    def outside_file(self, grid: Grid) -> list[float]:
-        """Return the geometry that the image file itself does not hold, and that its checksum therefore misses."""
-        return []
-
     def _read_aligned(self, path: Path, like: Grid) -> np.ndarray:
         to_like = alignment(self.grid(path), like)
         with wrap_read_errors(path, DAMAGED):

@@ -129,8 +129,8 @@ def _read_header(file: IO[bytes]) -> Nifti1Header:
 
 def _array_shape(header: Nifti1Header) -> tuple[int, ...]:
     """Return the sizes along (z, y, x). An axis that the image does not have has the size 1."""
-    x, y, z, *_ = (*header.get_data_shape(), 1, 1)
-    return int(z), int(y), int(x)
+    sizes = [*header.get_data_shape(), 1, 1]
+    return tuple(int(size) for size in reversed(sizes[:3]))
 
 
 def _repaired(header: Nifti1Header) -> Nifti1Header:

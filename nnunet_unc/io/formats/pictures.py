@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import PIL.Image
+import PIL.ImageFile
 import tifffile
 
 from nnunet_unc.errors import DamagedFileError, UserError, wrap_read_errors
@@ -47,9 +48,6 @@ class TiffStack(ImageFormat):
             if candidate.is_file():
                 return [candidate]
         return []
-
-    def outside_file(self, grid: Grid) -> list[float]:
-        return list(grid.native)
 
     def _grid(self, path: Path) -> Grid:
         shape = self.array_shape(path)
@@ -99,7 +97,7 @@ class Picture(ImageFormat):
             return _one_value_per_pixel(picture, path)[None]
 
 
-def _one_value_per_pixel(picture: PIL.Image.Image, path: Path) -> np.ndarray:
+def _one_value_per_pixel(picture: PIL.ImageFile.ImageFile, path: Path) -> np.ndarray:
     """Return the values (y, x) of a mask or map, however a painting program saved them."""
     if picture.mode == "1":
         return (np.asarray(picture) != 0).astype(np.uint8)
@@ -119,7 +117,7 @@ def _indices_are_labels(picture: PIL.Image.Image) -> bool:
     """
     rgba = np.asarray(picture.convert("RGBA"))
     looks_empty = (rgba[..., 3] == 0) | ~rgba[..., :3].any(axis=-1)
-    palette = np.reshape(picture.getpalette(), (-1, 3))
+    palette = np.array(picture.getpalette()).reshape(-1, 3)
     return not _is_grey(palette) and not np.asarray(picture)[looks_empty].any()
 
 
