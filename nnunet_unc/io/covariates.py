@@ -14,7 +14,7 @@ from nnunet_unc.io.tables import is_missing
 logger = logging.getLogger(__name__)
 _NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[+-]?[0-9]{1,2})?", re.IGNORECASE)
 _CAPPED_AGE = "89+"
-"""How BIDS has every age above 88 written, for privacy. It counts as 89."""
+"""How BIDS tables cap high ages, for privacy. It counts as 89."""
 
 
 def covariates(columns: Mapping[str, Mapping[str, str]], source: object) -> pd.DataFrame:

@@ -153,7 +153,8 @@ def write(path: Path, array: np.ndarray, grid: Grid, note: str = "") -> None:
             require_whole(writable)
         except (RuntimeError, UserError) as error:
             raise OSError(
-                f"{path} could not be written whole. Check that the disk is not full, and that you may write there."
+                f"{path} could not be written whole. Check that the disk is not full, that you may write there, and "
+                f"that the format can hold {array.dtype}."
             ) from error
 
 
