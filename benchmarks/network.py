@@ -67,7 +67,7 @@ def _ours(folder: Path, members: int, device: str, precision: str, mode: str) ->
     from nnunet_unc.inference import shortcut
 
     chosen = {"folds": range(members), "checkpoint": FINAL} if mode == "full" else {"fast": True}
-    ensemble = nnunet_unc.Ensemble(folder / "model", device=device, precision=precision, **chosen)
+    ensemble = nnunet_unc.Ensemble(folder / "model", device=device, precision=precision, tune_process=True, **chosen)
     files = [folder / "images/a_0000.nii.gz"]
     if mode == "check":  # as when it passes at once
         shortcut.MIN_DICE, shortcut.MIN_CORRELATION, shortcut.VARIANCE_TOLERANCE = 0, -1, np.inf

@@ -113,7 +113,7 @@ def main() -> None:
     for name in arguments.recipes:
         with (work / f"{name}.txt").open("w") as log, contextlib.redirect_stdout(log):
             model, seconds = train(raw.name, name, arguments.device)
-        ensemble = nnunet_unc.Ensemble(model, device=arguments.device, step_size=1, samples=0)
+        ensemble = nnunet_unc.Ensemble(model, device=arguments.device, step_size=1, samples=0, tune_process=True)
         nnunet_unc.predict(ensemble, raw / "imagesTs", work / name, overwrite=True)
         page = nnunet_unc.write_report(work / name, raw / "labelsTs", work / f"{name}-report")
         cases = pd.read_csv(page.with_name("cases.csv"))

@@ -11,6 +11,7 @@ from .results.case import CaseResult as CaseResult
 from .results.opening import open_result as open_result
 from .results.provenance import Provenance as Provenance
 from .results.result import Result as Result
+from .settings import EnsembleOptions as EnsembleOptions
 from .uncertainty.arrays import LesionUncertainty as LesionUncertainty
 from .uncertainty.arrays import lesion_uncertainty as lesion_uncertainty
 from .uncertainty.moments import Moments as Moments

@@ -1,9 +1,8 @@
-"""Training settings, and what our trainers record in a checkpoint."""
+"""What users choose: the settings of a training, and the options of an ensemble. Neither needs torch."""
 
-import re
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -20,23 +19,20 @@ from pydantic import (
 
 from nnunet_unc.errors import UserError
 
+if TYPE_CHECKING:
+    import torch
+
 KEY = "nnunet_unc"
-"""The key of our settings in a plans configuration, and of the `TrainingRecord` in a checkpoint."""
-FINAL = "checkpoint_final.pth"
-RECORD_FORMAT = 1
-
-
-def snapshot_name(epochs_completed: int) -> str:
-    return f"checkpoint_epoch_{epochs_completed:04d}.pth"
-
-
-def snapshots_in(fold: Path) -> dict[int, Path]:
-    matches = (re.fullmatch(r"checkpoint_epoch_([0-9]{4,})\.pth", path.name) for path in fold.iterdir())
-    return dict(sorted((int(match[1]), fold / match[0]) for match in matches if match))
+"""The key of our settings in a plans configuration, and of our record in a checkpoint."""
+DEFAULT_SAMPLES = 10
+MAX_SAMPLES = 1000
 
 
 class TrainingSettings(BaseModel):
-    """The defaults are stock nnU-Net's. A trainer is a preset of these; a plans configuration overrides the preset."""
+    """How one of our trainers trains. docs/training.md explains each setting.
+
+    The defaults are stock nnU-Net's. A trainer is a preset of these, and a plans configuration overrides the preset.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -82,18 +78,16 @@ class TrainingSettings(BaseModel):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        idle = {
-            "focal_gamma": self.loss == "dice_ce" and "loss=focal",
-            "class_weights": self.loss == "dice_ce" and "loss=focal",
-            "cycles": self.schedule != "cyclic" and "schedule=cyclic",
-            "restart_learning_rate": self.schedule != "cyclic" and "schedule=cyclic",
-            "plateau_patience": self.schedule != "plateau" and "schedule=plateau",
-            "min_learning_rate": self.schedule != "plateau" and "schedule=plateau",
-            "dropout_kind": not self.dropout and "dropout above 0",
-        }
-        for key, needs in idle.items():
-            if needs and getattr(self, key) != type(self).model_fields[key].default:
-                raise ValueError(f"{key}={getattr(self, key)} has no effect without {needs}")
+        prerequisites = [
+            ("loss=focal", self.loss != "dice_ce", ("focal_gamma", "class_weights")),
+            ("schedule=cyclic", self.schedule == "cyclic", ("cycles", "restart_learning_rate")),
+            ("schedule=plateau", self.schedule == "plateau", ("plateau_patience", "min_learning_rate")),
+            ("dropout above 0", self.dropout > 0, ("dropout_kind",)),
+        ]
+        for prerequisite, is_met, keys in prerequisites:
+            for key in keys:
+                if not is_met and getattr(self, key) != type(self).model_fields[key].default:
+                    raise ValueError(f"{key}={getattr(self, key)} has no effect without {prerequisite}")
         if self.epochs % self.cycles:
             raise ValueError(f"epochs ({self.epochs}) must be a multiple of cycles ({self.cycles})")
         if self.snapshots > self.cycle_epochs:
@@ -106,6 +100,7 @@ class TrainingSettings(BaseModel):
 
     @property
     def cycle_epochs(self) -> int:
+        """The number of epochs in one cycle of the learning rate."""
         return self.epochs // self.cycles
 
 
@@ -133,10 +128,11 @@ TRAINERS: dict[str, dict[str, Any]] = {
     "nnUNetTrainerSmallLesion": _SMALL_LESION,
     "nnUNetTrainerSmallLesionDropout": {**_SMALL_LESION, "dropout": 0.1},
 }
+"""The preset of each of our trainers, by the name that `nnUNetv2_train -tr` takes."""
 
 
 def resolve_settings(preset: Mapping[str, Any], overrides: Mapping[str, Any], source: object) -> TrainingSettings:
-    """A preset with overrides. The error names `source` and the key."""
+    """Apply overrides to a trainer's preset. A mistake raises a `UserError` that names `source` and the setting."""
     try:
         return TrainingSettings(**{**preset, **overrides})
     except ValidationError as error:
@@ -153,23 +149,78 @@ def resolve_settings(preset: Mapping[str, Any], overrides: Mapping[str, Any], so
         raise UserError(f"{source}: {cause}.") from None
 
 
-class TrainingRecord(BaseModel):
-    """What `predict` believes about a checkpoint, whatever the plans say by then."""
+_RECORDED = {"recorded": True}
+"""Marks an option that a result folder records, so that a rerun with another value is noticed."""
+_SHAPES_PROBABILITIES = {**_RECORDED, "shapes_probabilities": True}
+"""Marks an option under whose other values a calibration no longer holds. A new one must default to a false value."""
 
-    model_config = ConfigDict(frozen=True)
 
-    format: int = RECORD_FORMAT
-    run_id: str
-    settings: TrainingSettings
-    weights_epoch: int
-    """After how many epochs the network had these weights."""
-    snapshot_epochs: tuple[int, ...]
-    """The snapshots that belong to the run, if it ended here."""
-    training_cases: tuple[str, ...]
-    validation_cases: tuple[str, ...]
+@dataclass(frozen=True, kw_only=True)
+class EnsembleOptions:
+    """Which members an `Ensemble` has, and how they are run. Each field is also a keyword of `Ensemble`.
 
-    @classmethod
-    def read(cls, content: Mapping[str, Any], path: object) -> "TrainingRecord":
-        if content["format"] != RECORD_FORMAT or set(content["settings"]) - set(TrainingSettings.model_fields):
-            raise UserError(f"{path} was written by a later nnunet-unc. Upgrade nnunet-unc.")
-        return cls(**content)
+    Attributes:
+        folds: The folds to use, as numbers or "all". By default these are the numbered folds that are there.
+        checkpoint: A file name or glob that chooses each fold's checkpoints. By default these are the fold's
+            snapshots if it has any, and else `checkpoint_final.pth`.
+        device: "cuda", "cuda:N", "mps" or "cpu". By default it is the best there is.
+        step_size: The distance between tiles, as a share of the patch.
+        mirror: Whether each tile is averaged over the mirrors that the model was trained with.
+        average: With "logits", the probability and the mask come from the mean logits, as in stock nnU-Net.
+        precision: "auto", "fp32", "bf16" or "fp16".
+        fast: Whether each snapshot runs on one mirror only, and takes the others from its fold's mean weights. That
+            is checked against the full computation on the first case, and folds where it fails get more mirrors.
+        samples: The number of dropout samples of each checkpoint. By default it is 10 for our dropout trainers, and
+            0 turns dropout off.
+        seed: The seed of those samples. It draws the same ones on the same kind of device.
+        bias_corrected: Whether the inputs have had N4 already. If not, a model that was trained on the output of
+            `correct_bias` corrects each input whose header does not say that it was.
+        network_from_plans: Whether to build the network from plans.json and never ask the model's trainer, which
+            then need not be installed. The weights must fit exactly. The result is right only if the trainer changed
+            nothing else about the network, such as its activation.
+        reorient: Whether a scan that is stored in another axis order than the training images is brought to theirs.
+            The results are on the scan's own grid either way.
+        on_device: If false, everything but the network stays in main memory.
+        trust: Packages besides torch.nn and dynamic_network_architectures whose network classes the plans may name.
+        tune_process: Whether settings of the whole process may be changed for speed, as the command does: glibc's
+            allocator for a CPU, which cannot be put back exactly, and cuDNN's autotuning for CUDA.
+    """
+
+    folds: Sequence[int | str] | None = None
+    checkpoint: str | None = None
+    device: "str | torch.device | None" = None
+    step_size: float = field(default=0.5, metadata=_SHAPES_PROBABILITIES)
+    mirror: bool = field(default=True, metadata=_SHAPES_PROBABILITIES)
+    average: Literal["probabilities", "logits"] = field(default="probabilities", metadata=_SHAPES_PROBABILITIES)
+    precision: str = field(default="auto", metadata=_RECORDED)
+    fast: bool = field(default=False, metadata=_SHAPES_PROBABILITIES)
+    samples: int | None = field(default=None, metadata=_SHAPES_PROBABILITIES)
+    seed: int = field(default=0, metadata=_SHAPES_PROBABILITIES)
+    bias_corrected: bool = field(default=False, metadata=_SHAPES_PROBABILITIES)
+    network_from_plans: bool = field(default=False, metadata=_SHAPES_PROBABILITIES)
+    reorient: bool = True
+    on_device: bool = True
+    trust: Collection[str] = ()
+    tune_process: bool = False
+
+    def __post_init__(self) -> None:
+        if not 0.01 <= self.step_size <= 1:
+            raise UserError(f"The step size must be between 0.01 and 1, not {self.step_size}.")
+        if self.samples is not None and not 0 <= self.samples <= MAX_SAMPLES:
+            raise UserError(f"--samples must be from 0 to {MAX_SAMPLES}, not {self.samples}.")
+        if self.average not in ("probabilities", "logits"):
+            raise UserError(f"average must be 'probabilities' or 'logits', not {self.average!r}.")
+        for name in ("folds", "trust"):  # as tuples, which the caller cannot change afterwards
+            value = getattr(self, name)
+            if value is not None:
+                object.__setattr__(self, name, (value,) if isinstance(value, str | int) else tuple(value))
+
+    def recorded(self) -> dict[str, Any]:
+        """Return the options that a result folder records, as JSON data."""
+        return {option.name: getattr(self, option.name) for option in fields(self) if option.metadata.get("recorded")}
+
+
+PROBABILITY_OPTIONS = tuple(
+    option.name for option in fields(EnsembleOptions) if option.metadata.get("shapes_probabilities")
+)
+"""The names of the options that shape an ensemble's probabilities, and so belong to a calibration's identity."""

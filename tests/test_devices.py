@@ -9,7 +9,9 @@ import torch
 from pretend_cuda import CUDA, pretend_cuda
 
 import nnunet_unc
-from nnunet_unc.inference import shortcut
+from nnunet_unc.inference import memory, shortcut
+from nnunet_unc.inference.network import MemberNetwork
+from nnunet_unc.inference.process_settings import process_settings
 
 KINDS = {  # each model's plans, the labels, and the ensemble's options
     "classes": ([{"spacing": (4, 1.2, 0.9)}], fakes.CLASSES, {}),
@@ -72,3 +74,61 @@ def test_the_pretended_device_is_strict(monkeypatch):
         for mistake in (lambda: there + host, there.numpy, lambda: np.asarray(there)):
             with pytest.raises(RuntimeError, match="on the device"):
                 mistake()
+
+
+@pytest.mark.parametrize("failures", [1, 2, 3])
+def test_running_out_of_device_memory_changes_no_result(failures, tmp_path, monkeypatch):
+    """The CPU stands in for a device whose memory runs out in the middle of the second member."""
+    model, image = fakes.make_model(tmp_path), 100 + 20 * fakes.noise()[None]
+    monkeypatch.setattr(memory, "free_bytes", lambda _: 2**30)  # the moments start on the device
+
+    def predict():
+        return nnunet_unc.Ensemble(model, precision="fp32", device="cpu").predict_array(image, (1, 1, 1))
+
+    expected, forward, load = predict(), MemberNetwork.__call__, MemberNetwork.load
+    state = {"left": failures, "second": False}
+
+    def noting(self, member, **options):
+        state["second"] = member.fold_folder.name == "fold_1"
+        load(self, member, **options)
+
+    def failing(self, tiles):
+        if state["second"] and state["left"]:
+            state["left"] -= 1
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return forward(self, tiles)
+
+    monkeypatch.setattr(MemberNetwork, "load", noting)
+    monkeypatch.setattr(MemberNetwork, "__call__", failing)
+    np.testing.assert_allclose(predict().variance(), expected.variance(), atol=1e-6)
+    assert state["left"] == 0
+    state["left"] = 9
+    with pytest.raises(nnunet_unc.UserError, match=r"Even one tile does not fit .*CUDA out of memory"):
+        predict()
+
+
+def cudnn_flags():
+    cudnn = torch.backends.cudnn
+    return {"benchmark": cudnn.benchmark, "allow_tf32": cudnn.allow_tf32, "deterministic": cudnn.deterministic}
+
+
+@pytest.mark.parametrize("tune", [False, True])
+def test_cudnn_is_tuned_only_on_request_and_keeps_the_callers_flags(tune, tmp_path, monkeypatch):
+    model, during = fakes.make_model(tmp_path, folds=[0]), []
+    (path,) = fakes.make_images(tmp_path / "in", "a", shape=(8, 16, 16)).iterdir()
+    before = {"benchmark": False, "allow_tf32": True, "deterministic": True}
+    with torch.backends.cudnn.flags(enabled=True, **before), pretend_cuda(monkeypatch, 2**30):
+        ensemble = nnunet_unc.Ensemble(model, precision="fp32", mirror=False, tune_process=tune)
+        ensemble.run(ensemble.prepare([path], None), progress=lambda *_: during.append(cudnn_flags()))
+        assert during == [{"benchmark": tune, "allow_tf32": False, "deterministic": True}]
+        assert cudnn_flags() == before
+
+
+def test_cudnn_flags_last_until_the_second_device_has_finished():
+    before = cudnn_flags()
+    first, second = (process_settings(torch.device("cuda", index), "fp32", tune=True) for index in (0, 1))
+    first.__enter__(), second.__enter__()
+    first.__exit__(None, None, None)
+    between = cudnn_flags()
+    second.__exit__(None, None, None)
+    assert between == before | {"benchmark": True, "allow_tf32": False} and cudnn_flags() == before

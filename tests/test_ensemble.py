@@ -1,19 +1,31 @@
 """An `Ensemble` as a Python object: its identity, its threads, its process, and what it knows of its training."""
 
+import dataclasses
 import json
+import os
+import pickle
+import random
+import shutil
+import sys
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
 
 import fakes
 import numpy as np
 import pytest
+import torch
 
 import nnunet_unc
 from nnunet_unc import UserError
-from nnunet_unc.inference.members import Splits
+from nnunet_unc.calibration.fitted import ensemble_id
+from nnunet_unc.inference import process_settings
+from nnunet_unc.inference.out_of_fold import OutOfFold
 
+STORED = Path(__file__).with_name("stored") / "format1"
 QUICK = {"device": "cpu", "precision": "fp32", "mirror": False}
-IMAGE = 100 + 20 * fakes.noise((8, 16, 24))[None]
 SPLITS = [{"train": ["b", "c", "d", "e"], "val": ["a"]}, {"train": ["a", "c", "d", "e"], "val": ["b"]}]
 
 
@@ -21,6 +33,85 @@ SPLITS = [{"train": ["b", "c", "d", "e"], "val": ["a"]}, {"train": ["a", "c", "d
 def no_datasets(monkeypatch):
     for variable in ("nnUNet_raw", "nnUNet_preprocessed"):
         monkeypatch.delenv(variable, raising=False)
+
+
+def test_the_stored_calibration_still_belongs_to_its_model():
+    ensemble = nnunet_unc.Ensemble(STORED / "model")
+    calibration = json.loads((STORED / "calibration.json").read_text())
+    assert ensemble_id(ensemble.fingerprint, ensemble.settings) == calibration["ensemble"]
+
+
+def test_every_option_hashes_as_in_release_0_1(tmp_path):
+    """The expected hashes were computed by that release."""
+    model = shutil.copytree(STORED / "model", tmp_path / "model")
+
+    def identity(**options):
+        ensemble = nnunet_unc.Ensemble(model, **options)
+        return ensemble_id(ensemble.fingerprint, ensemble.settings)[:16]
+
+    def with_dropout(plans):
+        for configuration in plans["configurations"].values():
+            arguments = configuration.get("architecture", {}).get("arch_kwargs", {})
+            arguments.update(nonlin="torch.nn.Dropout", nonlin_kwargs={"p": 0.1})
+
+    assert identity(precision="fp32", reorient=False, network_from_plans=True, tune_process=True) == "198f25a1798bb706"
+    assert identity(fast=True, step_size=1) == "3ef6dc01f32c8879"
+    assert identity(mirror=False, average="logits", seed=3, bias_corrected=True) == "6d81acc18ae5cad4"
+    assert identity(checkpoint="checkpoint_final.pth", step_size=1.0) == "5eb5025d24ee3e41"
+    fakes.edit_json(model / "plans.json", with_dropout)
+    assert (identity(samples=3, seed=5), identity(samples=0, seed=5)) == ("78d0d4329c31edc5", "8e01ad6cf0577266")
+    bias = {"bias_correction": {"channels": [0]}}
+    fakes.edit_json(model / "dataset.json", lambda dataset: dataset.update(nnunet_unc=bias))
+    assert (identity(), identity(bias_corrected=True)) == ("2e32259fb16e6a60", "a7d9fb25df46b6ec")
+
+
+def test_options_are_frozen_and_reach_every_copy():
+    folds = [0]
+    options = nnunet_unc.EnsembleOptions(folds=folds, step_size=0.7)
+    folds.append(1)
+    ensemble = nnunet_unc.Ensemble(STORED / "model", options, device="cpu", tune_process=True)
+    expected = nnunet_unc.EnsembleOptions(folds=[0], step_size=0.7, device="cpu", tune_process=True)
+    assert ensemble.options == ensemble.on("cpu").options == pickle.loads(pickle.dumps(ensemble)).options == expected
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        options.mirror = False
+    with pytest.raises(TypeError, match="miror"):
+        nnunet_unc.Ensemble(STORED / "model", miror=False)
+
+
+def process_state():
+    return {
+        "generators": pickle.dumps((torch.get_rng_state().tolist(), np.random.get_state(), random.getstate())),  # noqa: NPY002
+        "warnings": list(warnings.filters),
+        "environment": dict(os.environ),
+        "path": list(sys.path),
+        "stdout": sys.stdout,
+        "torch": (torch.get_num_threads(), torch.is_grad_enabled(), torch.backends.cudnn.benchmark),
+        "allowed in checkpoints": set(torch.serialization.get_safe_globals()),
+    }
+
+
+def test_only_the_command_tunes_the_process(tmp_path, monkeypatch, capsys, cli):
+    model, images = fakes.make_model(tmp_path / "model", folds=[0]), fakes.make_images(tmp_path / "in", "a")
+    monkeypatch.setattr(process_settings, "ctypes", library := mock.Mock())
+    monkeypatch.setattr(process_settings.platform, "libc_ver", lambda: ("glibc", ""))
+    nnunet_unc.predict(nnunet_unc.Ensemble(model, **QUICK), images, tmp_path / "for the imports")
+    with torch.serialization.safe_globals([np.dtype]):
+        before = process_state()
+        nnunet_unc.predict(nnunet_unc.Ensemble(model, **QUICK), images, tmp_path / "library")
+        assert process_state() == before
+    assert not library.mock_calls and not capsys.readouterr().out
+    cli("predict", "-m", model, "-i", images, "-o", tmp_path / "command", "-device", "cpu", "--disable_tta")
+    assert library.CDLL().mallopt.called
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [([], (3, 3)), (["-np", 1], (0, 0)), (["-np", 4], (2, 1)), (["-np", 1, "-nps", 2], (0, 2)), (["-npp", 0], (0, 3))],
+)
+def test_np_counts_the_cases_at_once(flags, expected, tmp_path, monkeypatch, cli):
+    monkeypatch.setattr("nnunet_unc.workflows.predict.predict", predict := mock.Mock())
+    cli("predict", "-m", STORED / "model", "-i", STORED / "images", "-o", tmp_path / "out", *flags)
+    assert (predict.call_args.kwargs["read_workers"], predict.call_args.kwargs["write_workers"]) == expected
 
 
 def test_two_threads_end_with_what_one_would_have_made(tmp_path):
@@ -73,7 +164,7 @@ def test_training_cases_from_the_splits(tmp_path, monkeypatch):
     assert trained_on(model, "abcz", folds=["all"]) == [[True, True, True, False]]
     ensemble = nnunet_unc.Ensemble(model, **QUICK)
     assert ensemble.was_trained_on("a", ensemble.members) is True
-    assert Splits(ensemble.members, None).unseen_by("b") == [ensemble.members[1]]
+    assert OutOfFold(ensemble.members, None).unseen_by("b") == [ensemble.members[1]]
 
 
 def test_training_cases_from_the_validation_folders(tmp_path):
@@ -84,6 +175,12 @@ def test_training_cases_from_the_validation_folders(tmp_path):
     rows = [{"prediction_file": name} for name in ("/x/c.nii.gz", "/x/d.nii.gz", "C:\\x\\e.nii.gz")]
     (model / "fold_1/validation/summary.json").write_text(json.dumps({"metric_per_case": rows}))
     assert trained_on(model, "aez") == [[False, True, False], [True, False, False]]
+
+
+def test_a_renamed_fold_keeps_its_training_cases(tmp_path):
+    model, splits_file = fakes.make_model(tmp_path / "model", folds=[1]), write_splits(tmp_path)
+    (model / "fold_1").rename(model / "fold_0")
+    assert trained_on(model, "ab", splits_file) == [[True, False]]
 
 
 def test_splits_that_the_validation_contradicts_are_not_believed(tmp_path, monkeypatch):

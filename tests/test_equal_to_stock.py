@@ -16,7 +16,7 @@ from PIL import Image
 from scipy.special import entr
 
 import nnunet_unc
-from nnunet_unc.inference import ensemble as engine
+from nnunet_unc.inference import memory
 from nnunet_unc.uncertainty import storage
 
 ORIENTATIONS = [
@@ -91,7 +91,7 @@ KINDS = {
 @pytest.mark.parametrize("kind", KINDS)
 def test_kinds_of_model(kind, tmp_path, monkeypatch):
     options, labels, spacing = KINDS[kind]
-    monkeypatch.setitem(engine._SLAB_VALUES, "cpu", 3000)  # several slabs, as in a real scan
+    monkeypatch.setitem(memory._SLAB_VALUES, "cpu", 3000)  # several slabs, as in a real scan
     channels = options.get("channels", 1)
     model = fakes.make_model(tmp_path / "model", fakes.plans_json(**options), fakes.dataset_json(labels, channels))
     files = bordered(tmp_path / "in", channels, spacing)
@@ -103,7 +103,7 @@ def test_kinds_of_model(kind, tmp_path, monkeypatch):
 
 def test_moments_on_disk(tmp_path, monkeypatch):
     monkeypatch.setattr(storage, "RAM_BYTES", 0)
-    monkeypatch.setitem(engine._SLAB_VALUES, "cpu", 1)
+    monkeypatch.setitem(memory._SLAB_VALUES, "cpu", 1)
     model = fakes.make_model(tmp_path / "model", dataset=fakes.dataset_json(fakes.CLASSES))
     check_against_stock(model, bordered(tmp_path / "in", spacing=(0.7, 1.2, 0.6)), tmp_path)
 
@@ -140,9 +140,9 @@ def test_all_48_orientations_of_a_cube(reader, tmp_path):
 def test_a_channel_in_another_axis_order(tmp_path):
     model = fakes.make_model(tmp_path / "model", fakes.plans_json(channels=2), fakes.dataset_json(channels=2))
     files = bordered(tmp_path / "in", 2)
-    clean = fakes.contents(predict(model, tmp_path / "in", tmp_path / "clean"))
+    clean = fakes.contents(predict(model, tmp_path / "in", tmp_path / "clean"), ["inputs"])
     fakes.reorient(files[1], ORIENTATIONS[29])
-    assert fakes.contents(predict(model, tmp_path / "in", tmp_path / "out")) == clean
+    assert fakes.contents(predict(model, tmp_path / "in", tmp_path / "out"), ["inputs"]) == clean
 
 
 @pytest.mark.parametrize("ending", [".nrrd", ".mha"])

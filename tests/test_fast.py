@@ -12,9 +12,10 @@ import torch
 
 import nnunet_unc
 from nnunet_unc.inference import shortcut
-from nnunet_unc.inference.anchors import stretches
-from nnunet_unc.inference.runner import Runner
-from nnunet_unc.settings import TrainingRecord, TrainingSettings
+from nnunet_unc.inference.anchors import anchor_groups
+from nnunet_unc.inference.network import MemberNetwork
+from nnunet_unc.models.record import TrainingRecord
+from nnunet_unc.settings import TrainingSettings
 
 
 @pytest.fixture(scope="module")
@@ -84,9 +85,9 @@ def test_close_snapshots_take_fewer_passes_and_agree(close, tmp_path, cli, monke
     full, fast = (fakes.load(tmp_path / run / "variance/lesion/b.nii.gz").ravel() for run in ("full", "fast"))
     assert np.corrcoef(full, fast)[0, 1] > 0.999 and not np.array_equal(full, fast)
 
-    before, tiles, call = fakes.contents(tmp_path / "fast"), [], Runner.__call__
+    before, tiles, call = fakes.contents(tmp_path / "fast"), [], MemberNetwork.__call__
     (tmp_path / "fast/b.nii.gz").unlink()
-    monkeypatch.setattr(Runner, "__call__", lambda self, batch: tiles.append(len(batch)) or call(self, batch))
+    monkeypatch.setattr(MemberNetwork, "__call__", lambda self, batch: tiles.append(len(batch)) or call(self, batch))
     cli(*predict, tmp_path / "fast", "--fast")
     assert sum(tiles) == 8 * 3 * (8 + 4)  # tiles, folds, passes; and no second check
     assert fakes.contents(tmp_path / "fast") == before and checks(tmp_path / "fast")
@@ -103,7 +104,8 @@ def test_snapshots_that_lie_far_apart_are_computed_in_full(close, tmp_path, cli)
     assert check["in_full"] == [[4, 5, 6, 7]] and not check["one_mirror"]["holds"] and check["as_used"]["holds"]
     assert "holds for 0 of 1" in cli(*predict, tmp_path / "alone", "--fast", "-f", 1)
     cli(*predict, tmp_path / "full", "-f", 1)
-    assert fakes.contents(tmp_path / "alone") == fakes.contents(tmp_path / "full")
+    history = ("id", "run", "fast", "shortcut")
+    assert fakes.contents(tmp_path / "alone", history) == fakes.contents(tmp_path / "full", history)
 
 
 def test_groups_that_narrowly_fail_get_more_mirrors(tmp_path, cli, monkeypatch):
@@ -116,9 +118,9 @@ def test_groups_that_narrowly_fail_get_more_mirrors(tmp_path, cli, monkeypatch):
     full, fast = (fakes.load(tmp_path / run / "variance/lesion/a.nii.gz").ravel() for run in ("full", "fast"))
     assert np.corrcoef(full, fast)[0, 1] > 0.99 and fast.sum() == pytest.approx(full.sum(), rel=0.05)
 
-    tiles, call = [], Runner.__call__
+    tiles, call = [], MemberNetwork.__call__
     (tmp_path / "fast/a.nii.gz").unlink()
-    monkeypatch.setattr(Runner, "__call__", lambda self, batch: tiles.append(len(batch)) or call(self, batch))
+    monkeypatch.setattr(MemberNetwork, "__call__", lambda self, batch: tiles.append(len(batch)) or call(self, batch))
     cli(*predict, tmp_path / "fast", "--fast")
     assert sum(tiles) == 8 * (8 + 4 * 4) + 8 * (8 + 4 * 2)
 
@@ -135,14 +137,14 @@ def test_nothing_uncertain_is_no_proof(tmp_path, cli):
 
 def test_weights_are_never_averaged_across_folds_seeds_or_restarts(close, tmp_path):
     members = nnunet_unc.Ensemble([close, shutil.copytree(close, tmp_path / "seed1")], folds=[0, 1]).members
-    assert list(map(len, stretches(members))) == [4] * 4
-    assert list(map(len, stretches([members[n] for n in (0, 1, 3)]))) == [2, 1]
+    assert list(map(len, anchor_groups(members))) == [4] * 4
+    assert list(map(len, anchor_groups([members[n] for n in (0, 1, 3)]))) == [2, 1]
     settings = TrainingSettings(epochs=4, schedule="cyclic", cycles=2)
     record = TrainingRecord(
         run_id="x", settings=settings, weights_epoch=0, snapshot_epochs=(), training_cases=(), validation_cases=()
     )
     cyclic = [replace(member, checkpoint=replace(member.checkpoint, record=record)) for member in members[:4]]
-    assert list(map(len, stretches(cyclic))) == [2, 2]
+    assert list(map(len, anchor_groups(cyclic))) == [2, 2]
 
 
 def test_one_compilation_serves_every_member(close, monkeypatch):

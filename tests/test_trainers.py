@@ -130,6 +130,42 @@ def test_a_restart_never_mixes_runs(root):
         nnunet_unc.Ensemble(fold.parent)
 
 
+def test_only_the_runs_own_snapshots_are_deleted(root):
+    fold = configure(root, snapshots=2)
+    with stopping_after(2):
+        train(SAMPLING, "quick")
+    users_files = {
+        "checkpoint_epoch_0001.pth": (fold / "checkpoint_best.pth").read_bytes(),  # a copy from this very run
+        "checkpoint_epoch_0004.pth": b"where a snapshot will be written",
+        "checkpoint_epoch_9999.pth": b"no checkpoint",
+        ".download.partial": b"not ours",
+    }
+    for name, content in users_files.items():
+        (fold / name).write_bytes(content)
+    (left_by_a_kill := fold / f".{'a' * 32}.partial").touch()
+    train(SAMPLING, "quick", "--c")
+    assert snapshots(fold) == [3, 4] and not left_by_a_kill.exists()
+    for name, content in users_files.items():
+        assert content in [path.read_bytes() for path in fold.rglob(name)]
+
+
+def test_the_record_keeps_the_orientation_and_tells_folds_apart(root, monkeypatch, capsys):
+    fold = configure(root, epochs=1, snapshots=0)
+    train(SAMPLING, "quick")
+    configure(root, epochs=1, snapshots=0, loss="focal")
+    train(SAMPLING, "quick", fold=1)
+    assert "other folds were trained with another loss" in capsys.readouterr().out
+    with pytest.raises(UserError, match="loss is focal against dice_ce"):
+        nnunet_unc.Ensemble(fold.parent)
+    assert torch.load(fold / "checkpoint_final.pth", weights_only=False)["nnunet_unc"]["format"] == 2
+
+    monkeypatch.delenv("nnUNet_preprocessed")
+    ensemble, image = nnunet_unc.Ensemble(fold, mirror=False), root / "images/case0_0000.nii.gz"
+    expected = ensemble.predict_files(image).probability()
+    fakes.reorient(image, [(2, 1), (1, 1), (0, 1)])
+    np.testing.assert_array_equal(ensemble.predict_files(image).probability().T, expected)
+
+
 def test_a_failed_write_leaves_no_half_snapshot(root, monkeypatch):
     fold, save = configure(root), torch.save
 
@@ -199,7 +235,7 @@ def test_the_small_lesion_recipe_on_other_plans(root):
 
 @pytest.mark.parametrize("root", [{}, {"residual": True}], indirect=True)
 def test_mc_dropout(root, monkeypatch):
-    from nnunet_unc.inference import runner
+    from nnunet_unc.inference import network
 
     stock = fakes.make_model(root / "stock", json.loads((root / "pre/Dataset001_Test/nnUNetPlans.json").read_text()))
     trainer = "nnUNetTrainerDropout"
@@ -219,7 +255,7 @@ def test_mc_dropout(root, monkeypatch):
     assert first[0].mean() > 1e-5
     np.testing.assert_array_equal(variances([1, 0])[1], first[1])
     assert not np.allclose(variances([1], seed=1)[1], first[1])
-    monkeypatch.setattr(runner, "_CPU_BATCH_VOXELS", 1)
+    monkeypatch.setattr(network, "_CPU_BATCH_VOXELS", 1)
     np.testing.assert_allclose(variances([1])[1], first[1], atol=1e-6)
 
 
@@ -228,11 +264,11 @@ def test_a_sample_is_one_network_and_batch_norm_stays_frozen(root):
     fold = configure(root, trainer)
     train(trainer, "quick")
     ensemble = nnunet_unc.Ensemble(fold.parent, precision="fp32")
-    (runner,), tiles = ensemble._runners.values(), torch.randn(3, 1, 16, 16, 16)
-    runner.use(ensemble.members[3], keep=True)
-    before = [tensor.clone() for tensor in runner._state]
-    torch.testing.assert_close(runner(tiles)[2:], runner(tiles[2:]))
-    assert all(map(torch.equal, before, runner._state))
+    (network,), tiles = ensemble._engine.networks.values(), torch.randn(3, 1, 16, 16, 16)
+    network.load(ensemble.members[3], keep=True)
+    before = [tensor.clone() for tensor in network._state]
+    torch.testing.assert_close(network(tiles)[2:], network(tiles[2:]))
+    assert all(map(torch.equal, before, network._state))
 
 
 def test_deep_ensemble(root, cli):

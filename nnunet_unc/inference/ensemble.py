@@ -1,291 +1,183 @@
 """An ensemble that is loaded once and predicts many cases."""
 
 import dataclasses
-import functools
-import itertools
-import logging
-import math
 import threading
 import uuid
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 
 from nnunet_unc.errors import UserError
-from nnunet_unc.inference import device as devices
 from nnunet_unc.inference import shortcut
-from nnunet_unc.inference.anchors import Stretch, passes, saving_sizes, stretches
-from nnunet_unc.inference.members import Member, find_checkpoints
-from nnunet_unc.inference.optimization import AUTOTUNING, REUSING_MEMORY
-from nnunet_unc.inference.resampling import reframe, resample
-from nnunet_unc.inference.runner import Runner
-from nnunet_unc.inference.sliding_window import SlidingWindowPredictor
-from nnunet_unc.inference.tiles import Mirror, mirror_combinations
+from nnunet_unc.inference.engine import Engine
+from nnunet_unc.inference.members import Member, fingerprint, list_members
+from nnunet_unc.inference.prepared_case import PreparedCase, array_grid, array_scan
+from nnunet_unc.inference.shortcut import Check
 from nnunet_unc.inference.training_cases import FoldCases, cases_of_folds
 from nnunet_unc.io.bias import BiasCorrection
-from nnunet_unc.io.files import StrPath, as_list, digest, sha256
-from nnunet_unc.io.grid import Grid, Reorientation, check_size
+from nnunet_unc.io.files import StrPath, as_list, sha256
+from nnunet_unc.io.grid import Grid
 from nnunet_unc.io.readers import Scan
-from nnunet_unc.models.model import Model, Preprocessed
+from nnunet_unc.models.building import has_foreign_trainer
+from nnunet_unc.models.folders import locate_models
+from nnunet_unc.models.model import Model
+from nnunet_unc.models.orientation import Orientation, axis_code
 from nnunet_unc.parallel import Progress, no_progress
-from nnunet_unc.uncertainty.prediction import Average, Prediction
-
-logger = logging.getLogger(__name__)
-Result = TypeVar("Result")
-Check = dict[str, Any]
-"""What the check of `fast` found for one model, as run.json holds it. Members are given by their numbers."""
-DEFAULT_SAMPLES = 10
-MAX_SAMPLES = 1000
-_SLAB_VALUES = {"cpu": 2**20, "cuda": 2**25, "mps": 2**24}
-
-
-@dataclass(frozen=True)
-class PreparedCase:
-    """A case, preprocessed once for each kind of preprocessing among the models."""
-
-    inputs: dict[str, Preprocessed]
-    scan: Scan
-    """As the first model reads it, without the voxels."""
+from nnunet_unc.settings import DEFAULT_SAMPLES, EnsembleOptions
+from nnunet_unc.uncertainty.prediction import Prediction
 
 
 class Ensemble:
     """The members of one or more nnU-Net model folders, each with the same weight.
 
-    A fold's members are its snapshots if it has any, else `checkpoint_final.pth`.
+    A fold's members are its snapshots if it has any, else `checkpoint_final.pth`. Threads may share an ensemble: they
+    read and preprocess side by side, and take turns on the network.
 
     Args:
-        models: folders that hold plans.json and fold_N; see `model_folders`.
-        folds: by default, all numbered folds that are there.
-        checkpoint: a file name or glob that chooses each fold's members instead.
-        device: "cuda", "cuda:N", "mps" or "cpu"; by default the best there is.
-        precision: "auto", "fp32", "bf16" or "fp16".
-        step_size: the distance between tiles, as a share of the patch.
-        mirror: average each tile over the mirrors that the model was trained with.
-        average: "logits" takes the probability and the mask from the mean logits, as stock nnU-Net does.
-        fast: run each snapshot on one mirror only, and take the other mirrors from its fold's mean weights. That is
-            checked against the full computation on the first case. Folds where it does not hold get more mirrors.
-        samples: dropout samples for each checkpoint; by default 10 for our dropout trainers. 0 turns dropout off.
-        seed: the same seed draws the same samples on the same kind of device.
-        on_device: False keeps everything but the network in main memory.
-        trust: packages besides torch.nn and dynamic_network_architectures whose network classes the plans may name.
-        bias_corrected: the inputs have had N4 already. Otherwise a model that was trained on the output of
-            `correct_bias` corrects each input whose header does not say that it was.
+        models: One or more folders that hold plans.json and fold_N, as `model_folders` finds them. A fold's own
+            folder stands for that fold, and an unpacked download for the one model in it.
+        options: Which members to use, and how to run them.
+        **keywords: Single fields of `EnsembleOptions`, which explains each: `folds`, `checkpoint`, `device`,
+            `precision`, `step_size`, `mirror`, `average`, `fast`, `samples`, `seed` and so on.
+
+    Attributes:
+        options: The options, with the keywords applied.
+        members: The members, fold by fold.
+        dataset: The labels, channels and reader of the first model. All models have the same labels.
+        device: The device that was chosen.
+        precision: The precision that was chosen: "fp32", "bf16" or "fp16".
+        cascade: Whether each case needs the mask of a previous stage.
+        fingerprint: A hash of the members, their grouping and their plans, wherever the files lie.
     """
 
     def __init__(
-        self,
-        models: StrPath | Sequence[StrPath],
-        *,
-        folds: Sequence[int | str] | None = None,
-        checkpoint: str | None = None,
-        device: str | torch.device | None = None,
-        precision: str = "auto",
-        step_size: float = 0.5,
-        mirror: bool = True,
-        average: Average = "probabilities",
-        fast: bool = False,
-        samples: int | None = None,
-        seed: int = 0,
-        on_device: bool = True,
-        trust: Collection[str] = (),
-        bias_corrected: bool = False,
+        self, models: StrPath | Sequence[StrPath], options: EnsembleOptions | None = None, **keywords: Any
     ) -> None:
-        if not 0.01 <= step_size <= 1:
-            raise UserError(f"The step size must be between 0.01 and 1, not {step_size}.")
-        if samples is not None and not 0 <= samples <= MAX_SAMPLES:
-            raise UserError(f"--samples must be from 0 to {MAX_SAMPLES}, not {samples}.")
-        folders = [Path(folder).absolute() for folder in as_list(models)]
-        self._again = functools.partial(
-            Ensemble,
-            folders,
-            folds=folds,
-            checkpoint=checkpoint,
-            device=device,
-            precision=precision,
-            step_size=step_size,
-            mirror=mirror,
-            average=average,
-            fast=fast,
-            samples=samples,
-            seed=seed,
-            on_device=on_device,
-            trust=trust,
-            bias_corrected=bias_corrected,
-        )
+        self.options = dataclasses.replace(options or EnsembleOptions(), **keywords)
+        self._paths = [Path(path).absolute() for path in as_list(models)]
+        self._engine = Engine(self.options)
+        self.members = list_members(locate_models(self._paths, self.options.folds), self.options)
+        self._models = list(dict.fromkeys(member.model for member in self.members))
+        for model in self._models:
+            self._engine.add_network(next(member for member in self.members if member.model is model))
+            if self.options.reorient:
+                model.orientation = model.training_orientation()
+        self.dataset = self._models[0].dataset
+        self.device, self.precision, self.fast = self._engine.device, self._engine.precision, self.options.fast
+        self.cascade = any(model.cascade for model in self._models)
+        self.fingerprint = fingerprint(self.members)
         self._token = uuid.uuid4().hex
         self._lock = threading.RLock()
-        self._fold_cases: dict[str | None, dict[Path, FoldCases]] = {}
-        self._samples, self._seed, self.fast = samples, seed, fast
         self._checks: dict[tuple[Member, ...], list[Check]] = {}
-        self.device = devices.choose_device(device)
-        self.precision = devices.choose_precision(precision, self.device)
-        self._step_size, self._mirror, self._average = step_size, mirror, average
-        self._load = devices.MemoryPlan(moments=on_device, volumes=on_device)
-        self.settings: dict[str, Any] = {
-            "step_size": step_size,
-            "mirror": mirror,
-            "average": average,
-            "precision": precision,
-            "fast": fast,
-        }
-        self.members: list[Member] = []
-        self._models: dict[Member, Model] = {}
-        self._runners: dict[str, Runner] = {}
-        for folder in folders:
-            self._add_model(folder, [folds] if isinstance(folds, str) else folds, checkpoint, trust)
-        if not self.members:
-            raise UserError("Give at least one model folder.")
-        if any(member.sample is not None for member in self.members):
-            self.settings |= {"samples": samples or DEFAULT_SAMPLES, "seed": seed}
-        self._bias_corrected = bias_corrected
-        if any(model.dataset.bias for model in self._models.values()):
-            self.settings["bias_corrected"] = bias_corrected
-        self.cascade = any(model.cascade for model in self._models.values())
+        self._fold_cases: dict[str | None, dict[Path, FoldCases]] = {}
 
-    def on(self, device: str | torch.device) -> "Ensemble":
-        """The same members, loaded again on a device."""
-        return _loaded_again(functools.partial(self._again, device=device), self.fingerprint)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Another process reads the model's files itself."""
-        return _unpickled, (self._token, self._again, self.fingerprint)
-
-    def _add_model(
-        self, folder: Path, folds: Sequence[int | str] | None, pattern: str | None, trust: Collection[str]
-    ) -> None:
-        checkpoints = find_checkpoints(folder, folds, pattern)
-        first = checkpoints[0]
-        model = Model(folder, first, trust)
-        if self.members:
-            self._require_compatible(model)
-        else:
-            self.dataset, self._first_folder = model.dataset, folder
-        if model.network_key not in self._runners:
-            self._runners[model.network_key] = Runner(
-                model, self.device, devices.PRECISIONS[self.precision], self._seed
-            )
-        runner = self._runners[model.network_key]
-        runner.use(Member(first), keep=False)  # weights that do not fit fail now
-        if self._samples and not runner.has_dropout:
-            raise UserError(
-                f"{folder} has no dropout, so its samples would all be the same. "
-                "Leave --samples out, or train with nnUNetTrainerDropout."
-            )
-        samples = DEFAULT_SAMPLES if self._samples is None and model.dropout else self._samples
-        earlier = {member.checkpoint.path.resolve() for member in self.members}
-        for checkpoint in checkpoints:
-            model.require_fit(checkpoint)
-            if checkpoint.path.resolve() in earlier:
-                raise UserError(f"{checkpoint.path} is given twice, which would double its weight. Give it once.")
-            for sample in range(samples) if samples else [None]:
-                self.members.append(Member(checkpoint, sample))
-                self._models[self.members[-1]] = model
-
-    def _require_compatible(self, model: Model) -> None:
-        self.dataset.require_same_labels(model.dataset, self._first_folder, model.folder)
-        mine, theirs = self.dataset.channels, model.dataset.channels
-        if len(mine) != len(theirs) or (mine != theirs and sorted(mine) == sorted(theirs)):
-            raise UserError(
-                f"{model.folder} takes the channels {list(theirs)}, but {self._first_folder} takes {list(mine)}. "
-                "Predict with each on its own inputs, then use `nnunet-unc combine`."
-            )
+    # What the ensemble is
 
     @property
-    def fingerprint(self) -> str:
-        """A hash of the members, their grouping and their plans, wherever the files lie."""
-        runs = list(dict.fromkeys(member.fold_folder for member in self.members))
-        return digest(
-            [
-                (
-                    member.checkpoint.sha256,
-                    member.sample,
-                    runs.index(member.fold_folder),
-                    model.preprocessing_key,
-                    model.network_key,
-                )
-                for member, model in self._models.items()
-            ]
-        )
+    def settings(self) -> dict[str, Any]:
+        """The options that a result folder records, as JSON data, less those that mean nothing for these models."""
+        settings = self.options.recorded()
+        if any(member.sample is not None for member in self.members):
+            settings["samples"] = self.options.samples or DEFAULT_SAMPLES
+        else:
+            del settings["samples"], settings["seed"]
+        if not any(model.dataset.bias for model in self._models):
+            del settings["bias_corrected"]
+        if not (self.options.network_from_plans and any(map(has_foreign_trainer, self._models))):
+            del settings["network_from_plans"]
+        return settings
 
     def was_trained_on(self, case: str, members: Sequence[Member], splits_file: StrPath | None = None) -> bool | None:
-        """Return whether any of `members` was trained on the case of this name, or None if that is unknown."""
+        """Return whether any of `members` was trained on the case of this name, or None if that is unknown.
+
+        Our checkpoints record their cases. Those of a stock fold come from `splits_file`, else from the dataset's
+        splits_final.json in nnUNet_preprocessed or nnUNet_raw, else from the model's validation folders.
+        """
         path = Path(splits_file) if splits_file else None
-        version = sha256(path) if path else None
-        if version not in self._fold_cases:
-            self._fold_cases[version] = cases_of_folds((member.checkpoint for member in self.members), path)
-        answers = {self._fold_cases[version][member.fold_folder].was_trained_on(case) for member in members}
+        checksum = sha256(path) if path and path.is_file() else None
+        if checksum not in self._fold_cases or (path and not checksum):
+            self._fold_cases[checksum] = cases_of_folds((member.checkpoint for member in self.members), path)
+        answers = {self._fold_cases[checksum][member.fold_folder].was_trained_on(case) for member in members}
         if True in answers:
             return True
         return None if None in answers else False
 
+    def input_orientation(self, grid: Grid) -> str | None:
+        """Return the axis order that the scan on `grid` is brought to, or None if it is used as it is stored.
+
+        The order is in nibabel's letters, such as "LPS". Where the models differ in it, there is one for each.
+        """
+        reorientations = [model.reorientation_of(grid) for model in self._models]
+        if not any(reorientations):
+            return None
+        codes = [axis_code(grid, reorientation) if reorientation else "as stored" for reorientation in reorientations]
+        return codes[0] if len(set(codes)) == 1 else ", ".join(codes)
+
+    # Predicting
+
     def predict_files(self, files: StrPath | Sequence[StrPath], *, previous_stage: StrPath | None = None) -> Prediction:
-        """Predict one case from its files, in channel order. Maps are (z, y, x) as the first file stores its voxels."""
+        """Predict one case from its files.
+
+        Args:
+            files: One image for each channel, in the order of the channels.
+            previous_stage: The file with the previous stage's mask, for a cascade.
+
+        Returns:
+            The prediction. Its maps are (z, y, x), in the order in which the first file stores its voxels.
+        """
         paths = [Path(file) for file in as_list(files)]
         return self.run(self.prepare(paths, Path(previous_stage) if previous_stage else None))
 
     def predict_array(
         self, image: np.ndarray, spacing: Sequence[float], *, previous_stage: np.ndarray | None = None
     ) -> Prediction:
-        """Predict an image (channels, z, y, x) with `spacing` (z, y, x), both as the model's reader would give them."""
-        if image.ndim != 4 or len(spacing) != 3 or not all(0 < step < np.inf for step in spacing):
-            raise UserError(
-                f"The image must be (channels, z, y, x) with three positive spacings, not {image.shape} with "
-                f"{tuple(spacing)}. A 2D image is (channels, 1, y, x)."
-            )
-        check_size(image.shape[1:], "The image")
-        if not np.isfinite(image).all():
-            raise UserError("The image holds NaN or infinite values. Replace them, usually by 0.")
-        grid = Grid(image.shape[1:], np.eye(4), False, Path("the image"))
+        """Predict an image in memory. It has no header, so it must be in the axis order of the training images.
+
+        Args:
+            image: The voxels (channels, z, y, x), as the model's reader would give them. A 2D image has z = 1.
+            spacing: The distance between voxels along z, y and x, in the unit of the plans, usually millimetres.
+            previous_stage: The previous stage's labels (z, y, x), for a cascade.
+
+        Returns:
+            The prediction. Its maps are (z, y, x), as `image` is.
+        """
+        grid = array_grid(image, spacing)
+        self.check_previous_stage(given=previous_stage is not None)
         if previous_stage is not None:
             if previous_stage.shape != grid.shape:
                 raise UserError(f"previous_stage has shape {previous_stage.shape}, but the image has {grid.shape}.")
             previous_stage = self.dataset.labels.validated(previous_stage, Path("previous_stage"))
 
-        def scan(model: Model) -> Scan:
-            channels = image
-            if bias := self._due_correction(model):
-                channels = np.stack(
-                    [
-                        bias.apply(c, np.array(spacing), grid.path) if n in bias.channels else c
-                        for n, c in enumerate(image)
-                    ]
-                )
-            return Scan(channels, {"spacing": list(spacing)}, grid, Reorientation(grid.shape))
+        def read(model: Model) -> Scan:
+            return array_scan(image, spacing, grid, self._bias_correction(model))
 
-        return self.run(self._prepare(scan, previous_stage))
-
-    def _due_correction(self, model: Model) -> BiasCorrection | None:
-        return None if self._bias_corrected else model.dataset.bias
+        return self.run(PreparedCase.of(self._models, read, previous_stage))
 
     def prepare(self, files: Sequence[Path], previous_stage: Path | None) -> PreparedCase:
-        """Read and preprocess a case. Other threads may call this while `run` works."""
+        """Read and preprocess a case, which is the first half of `predict_files`."""
+        self.check_previous_stage(given=previous_stage is not None)
         mask = None
         if previous_stage is not None:
-            image_format = self.dataset.reader.format
-            mask = image_format.read(previous_stage, image_format.grid(files[0]))
-            mask = self.dataset.labels.validated(mask, previous_stage)
-        return self._prepare(lambda model: model.dataset.reader.read(files, self._due_correction(model)), mask)
+            mask = self.dataset.read_mask(previous_stage, self.dataset.reader.format.grid(files[0]))
+
+        def read(model: Model) -> Scan:
+            return model.dataset.reader.read(files, self._bias_correction(model))
+
+        return PreparedCase.of(self._models, read, mask)
 
     def check_previous_stage(self, *, given: bool) -> None:
+        """Require the masks of a previous stage for a cascade, and refuse them for any other model."""
         if self.cascade and not given:
             raise UserError("A cascade needs its previous stage's masks. Pass them with -prev_stage_predictions.")
         if given and not self.cascade:
             raise UserError("This model is no cascade, so it takes no previous stage. Leave that option out.")
 
-    def _prepare(self, read: Callable[[Model], Scan], previous_stage: np.ndarray | None) -> PreparedCase:
-        self.check_previous_stage(given=previous_stage is not None)
-        inputs, scans = {}, []
-        for model in self._models.values():
-            if model.preprocessing_key not in inputs:
-                scan = read(model)
-                inputs[model.preprocessing_key] = model.preprocess(scan, previous_stage)
-                scans.append(dataclasses.replace(scan, channels=np.empty(0)))
-        return PreparedCase(inputs, scans[0])
+    def _bias_correction(self, model: Model) -> BiasCorrection | None:
+        return None if self.options.bias_corrected else model.dataset.bias
 
     def run(
         self,
@@ -296,132 +188,64 @@ class Ensemble:
         scratch: Path | None = None,
         progress: Progress = no_progress,
     ) -> Prediction:
-        """Run the members. `checks` is what `check_shortcut` gave for them."""
+        """Run members on a prepared case, which is the second half of `predict_files`.
+
+        Args:
+            case: What `prepare` returned.
+            members: Some of `self.members`, in their order. By default all are run.
+            checks: With `fast`, what `check_shortcut` returned for these members. By default the first case is checked.
+            scratch: The folder for what does not fit into memory. By default it is the system's temporary folder.
+            progress: It is called with the number of members that are done, and their total.
+        """
         chosen = tuple(members or self.members)
-        if self.fast and checks is None:
-            checks = self._checks.get(chosen) or self.check_shortcut([case], chosen)
-            if all(check["one_mirror"]["dice"] is not None for check in checks):  # or the next case is checked
-                self._checks[chosen] = checks
-        anchored = {
-            tuple(self.members[n] for n in group): size
-            for check in checks or ()
-            for group, size in zip(check["anchored"], check["mirrors"], strict=True)
-        }
-        return self._retry_on_oom(lambda load: self._run(case, chosen, anchored, load, scratch, progress))
-
-    def _retry_on_oom(self, work: Callable[[devices.MemoryPlan], Result]) -> Result:
-        """If the device runs out of memory, start the work again with less on it."""
-        load = self._load
-        while True:
-            try:
-                with self._lock, torch.inference_mode(), REUSING_MEMORY if self.device.type == "cpu" else AUTOTUNING:
-                    return work(load)
-            except RuntimeError as error:
-                if not devices.is_out_of_memory(error):
-                    raise
-                if (lighter := load.lighter()) is None:
-                    raise UserError(
-                        f"Even one tile does not fit on {self.device}. Free it, or use -device cpu."
-                    ) from None
-            logger.warning("%s ran out of memory. Starting the case again with less on the device.", self.device)
-            load = lighter
-            self._load = dataclasses.replace(self._load, batch_share=max(load.batch_share, 0.25))
-            for runner in self._runners.values() if not load.keep_weights else ():
-                runner.drop_weights()
-            if self.device.type != "cpu":
-                getattr(torch, self.device.type).empty_cache()
-
-    def _workspace(self, load: devices.MemoryPlan, scratch: Path | None) -> devices.TorchWorkspace:
-        home = self.device if load.volumes else devices.HOST
-        room = devices.free_bytes(home) // 3 if load.moments else 0
-        return devices.TorchWorkspace(scratch, _SLAB_VALUES[home.type], home, room)
-
-    def _by_model(self, members: Sequence[Member]) -> list[tuple[Model, dict[Stretch, list[Mirror]]]]:
-        """Stretches with their mirrors, for each series of members that share their network and their input."""
-
-        def kind(member: Member) -> tuple[str, str]:
-            return self._models[member].preprocessing_key, self._models[member].network_key
-
-        def mirrors(stretch: Stretch) -> list[Mirror]:
-            return mirror_combinations(stretch[0].checkpoint.mirror_axes if self._mirror else ())
-
-        series = (list(own) for _, own in itertools.groupby(members, kind))
-        return [(self._models[own[0]], {s: mirrors(s) for s in stretches(own)}) for own in series]
-
-    def _run(
-        self,
-        case: PreparedCase,
-        members: Sequence[Member],
-        anchored: Mapping[Stretch, int],
-        load: devices.MemoryPlan,
-        scratch: Path | None,
-        progress: Progress,
-    ) -> Prediction:
-        workspace, labels, work = self._workspace(load, scratch), self.dataset.labels, self._by_model(members)
-        frame = next(iter(case.inputs.values())).frame
-        prediction = Prediction(labels, frame, workspace, self._average, [member.fold_folder for member in members])
-        total = sum(passes(len(s), len(m), anchored.get(s, len(m))) for _, groups in work for s, m in groups.items())
-        done = 0.0
-
-        def advance(more: float) -> None:
-            nonlocal done
-            progress((done := done + more) / total * len(members), len(members))
-
-        for model, groups in work:
-            source = case.inputs[model.preprocessing_key]
-            sweep = SlidingWindowPredictor(
-                self._runners[model.network_key], source.data, self._step_size, workspace, load, advance
-            )
-            rows = workspace.rows_per_slab((labels.heads, *source.frame.shape))
-            for stretch, mirrors in groups.items():
-                for logits in sweep.members(stretch, mirrors, anchored.get(stretch, len(mirrors))):
-                    slabs = resample(logits, model, source, rows)
-                    if source.frame != frame:
-                        slabs = reframe(slabs, source.frame, frame, labels.heads, workspace)
-                    prediction.add_member(slabs, logits=True)
-        return prediction.finish()
+        with self._lock:
+            if self.fast and checks is None:
+                checks = self._checks.get(chosen) or self.check_shortcut([case], chosen)
+                if shortcut.are_conclusive(checks):  # or the next case is checked
+                    self._checks[chosen] = checks
+            anchored = shortcut.anchored_groups(checks or (), self.members)
+            return self._engine.predict(case, chosen, anchored, scratch, progress)
 
     def check_shortcut(self, cases: Sequence[PreparedCase], members: Sequence[Member]) -> list[Check]:
         """Find the groups of members for which `fast` holds, on the most uncertain tiles of these cases."""
-        labels, numbers, checks = self.dataset.labels, {member: n for n, member in enumerate(self.members)}, []
+        with self._lock:
+            return shortcut.check_members(self._engine, cases, members, self.members)
 
-        def check(
-            model: Model, groups: dict[Stretch, list[Mirror]], chosen: list[Stretch], load: devices.MemoryPlan
-        ) -> Check:
-            sweep = functools.partial(
-                SlidingWindowPredictor,
-                self._runners[model.network_key],
-                step_size=1,
-                workspace=self._workspace(load, None),
-                load=load,
-            )
-            images = (case.inputs[model.preprocessing_key].data for case in cases)
-            tiles = (tile for image in images for tile in sweep(image).tiles(chosen[-1][-1]))
-            mosaic = shortcut.most_uncertain(tiles, model.patch, labels)
-            kept, agreement = shortcut.check(sweep(mosaic), groups, labels)
-            return {
-                "anchored": [[numbers[member] for member in stretch] for stretch in groups if stretch in kept],
-                "mirrors": [kept[stretch] for stretch in groups if stretch in kept],
-                "in_full": [[numbers[member] for member in stretch] for stretch in groups if stretch not in kept],
-                "tiles": mosaic[0].numel() // math.prod(model.patch),
-                **agreement,
-            }
+    # Copies on other devices and in other processes
 
-        for model, groups in self._by_model(members):
-            if chosen := [stretch for stretch, mirrors in groups.items() if saving_sizes(len(stretch), len(mirrors))]:
-                checks.append(self._retry_on_oom(functools.partial(check, model, groups, chosen)))
-        return checks
+    def on(self, device: str | torch.device) -> "Ensemble":
+        """Load the same members again, on another device."""
+        return dataclasses.replace(self._recipe(), options=dataclasses.replace(self.options, device=device)).load()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Leave the weights out of a pickle: the other process reads the model's files itself."""
+        return _unpickle, (self._token, self._recipe())
+
+    def _recipe(self) -> "_Recipe":
+        return _Recipe(self._paths, self.options, self.fingerprint, [model.orientation for model in self._models])
 
 
-def _loaded_again(load: Callable[[], Ensemble], fingerprint: str) -> Ensemble:
-    if (ensemble := load()).fingerprint != fingerprint:
-        raise UserError("The model's files changed while they were in use. Wait for the training to end.")
-    return ensemble
+@dataclasses.dataclass(frozen=True)
+class _Recipe:
+    """All that is needed to load an ensemble again, also on a machine that lacks the training images."""
+
+    paths: list[Path]
+    options: EnsembleOptions
+    fingerprint: str
+    orientations: list[Orientation | None]
+
+    def load(self) -> Ensemble:
+        ensemble = Ensemble(self.paths, self.options)
+        if ensemble.fingerprint != self.fingerprint:
+            raise UserError("The model's files changed while they were in use. Wait for the training to end.")
+        for model, orientation in zip(ensemble._models, self.orientations, strict=True):
+            model.orientation = orientation
+        return ensemble
 
 
-_copies: weakref.WeakValueDictionary[str, Ensemble] = weakref.WeakValueDictionary()
+_unpickled: weakref.WeakValueDictionary[str, Ensemble] = weakref.WeakValueDictionary()
 
 
-def _unpickled(token: str, load: Callable[[], Ensemble], fingerprint: str) -> Ensemble:
-    """A worker that is sent one ensemble in several jobs loads it once."""
-    return _copies.get(token) or _copies.setdefault(token, _loaded_again(load, fingerprint))
+def _unpickle(token: str, recipe: _Recipe) -> Ensemble:
+    """Load an ensemble only once, however many jobs bring it to this process."""
+    return _unpickled.get(token) or _unpickled.setdefault(token, recipe.load())

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from nnunet_unc.errors import UserError
-from nnunet_unc.inference.ensemble import Ensemble, PreparedCase
-from nnunet_unc.inference.members import Splits
+from nnunet_unc.inference.ensemble import Ensemble
+from nnunet_unc.inference.out_of_fold import OutOfFold
+from nnunet_unc.inference.prepared_case import PreparedCase
 from nnunet_unc.inference.source import CaseInput, CaseOutput, MemberSource, SourceDescription, warn_if_alone
 from nnunet_unc.io import npz
 from nnunet_unc.io.files import digest, sha256
@@ -51,7 +52,7 @@ class NetworkSource(MemberSource[PreparedCase]):
     def __init__(self, ensemble: Ensemble, folder: ImageFolder, *, save_probabilities: bool) -> None:
         ensemble.check_previous_stage(given=folder.previous_stage is not None)
         self._ensemble, self._folder, self._save_probabilities = ensemble, folder, save_probabilities
-        self._splits = Splits(ensemble.members, folder.splits) if folder.out_of_fold else None
+        self._out_of_fold = OutOfFold(ensemble.members, folder.splits) if folder.out_of_fold else None
         self._shortcut: list[dict[str, Any]] = []
         dataset = ensemble.dataset
         self._images, strays = dataset.images(folder.images)
@@ -92,16 +93,19 @@ class NetworkSource(MemberSource[PreparedCase]):
     def inspect(self, name: str) -> CaseInput:
         image_format, (images, earlier_mask) = self._ensemble.dataset.reader.format, self._files(name)
         files, grid = [*images, earlier_mask] if earlier_mask else images, image_format.grid(images[0])
-        if self._splits:
-            members, provenance = self._splits.unseen_by(name), Provenance.OUT_OF_FOLD
+        if self._out_of_fold:
+            members, provenance = self._out_of_fold.unseen_by(name), Provenance.OUT_OF_FOLD
         else:
             members = self._ensemble.members
             provenance = Provenance.from_training(self._ensemble.was_trained_on(name, members, self._folder.splits))
         numbers = {member: number for number, member in enumerate(self._ensemble.members)}
+        context = [sha256(other) for path in files for other in image_format.companions(path)]
+        if orientation := self._ensemble.input_orientation(grid):
+            context.append(orientation)
         inputs = CaseInputs(
             files=[sha256(path) for path in files],
             members=[numbers[member] for member in members],
-            context=digest([sha256(other) for path in files for other in image_format.companions(path)]),
+            context=digest(context),
         )
         return CaseInput(name, grid, inputs, provenance)
 

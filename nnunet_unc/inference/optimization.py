@@ -1,16 +1,12 @@
-"""The same network, faster: channels-last, a norm that keeps that layout, and half precision."""
+"""Making a network faster: the channels-last layout, a norm that keeps that layout, and half precision."""
 
-import ctypes
 import math
-import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from nnunet_unc.inference.process_wide import ProcessWide
 from nnunet_unc.models.frozen_dropout import CHANNELS_LAST
 
 _CONVOLUTIONS = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -27,25 +23,26 @@ class ChannelsLastInstanceNorm(nn.Module):
     def forward(self, batch: Tensor) -> Tensor:
         if len(batch) > 1 and batch[0, 0].numel() <= _SMALL_VOXELS:
             return self._side_by_side(batch)
-        samples = []
-        for sample in batch.split(1):
-            mean, variance = _statistics(sample) if sample.is_cpu else (None, None)
-            samples.append(
-                functional.batch_norm(sample, mean, variance, self.weight, self.bias, mean is None, 0, self.eps)
-            )
+        samples = [self._normalize(sample) for sample in batch.split(1)]
         return samples[0] if len(samples) == 1 else torch.cat(samples)
 
+    def _normalize(self, sample: Tensor) -> Tensor:
+        if sample.is_cpu:
+            mean, variance = _statistics(sample)
+            return functional.batch_norm(sample, mean, variance, self.weight, self.bias, training=False, eps=self.eps)
+        return functional.batch_norm(sample, None, None, self.weight, self.bias, training=True, eps=self.eps)
+
     def _side_by_side(self, batch: Tensor) -> Tensor:
-        """Many small samples in one call, as further channels of one. Two copies cost less than a call for each."""
+        """Normalise many small samples as further channels of one. Two copies cost less than a call for each."""
         samples, channels, *shape = batch.shape
         columns = batch.flatten(2).permute(2, 0, 1).reshape(-1, samples * channels)
         weight, bias = (None if values is None else values.repeat(samples) for values in (self.weight, self.bias))
-        columns = functional.batch_norm(columns, None, None, weight, bias, True, 0, self.eps)
+        columns = functional.batch_norm(columns, None, None, weight, bias, training=True, eps=self.eps)
         return columns.view(*shape, samples, channels).movedim(-2, 0).contiguous().movedim(-1, 1)
 
 
 def _statistics(sample: Tensor) -> tuple[Tensor, Tensor]:
-    """Each channel's mean and variance, in float32.
+    """Return each channel's mean and variance, in float32.
 
     torch's channels-last CPU kernels add a channel's voxels one by one in float32. On a 128^3 tile with a flat
     background (a skull-stripped brain) that puts batch norm off by 0.05 and group norm by more than 2. Treating
@@ -61,55 +58,59 @@ def _statistics(sample: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class OneDnnConv3d(nn.Conv3d):
-    """In float32, torch gives a single tile's first and deepest layers to a kernel of half oneDNN's speed."""
+    """A convolution that always uses oneDNN, with the parameters of the one that it replaces.
+
+    In float32, torch gives a single tile's first and deepest layers to a kernel of half that speed.
+    """
+
+    def __init__(self, conv: nn.Conv3d) -> None:
+        geometry = {name: getattr(conv, name) for name in ("kernel_size", "stride", "padding", "dilation", "groups")}
+        super().__init__(conv.in_channels, conv.out_channels, **geometry, device="meta")
+        self.weight, self.bias = conv.weight, conv.bias
+
+    @staticmethod
+    def can_replace(layer: nn.Module) -> bool:
+        """Return whether a layer is a plain 3D convolution, with nothing such as a weight norm added to it."""
+        return (
+            type(layer) is nn.Conv3d
+            and layer.padding_mode == "zeros"
+            and not isinstance(layer.padding, str)
+            and set(layer.state_dict()) <= {"weight", "bias"}
+        )
 
     def forward(self, batch: Tensor) -> Tensor:
-        if self.padding_mode != "zeros" or isinstance(self.padding, str) or torch.compiler.is_compiling():
+        if torch.compiler.is_compiling():
             return super().forward(batch)
-        geometry = self.padding, self.stride, self.dilation
-        return torch.mkldnn_convolution(batch, self.weight, self.bias, *geometry, self.groups)
+        geometry: tuple[Any, ...] = self.padding, self.stride, self.dilation, self.groups
+        return torch.mkldnn_convolution(batch, self.weight, self.bias, *geometry)
 
 
 def optimize_for_inference(
     network: nn.Module, dimensions: int, dtype: torch.dtype, device: torch.device
 ) -> torch.memory_format:
-    """Change `network` in place, and return the layout for its input. Its state-dict keys stay.
+    """Make a network faster, in place and under the same state-dict keys.
 
-    Run it under autocast unless `dtype` is float32.
+    Args:
+        network: The network. Afterwards it must run under autocast, unless `dtype` is float32.
+        dimensions: The number of axes of its patch, 2 or 3.
+        dtype: The precision of its convolutions.
+        device: Where it will run.
+
+    Returns:
+        The memory layout that its input should have.
     """
     if device.type == "mps":  # exactly as stock nnU-Net runs it
         return torch.contiguous_format
-    one_dnn = device.type == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available()
+    for layer in network.modules():
+        if type(layer) in _CONVOLUTIONS:
+            layer.to(dtype)
+            if layer.weight.ndim == dimensions + 2:
+                layer.to(memory_format=CHANNELS_LAST[dimensions])  # type: ignore[call-overload]
+    use_one_dnn = device.type == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available()
     for parent in list(network.modules()):
-        if type(parent) in _CONVOLUTIONS:
-            parent.to(dtype)
-            if parent.weight.ndim == dimensions + 2:
-                parent.to(memory_format=CHANNELS_LAST[dimensions])  # type: ignore[call-overload]
-        if one_dnn and type(parent) is nn.Conv3d:
-            parent.__class__ = OneDnnConv3d
         for name, child in parent.named_children():
             if type(child) in (nn.InstanceNorm2d, nn.InstanceNorm3d) and not child.track_running_stats:
                 setattr(parent, name, ChannelsLastInstanceNorm(child))  # type: ignore[arg-type]
+            elif use_one_dnn and OneDnnConv3d.can_replace(child):
+                setattr(parent, name, OneDnnConv3d(child))  # type: ignore[arg-type]
     return CHANNELS_LAST[dimensions]
-
-
-@contextmanager
-def _reusing_memory() -> Iterator[None]:
-    """Have glibc keep freed blocks. Otherwise it maps each activation afresh, and page faults take 40% of a pass."""
-    if platform.libc_ver()[0] != "glibc":
-        yield
-        return
-    libc, trim_threshold, mmap_threshold, mmap_max = ctypes.CDLL(None), -1, -3, -4
-    libc.mallopt(mmap_max, 0)
-    libc.mallopt(trim_threshold, -1)
-    try:
-        yield
-    finally:  # the values at which glibc's own adjustment ends
-        libc.mallopt(mmap_max, 2**16)
-        libc.mallopt(mmap_threshold, 2**25)
-        libc.mallopt(trim_threshold, 2**26)
-        libc.malloc_trim(0)
-
-
-REUSING_MEMORY = ProcessWide(_reusing_memory)
-AUTOTUNING = ProcessWide(lambda: torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False))

@@ -49,12 +49,8 @@ def cases_of_folds(checkpoints: Iterable[Checkpoint], splits_file: Path | None) 
             continue
         if fold.parent not in stock_models:
             stock_models[fold.parent] = _StockModel(fold.parent, given_splits, splits_file)
-        cases[fold] = stock_models[fold.parent].cases_of(_fold_name(fold))
+        cases[fold] = stock_models[fold.parent].cases_of(checkpoint.fold)
     return cases
-
-
-def _fold_name(fold: Path) -> str:
-    return fold.name.removeprefix("fold_")
 
 
 class _StockModel:
@@ -64,7 +60,7 @@ class _StockModel:
         self._dataset = Dataset.read(folder)
         self._splits_file = splits_file
         self._validated = {
-            _fold_name(path.parent): _validated_cases(path, self._dataset.ending)
+            path.parent.name.removeprefix("fold_"): _validated_cases(path, self._dataset.ending)
             for path in sorted(folder.glob("fold_*/validation"))
         }
         self._splits = (given_splits if splits_file else find_splits(self._dataset)) or []
@@ -83,10 +79,11 @@ class _StockModel:
         return None
 
     def cases_of(self, fold: str) -> FoldCases:
+        """Return the cases of the fold with this number, or of the fold "all"."""
         if fold == "all" and self._splits:
             every_case = frozenset().union(*(split.training | split.validation for split in self._splits))
             return FoldCases(every_case | self._validated.get(fold, frozenset()), frozenset())
-        if fold != "all" and int(fold) < len(self._splits):
+        if fold.isdecimal() and int(fold) < len(self._splits):
             split = self._splits[int(fold)]
             return FoldCases(split.training, split.validation)
         if self._splits_file:

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from nnunet_unc.io.files import digest
 
 CHANNELS_LAST = {2: torch.channels_last, 3: torch.channels_last_3d}
+"""The channels-last layout for each number of spatial axes."""
 _BY_CHANNEL = (nn.Dropout2d, nn.Dropout3d)
 
 
@@ -21,24 +22,25 @@ class FrozenDropout(nn.Module):
         self.draw(None)
 
     def draw(self, key: object) -> None:
-        """Switch to the sample that the JSON data `key` names, or with None to no dropout."""
+        """Switch to the sample that `key` names, which is any JSON data. None switches dropout off."""
         self._seed = None if key is None else int(digest(key)[:15], 16)
-        self._kept: Tensor | None = None
+        self._mask: Tensor | None = None
 
     def forward(self, batch: Tensor) -> Tensor:
         if self._seed is None:
             return batch
-        shape = (1, batch.shape[1], *[1] * (batch.ndim - 2)) if self._by_channel else (1, *batch.shape[1:])
-        if self._kept is None or self._kept.shape != shape:
+        _, channels, *extent = batch.shape
+        shape = (1, channels, *[1] * len(extent)) if self._by_channel else (1, channels, *extent)
+        if self._mask is None or self._mask.shape != shape:
             generator = torch.Generator(batch.device).manual_seed(self._seed)
-            self._kept = torch.rand(shape, generator=generator, device=batch.device) >= self._rate
-            if (layout := CHANNELS_LAST.get(batch.ndim - 2)) and batch.is_contiguous(memory_format=layout):
-                self._kept = self._kept.contiguous(memory_format=layout)
-        return batch.div(1 - self._rate).mul_(self._kept)
+            self._mask = torch.rand(shape, generator=generator, device=batch.device) >= self._rate
+            if (layout := CHANNELS_LAST.get(len(extent))) and batch.is_contiguous(memory_format=layout):
+                self._mask = self._mask.contiguous(memory_format=layout)
+        return batch.div(1 - self._rate).mul_(self._mask)
 
 
 def freeze_dropout(network: nn.Module) -> list[FrozenDropout]:
-    """Replace the network's dropout layers, and return the new ones."""
+    """Replace a network's dropout layers by `FrozenDropout` in place, and return the new layers."""
     frozen: dict[nn.Module, FrozenDropout] = {}
     for parent in list(network.modules()):
         for name, child in parent.named_children():

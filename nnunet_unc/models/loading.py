@@ -14,25 +14,30 @@ REMEDY = "It is damaged or no nnU-Net checkpoint: copy it again."
 
 # Stock checkpoints hold NumPy numbers in their logs. NumPy 1 pickled them under numpy.core.
 _BUILDERS: dict[str, Any] = {"scalar": np.float32(0).__reduce__()[0], "_reconstruct": np.zeros(0).__reduce__()[0]}
-_ALLOWED: list[Any] = [
+_NUMPY_GLOBALS: list[Any] = [
     np.dtype,
     np.ndarray,
     *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdU"},
-    *[(f, f"numpy.{core}.multiarray.{name}") for name, f in _BUILDERS.items() for core in ("core", "_core")],
+    *[(function, f"numpy.core.multiarray.{name}") for name, function in _BUILDERS.items()],
+    *[(function, f"numpy._core.multiarray.{name}") for name, function in _BUILDERS.items()],
 ]
-_allowing = threading.Lock()  # torch's allow-list is global state
+_allow_list_lock = threading.Lock()  # torch has one allow-list for the whole process
 
 
 def load_checkpoint(path: Path) -> dict[str, Any]:
-    with wrap_read_errors(path, REMEDY), _allowing, torch.serialization.safe_globals(_ALLOWED):
+    """Load a checkpoint with its tensors mapped from the file. One that would run code raises `UserError`."""
+    with wrap_read_errors(path, REMEDY), _allow_list_lock:
         if not zipfile.is_zipfile(path):
             raise UserError(f"{path} is truncated or no checkpoint. Copy it again.")
-        try:
-            return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=True))
-        except Exception as error:
-            if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(path):
-                raise UserError(
-                    f"{path} would run code ({', '.join(sorted(unsafe))}), so it was not loaded. Ask for a copy that "
-                    "holds only tensors, numbers and text."
-                ) from error
-            raise
+        # At the end, `safe_globals` removes all that it was given, even what the caller had allowed before.
+        already_allowed = torch.serialization.get_safe_globals()
+        with torch.serialization.safe_globals([entry for entry in _NUMPY_GLOBALS if entry not in already_allowed]):
+            try:
+                return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=True))
+            except Exception as error:
+                if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(path):
+                    raise UserError(
+                        f"{path} would run code ({', '.join(sorted(unsafe))}), so it was not loaded. Ask for a copy "
+                        "that holds only tensors, numbers and text."
+                    ) from error
+                raise

@@ -1,10 +1,7 @@
-"""A model folder: its plans, its preprocessing and its untrained network. Most calls into nnU-Net are here."""
+"""A model folder as nnU-Net understands it: its plans, and how they turn a scan into the network's input."""
 
-import contextlib
 import copy
-import inspect
-import io
-from collections.abc import Collection
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,28 +9,33 @@ from typing import Any
 import numpy as np
 import torch
 from nnunetv2.preprocessing.resampling.default_resampling import compute_new_shape
-from nnunetv2.utilities.get_network_from_plans import get_network_from_plans
-from nnunetv2.utilities.label_handling.label_handling import convert_labelmap_to_one_hot, determine_num_input_channels
+from nnunetv2.utilities.label_handling.label_handling import convert_labelmap_to_one_hot
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
-from torch import nn
 
 from nnunet_unc.errors import UserError, wrap_read_errors
 from nnunet_unc.io.files import digest
-from nnunet_unc.io.grid import Reorientation, check_size
+from nnunet_unc.io.grid import Grid, Reorientation, check_size
 from nnunet_unc.io.nnunet import Dataset, resolve_configuration
 from nnunet_unc.io.readers import Scan
 from nnunet_unc.models import guard
 from nnunet_unc.models.checkpoints import Checkpoint
-from nnunet_unc.models.dropout import add_dropout
-from nnunet_unc.settings import TRAINERS
+from nnunet_unc.models.orientation import Orientation, find_training_orientation, reorient, thick_axis
 
-_REMEDY = "Restore the plans that the model was trained with."
-_PREPROCESSING = ("preprocessor_name", "spacing", "normalization_schemes", "use_mask_for_norm", "resampling_fn")
+logger = logging.getLogger(__name__)
+RESTORE_PLANS = "Restore the plans that the model was trained with."
+_PREPROCESSING_KEYS = ("preprocessor_name", "spacing", "normalization_schemes", "use_mask_for_norm", "resampling_fn")
 
 
 @dataclass(frozen=True)
 class Preprocessed:
-    """A network's input. `frame` is the part of the file's grid that it covers, before resampling."""
+    """A network's input, and where it lies in the scan.
+
+    Attributes:
+        data: The float32 channels (channels, z, y, x), reoriented, cropped, normalised and resampled.
+        frame: The part of the file's grid that `data` covers, in the axis order of `data`.
+        spacing: The spacing of `data` along z, y and x.
+        frame_spacing: The spacing along the same axes before resampling.
+    """
 
     data: torch.Tensor
     frame: Reorientation
@@ -41,112 +43,151 @@ class Preprocessed:
     frame_spacing: list[float]
 
 
-def _dropout_of(checkpoint: Checkpoint) -> tuple[float, str] | None:
-    """The rate and kind of dropout that one of our trainers added."""
-    settings = checkpoint.record.settings if checkpoint.record else None
-    return (settings.dropout, settings.dropout_kind) if settings and settings.dropout else None
-
-
 class Model:
-    def __init__(self, folder: Path, checkpoint: Checkpoint, trust: Collection[str]) -> None:
-        self.folder, self.dataset = folder, Dataset.read(folder)
-        self._plans_path, self._trainer, self._trust = folder / "plans.json", checkpoint.trainer, trust
-        self._first, self.dropout = checkpoint, _dropout_of(checkpoint)
-        if (plans := self.dataset.plans) is None:
-            raise UserError(f"{self._plans_path} is missing. {_REMEDY}")
-        with wrap_read_errors(self._plans_path, _REMEDY):
-            resolve_configuration(plans, checkpoint.configuration, self._plans_path)
-            self._plans = PlansManager({"label_manager": "LabelManager", **copy.deepcopy(plans)})
-            self._manager = self._plans.get_configuration(checkpoint.configuration)
-            self.configuration: dict[str, Any] = self._manager.configuration
-            guard.check_preprocessing(self.configuration, self._plans_path)
-            self._preprocessor = self._manager.preprocessor_class
-            self.resample_logits = self._manager.resampling_fn_probabilities
-            self.patch = tuple(int(size) for size in self._manager.patch_size)
-            self.cascade = self._manager.previous_stage_name is not None
+    """One configuration of a model folder's plans, which all of its folds share.
+
+    Args:
+        folder: The folder with plans.json and dataset.json.
+        checkpoint: Any of its checkpoints. It names the configuration and the trainer.
+
+    Attributes:
+        patch: The shape of a tile, with two or three axes.
+        cascade: Whether the network also takes the mask of a previous stage.
+        orientation: The orientation that scans are brought to, or None if they are used as they are stored.
+        preprocessing_key: A hash that is equal for models that preprocess a scan alike, apart from its orientation.
+        network_key: A hash that is equal for models whose weights fit into one network.
+    """
+
+    def __init__(self, folder: Path, checkpoint: Checkpoint) -> None:
+        self.folder, self.plans_path = folder, folder / "plans.json"
+        self.dataset = Dataset.read(folder)
+        self.trainer, self.dropout = checkpoint.trainer, checkpoint.dropout
+        self.orientation: Orientation | None = None
+        self._first_checkpoint = checkpoint
+        if self.dataset.plans is None:
+            raise UserError(f"{self.plans_path} is missing. {RESTORE_PLANS}")
+        with wrap_read_errors(self.plans_path, RESTORE_PLANS):
+            resolve_configuration(self.dataset.plans, checkpoint.configuration, self.plans_path)  # for its messages
+            self.plans_manager = PlansManager({"label_manager": "LabelManager", **copy.deepcopy(self.dataset.plans)})
+            self.configuration_manager = manager = self.plans_manager.get_configuration(checkpoint.configuration)
+            self.configuration: dict[str, Any] = manager.configuration
+            guard.check_preprocessing(self.configuration, self.plans_path)
+            self._preprocessor_class = manager.preprocessor_class
+            self.resample_logits = manager.resampling_fn_probabilities
+            self.patch = tuple(int(size) for size in manager.patch_size)
+            self.cascade = manager.previous_stage_name is not None
+            # Both keys enter the fingerprint that stored calibrations hold, so their content must stay as it is.
             self.preprocessing_key = digest(
                 [
-                    {key: value for key, value in self.configuration.items() if key.startswith(_PREPROCESSING)},
-                    [self.dataset.reader.name, self._plans.transpose_forward, self.cascade, repr(self.dataset.bias)],
-                    self._plans.foreground_intensity_properties_per_channel,
+                    {key: value for key, value in self.configuration.items() if key.startswith(_PREPROCESSING_KEYS)},
+                    [self.dataset.reader.name, self._transpose, self.cascade, repr(self.dataset.bias)],
+                    self.plans_manager.foreground_intensity_properties_per_channel,
                 ]
             )
             self.network_key = digest(
-                [self._trainer, self.configuration["architecture"], self.patch, self.cascade, self.dropout]
+                [self.trainer, self.configuration["architecture"], self.patch, self.cascade, self.dropout]
             )
+
+    @property
+    def _transpose(self) -> list[int]:
+        """For each axis of the network's input, the axis of the reader's array that it comes from."""
+        return self.plans_manager.transpose_forward
+
+    @property
+    def input_key(self) -> tuple[str, Orientation | None]:
+        """A value that is equal for models whose networks get the same input for every scan."""
+        return self.preprocessing_key, self.orientation
 
     def require_fit(self, checkpoint: Checkpoint) -> None:
         """Refuse a checkpoint of this folder that is for another network than the first."""
-        kinds = {(each.trainer, each.configuration, _dropout_of(each)) for each in (self._first, checkpoint)}
-        if len(kinds) > 1:
+        first = self._first_checkpoint
+        if len({(each.trainer, each.configuration, each.dropout) for each in (first, checkpoint)}) > 1:
             raise UserError(
-                f"{checkpoint.path} has another trainer, configuration or dropout than {self._first.path}. "
+                f"{checkpoint.path} has another trainer, configuration or dropout than {first.path}. "
                 "Give each model a folder of its own."
             )
         if not set(checkpoint.mirror_axes) <= set(range(len(self.patch))):
-            raise UserError(f"{checkpoint.path} mirrors axes that the patches of {self._plans_path} lack. {_REMEDY}")
+            raise UserError(
+                f"{checkpoint.path} mirrors axes that the patches of {self.plans_path} lack. {RESTORE_PLANS}"
+            )
+
+    def training_orientation(self) -> Orientation | None:
+        """Return the orientation of the training images, from the checkpoint's record or else from their headers."""
+        record = self._first_checkpoint.record
+        if record and record.orientation:
+            return record.orientation
+        return find_training_orientation(self.plans_manager.plans, self.dataset.ending, self.folder)
+
+    def reorientation_of(self, grid: Grid) -> Reorientation | None:
+        """Return how the scan on `grid` is brought to `orientation`, or None if it is used as it is stored."""
+        reorientation = self.orientation.reorientation_of(grid) if self.orientation else None
+        if reorientation and len(self.patch) == 2:
+            slice_axis = self._transpose[0]
+            if grid.shape[slice_axis] == 1 and reorientation.shape[slice_axis] > 1:
+                return None  # the network would get a single slice as many lines of pixels
+        return reorientation
 
     def preprocess(self, scan: Scan, previous_stage: np.ndarray | None) -> Preprocessed:
-        """nnU-Net's own preprocessing. `previous_stage` is a mask on the file's grid."""
+        """Bring a scan to the training orientation, and run nnU-Net's own preprocessing on it.
+
+        Args:
+            scan: The case as this model's reader gives it.
+            previous_stage: The labels (z, y, x) on the file's grid, which only a cascade uses.
+        """
         if len(scan.channels) != len(self.dataset.channels):
             raise UserError(
                 f"{scan.grid.path} gives {len(scan.channels)} channel(s), but the model takes "
                 f"{list(self.dataset.channels)}. Save it with those."
             )
-        order = self._plans.transpose_forward
-        frame_spacing = [float(scan.properties["spacing"][axis]) for axis in order]
-        spacing = [*frame_spacing[: 3 - len(self._manager.spacing)], *self._manager.spacing]
-        resampled = compute_new_shape(scan.frame.compose(order).shape, frame_spacing, spacing)
+        if reorientation := self.reorientation_of(scan.grid):
+            logger.info("%s is brought to the axis order of the training images.", scan.grid.path.name)
+            scan = reorient(scan, reorientation)
+        frame_spacing = [float(scan.properties["spacing"][axis]) for axis in self._transpose]
+        self._warn_of_other_slice_plane(scan.grid, frame_spacing)
+        spacing = list(self.configuration_manager.spacing)
+        if len(spacing) == 2:  # a 2D model keeps the distance between slices
+            spacing.insert(0, frame_spacing[0])
+        resampled = compute_new_shape(scan.frame.compose(self._transpose).shape, frame_spacing, spacing)
         check_size(tuple(resampled.tolist()), f"Resampled from spacing {frame_spacing} to {spacing}, {scan.grid.path}")
-        mask = scan.frame.view(previous_stage)[None].astype(np.float32) if previous_stage is not None else None
-        data, mask, properties = self._preprocessor(verbose=False).run_case_npy(
+
+        mask = None
+        if self.cascade and previous_stage is not None:
+            mask = scan.frame.view(previous_stage)[None].astype(np.float32)
+        data, mask, properties = self._preprocessor_class(verbose=False).run_case_npy(
             scan.channels,
-            mask if self.cascade else None,
+            mask,
             dict(scan.properties),
-            self._plans,
-            self._manager,
+            self.plans_manager,
+            self.configuration_manager,
             self.dataset.description,
         )
         if self.cascade:
-            labels = self._plans.get_label_manager(self.dataset.description).foreground_labels
+            labels = self.plans_manager.get_label_manager(self.dataset.description).foreground_labels
             data = np.vstack([data, convert_labelmap_to_one_hot(mask[0], labels, data.dtype)])
         crop = tuple((int(start), int(stop)) for start, stop in properties["bbox_used_for_cropping"])
         tensor = torch.from_numpy(np.ascontiguousarray(data, np.float32))
-        return Preprocessed(tensor, scan.frame.compose(order, crop), spacing, frame_spacing)
+        return Preprocessed(tensor, scan.frame.compose(self._transpose, crop), spacing, frame_spacing)
 
-    def build_network(self) -> nn.Module:
-        network = self._build_planned_network()
-        if self.dropout:
-            add_dropout(network, *self.dropout)
-        return network
-
-    def _build_planned_network(self) -> nn.Module:
-        """As the trainer builds it. Finding a trainer imports all of nnU-Net's, so known ones are not looked up."""
-        known = self._trainer == "nnUNetTrainer" or self._trainer in TRAINERS
-        build = get_network_from_plans if known else self._find_trainer().build_network_architecture
-        manager, heads = self._manager, self.dataset.labels.heads
-        with wrap_read_errors(self._plans_path, _REMEDY):
-            own_package = [] if build.__module__.startswith("nnunetv2.") else [build.__module__.partition(".")[0]]
-            guard.check_architecture(self.configuration["architecture"], [*self._trust, *own_package], self._plans_path)
-            channels = determine_num_input_channels(self._plans, manager, self.dataset.description)
-            if "plans_manager" in inspect.signature(build).parameters:
-                return build(self._plans, manager, channels, heads, enable_deep_supervision=False)
-            architecture = (
-                manager.network_arch_class_name,
-                manager.network_arch_init_kwargs,
-                manager.network_arch_init_kwargs_req_import,
+    def _warn_of_other_slice_plane(self, grid: Grid, spacing: list[float]) -> None:
+        """Warn if the network gets a scan's thick slices along another axis than those of its training images."""
+        planned = self.plans_manager.plans.get("original_median_spacing_after_transp", self.configuration["spacing"])
+        if len(planned) != 3:
+            return
+        axis, planned_axis = thick_axis(spacing), thick_axis(planned)
+        if axis is None or planned_axis is None or axis == planned_axis:
+            return
+        if self.orientation and grid.physical:
+            advice = "By its header it was acquired in another plane, so expect a worse result."
+        else:
+            advice = (
+                "If it is only stored in another axis order, the result is wrong: store it as the training images "
+                "are, or let nnUNet_raw or nnUNet_preprocessed lead to their dataset, from which that order is read."
             )
-            options = {"allow_init": False, "deep_supervision": False} if known else {"enable_deep_supervision": False}
-            return build(*architecture, channels, heads, **options)
-
-    def _find_trainer(self) -> Any:
-        from nnunetv2.utilities.find_objects import recursive_find_trainer_class_by_name
-
-        try:
-            with contextlib.redirect_stdout(io.StringIO()):
-                return recursive_find_trainer_class_by_name(self._trainer)
-        except (RuntimeError, AssertionError, TypeError) as error:
-            raise UserError(
-                f"{self.folder} was trained with {self._trainer!r}, which is not installed. Get that trainer from the "
-                "model's authors, and add its folder to the environment variable nnUNet_extTrainer."
-            ) from error
+        logger.warning(
+            "%s has its thick slices along another axis than the training images: its spacing is %s where the plans "
+            "have %s. %s",
+            grid.path,
+            " x ".join(f"{step:.3g}" for step in spacing),
+            " x ".join(f"{step:.3g}" for step in planned),
+            advice,
+        )

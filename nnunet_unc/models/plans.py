@@ -1,4 +1,4 @@
-"""Settings applied to a plans configuration. Free of torch, so that `configure` finds mistakes at once."""
+"""How training settings change the plans. This needs no torch, so that `configure` finds mistakes at once."""
 
 import copy
 import math
@@ -12,13 +12,23 @@ from nnunet_unc.errors import UserError
 from nnunet_unc.io.labels import LabelScheme
 from nnunet_unc.settings import KEY, TrainingSettings
 
-_SMALLEST_FEATURE_MAP = 4  # as in nnU-Net's planner
+_MIN_FEATURE_MAP = 4  # as in nnU-Net's planner
 
 
 def apply_settings(
     configuration: Mapping[str, Any], settings: TrainingSettings, labels: LabelScheme, source: object
 ) -> dict[str, Any]:
-    """The keys of a resolved configuration that the settings replace."""
+    """Work out how training settings change a configuration.
+
+    Args:
+        configuration: The configuration, with all that it inherits.
+        settings: The settings.
+        labels: The dataset's labels, which the class weights must match.
+        source: Where the settings come from, for messages.
+
+    Returns:
+        The keys of the configuration to replace, with their new values.
+    """
     if settings.class_weights and len(settings.class_weights) != labels.heads:
         outputs = ", ".join(["background", *labels.names][-labels.heads :])
         raise UserError(f"{source}: class_weights needs {labels.heads} values, one for each of: {outputs}.")
@@ -38,7 +48,7 @@ def apply_settings(
     if settings.norm:
         arguments["norm_op"] = f"torch.nn.{settings.norm.capitalize()}Norm{len(configuration['patch_size'])}d"
     if settings.features or settings.patch_size:
-        changes["patch_size"] = _reshape(arguments, configuration, settings, source)
+        changes["patch_size"] = _replan_stages(arguments, configuration, settings, source)
     return changes
 
 
@@ -50,16 +60,17 @@ def _wanted_patch(configuration: Mapping[str, Any], settings: TrainingSettings) 
     return np.minimum(cube, configuration["median_image_size_in_voxels"]).round().clip(1).astype(int).tolist()
 
 
-def _reshape(
+def _replan_stages(
     arguments: dict[str, Any], configuration: Mapping[str, Any], settings: TrainingSettings, source: object
 ) -> list[int]:
-    """Pool as nnU-Net's planner would for this patch, for as many stages as there are features. Returns the patch."""
+    """Set the stages in the network's `arguments` as nnU-Net's planner would, and return the patch that fits them."""
     patch = _wanted_patch(configuration, settings)
     if len(patch) != len(configuration["spacing"]):
         raise UserError(f"{source}: patch_size needs {len(configuration['spacing'])} values, or one.")
-    _, strides, kernels, *_ = get_pool_and_conv_props(configuration["spacing"], patch, _SMALLEST_FEATURE_MAP, math.inf)
+    _, strides, kernels, *_ = get_pool_and_conv_props(configuration["spacing"], patch, _MIN_FEATURE_MAP, math.inf)
     features = list(settings.features or arguments["features_per_stage"])[: len(strides)]
-    if (stages := len(features)) < 2:
+    stages = len(features)
+    if stages < 2:
         raise UserError(f"{source}: patch_size {patch} is too small for a U-Net. Make it at least 8 voxels long.")
     multiples = np.prod(strides[:stages], axis=0).tolist()
     padded = [math.ceil(size / multiple) * multiple for size, multiple in zip(patch, multiples, strict=True)]
@@ -71,11 +82,9 @@ def _reshape(
         strides=[list(stride) for stride in strides[:stages]],
         kernel_sizes=[*(list(kernel) for kernel in kernels[: stages - 1]), [3] * len(patch)],
     )
-    for key, count in (
-        ("n_conv_per_stage", stages),
-        ("n_blocks_per_stage", stages),
-        ("n_conv_per_stage_decoder", stages - 1),
-    ):
-        if isinstance(arguments.get(key), list | tuple):
-            arguments[key] = [*arguments[key], *[arguments[key][-1]] * count][:count]
+    lengths = {"n_conv_per_stage": stages, "n_blocks_per_stage": stages, "n_conv_per_stage_decoder": stages - 1}
+    for key, length in lengths.items():
+        planned = arguments.get(key)
+        if isinstance(planned, list | tuple):  # further stages repeat the last planned one
+            arguments[key] = [planned[min(stage, len(planned) - 1)] for stage in range(length)]
     return padded

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 
 
 def derive_seed(*keys: int) -> int:
+    """Return a 32-bit seed that is independent of those for any other keys."""
     return int(np.random.SeedSequence(keys).generate_state(1)[0])
 
 
@@ -26,11 +27,15 @@ def without_workers() -> Iterator[None]:
     try:
         yield
     finally:
-        del os.environ["nnUNet_n_proc_DA"]
-        os.environ.update({} if before is None else {"nnUNet_n_proc_DA": before})
+        if before is None:
+            del os.environ["nnUNet_n_proc_DA"]
+        else:
+            os.environ["nnUNet_n_proc_DA"] = before
 
 
 class _Batches(Dataset[dict[str, Any]]):
+    """The batches of one of nnU-Net's data loaders by their number, each drawn under a seed of its own."""
+
     def __init__(self, loader: Any, keys: Sequence[int]) -> None:
         self._loader, self._keys = loader, keys
 
@@ -48,7 +53,15 @@ def _unchanged(batch: Any) -> Any:
 
 
 def seeded_batches(loader: Any, keys: Sequence[int], numbers: range, workers: int, *, pin: bool) -> Iterator[Any]:
-    """The batches with these numbers, from one of nnU-Net's data loaders."""
+    """Return an iterator over reproducible batches.
+
+    Args:
+        loader: One of nnU-Net's data loaders.
+        keys: With a batch's number, they give its seed.
+        numbers: The numbers of the batches, counted from the start of the training.
+        workers: The number of processes that draw and augment batches. With 0, this one does.
+        pin: Whether batches go to pinned memory, for CUDA.
+    """
     return iter(
         DataLoader(
             _Batches(loader, keys),

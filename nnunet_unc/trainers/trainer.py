@@ -1,8 +1,9 @@
 """nnU-Net's trainer, with each ingredient switched by the settings."""
 
 import io
+import math
 import uuid
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, ClassVar
@@ -21,8 +22,10 @@ from nnunet_unc.io.labels import LabelScheme
 from nnunet_unc.io.nnunet import resolve_configuration
 from nnunet_unc.models.dropout import add_dropout
 from nnunet_unc.models.loading import load_checkpoint
+from nnunet_unc.models.orientation import Orientation, find_training_orientation
 from nnunet_unc.models.plans import apply_settings
-from nnunet_unc.settings import FINAL, KEY, TrainingRecord, resolve_settings, snapshot_name
+from nnunet_unc.models.record import FINAL, TrainingRecord, snapshot_name
+from nnunet_unc.settings import KEY, resolve_settings
 from nnunet_unc.trainers import folder, schedule
 from nnunet_unc.trainers.augmentation import LesionPreservingAugmentation
 from nnunet_unc.trainers.focal import FocalLoss, SumOfLosses
@@ -34,11 +37,15 @@ _INITIALISATION, _TRAINING, _VALIDATION, _DROPOUT = range(4)  # what a seed is f
 
 
 class _StoppedEarly(Exception):
-    pass
+    """Leaves nnU-Net's loop over the epochs, which has no other way out."""
 
 
 class UncertaintyTrainer(nnUNetTrainer):
-    """A subclass sets `preset`; the `nnunet_unc` key of the plans configuration overrides it."""
+    """The trainer behind all our presets. It takes the arguments of nnU-Net's own.
+
+    A subclass sets `preset` to values of `TrainingSettings`. The `nnunet_unc` key of the plans configuration overrides
+    them, and the result is `settings`.
+    """
 
     preset: ClassVar[Mapping[str, Any]] = {}
 
@@ -73,7 +80,9 @@ class UncertaintyTrainer(nnUNetTrainer):
         self.initial_lr, self.weight_decay = settings.learning_rate, settings.weight_decay
         self._run_id = uuid.uuid4().hex
         self._resumed: TrainingRecord | None = None
-        self._cases: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())
+        self._training_cases: tuple[str, ...] = ()
+        self._validation_cases: tuple[str, ...] = ()
+        self._orientation: Orientation | None = None
         self._weights_epoch = self._iteration = 0
 
     # The network, the loss and the optimiser
@@ -110,7 +119,7 @@ class UncertaintyTrainer(nnUNetTrainer):
             loss.weight_factors = (1.0,)  # nnU-Net gives the last output weight 0, and so divides 0 by 0
         if self.settings.loss == "dice_ce":
             return loss
-        chosen: nn.Module = FocalLoss(
+        replacement: nn.Module = FocalLoss(
             self.settings.focal_gamma,
             self.settings.class_weights,
             regions=self.label_manager.has_regions,
@@ -119,10 +128,10 @@ class UncertaintyTrainer(nnUNetTrainer):
         if self.settings.loss == "dice_focal":
             dice = loss.loss if self.enable_deep_supervision else loss
             dice.weight_ce = 0
-            chosen = SumOfLosses([dice, chosen])
+            replacement = SumOfLosses([dice, replacement])
         if not self.enable_deep_supervision:
-            return chosen
-        loss.loss = chosen
+            return replacement
+        loss.loss = replacement
         return loss
 
     def configure_optimizers(self) -> tuple[torch.optim.Optimizer, Any]:
@@ -140,10 +149,12 @@ class UncertaintyTrainer(nnUNetTrainer):
         return (self.settings.seed or 0, fold, self.local_rank, purpose)
 
     def configure_rotation_dummyDA_mirroring_and_inital_patch_size(self) -> tuple[Any, ...]:
-        rotation, in_plane, cut, mirror_axes = super().configure_rotation_dummyDA_mirroring_and_inital_patch_size()
+        rotation, in_plane, initial_patch, mirror_axes = (
+            super().configure_rotation_dummyDA_mirroring_and_inital_patch_size()
+        )
         if self.settings.augmentation == "lesion_preserving":
-            cut = self.configuration_manager.patch_size
-        return rotation, in_plane, cut, mirror_axes
+            initial_patch = self.configuration_manager.patch_size
+        return rotation, in_plane, initial_patch, mirror_axes
 
     def get_training_transforms(
         self, patch_size: Any, rotation: Any, scales: Any, mirror_axes: Any, in_plane: bool, **labels: Any
@@ -161,9 +172,9 @@ class UncertaintyTrainer(nnUNetTrainer):
 
     def do_split(self) -> tuple[list[str], list[str]]:
         training, validation = super().do_split()
-        self._cases = tuple(map(str, training)), tuple(map(str, validation))
+        self._training_cases, self._validation_cases = tuple(map(str, training)), tuple(map(str, validation))
         if self._resumed:  # if the split was changed meanwhile, the network has seen both
-            self._cases = tuple(dict.fromkeys(self._resumed.training_cases + self._cases[0])), self._cases[1]
+            self._training_cases = tuple(dict.fromkeys(self._resumed.training_cases + self._training_cases))
         return training, validation
 
     def get_dataloaders(self) -> tuple[Any, Any]:
@@ -179,12 +190,13 @@ class UncertaintyTrainer(nnUNetTrainer):
 
         return (
             batches(training, _TRAINING, self.num_iterations_per_epoch, workers),
-            batches(validation, _VALIDATION, self.num_val_iterations_per_epoch, -(-workers // 2)),
+            batches(validation, _VALIDATION, self.num_val_iterations_per_epoch, math.ceil(workers / 2)),
         )
 
     # The course of the training
 
     def _scores(self) -> list[float]:
+        """Return the validation Dice of each finished epoch."""
         return self.logger.get_value("mean_fg_dice", step=None)
 
     def run_training(self) -> None:
@@ -197,15 +209,25 @@ class UncertaintyTrainer(nnUNetTrainer):
     def on_train_start(self) -> None:
         fold = Path(self.output_folder)
         with folder.exiting_on_mistakes():
-            folder.require_same_network(fold, self.configuration_name, self.configuration_manager.configuration)
+            configuration = self.configuration_manager.configuration
+            changed = folder.compare_with_other_folds(fold, self.configuration_name, configuration)
             if self._resumed:
                 folder.require_same_settings(fold, self._resumed.settings, self.settings)
+        if changed:
+            self.print_to_log_file(
+                f"Warning: this model's other folds were trained with another {', '.join(changed)}. "
+                "`nnunet-unc predict` will not mix them with this one until they are trained again."
+            )
+        self._orientation = self._resumed.orientation if self._resumed else None
+        if self._orientation is None:
+            self._orientation = find_training_orientation(self.plans_manager.plans, self.dataset_json["file_ending"])
         super().on_train_start()
-        if self._writes_checkpoints():
-            if self._resumed:
-                folder.keep_snapshots(fold, set(range(self.current_epoch + 1)))
-            elif aside := folder.set_aside(fold):
-                self.print_to_log_file(f"This is a new training. The earlier one's checkpoints are now in {aside}.")
+        if not self._writes_checkpoints():
+            return
+        if self._resumed:
+            self._keep_snapshots(range(self.current_epoch + 1))
+        elif subfolder := folder.set_aside_earlier_run(fold):
+            self.print_to_log_file(f"This is a new training. The earlier one's checkpoints are now in {subfolder}.")
 
     def on_epoch_start(self) -> None:
         if schedule.should_stop(self.settings, self._scores()):
@@ -229,15 +251,16 @@ class UncertaintyTrainer(nnUNetTrainer):
 
     def on_epoch_end(self) -> None:
         self._weights_epoch = self.current_epoch + 1
-        fold, held = Path(self.output_folder), schedule.epochs_to_hold(self.settings, self._scores())
-        if self._writes_checkpoints() and self._weights_epoch in held:
+        fold, needed_epochs = Path(self.output_folder), schedule.epochs_to_hold(self.settings, self._scores())
+        if self._writes_checkpoints() and self._weights_epoch in needed_epochs:
+            self._keep_snapshots(range(self._weights_epoch))  # so that no one else's file is overwritten
             # In this order, the snapshots that the latest checkpoint counts on are there whenever the run is killed.
             checkpoint = self._checkpoint()
             arguments = {key: value for key, value in checkpoint["init_args"].items() if key != "device"}
             snapshot = {**{key: checkpoint[key] for key in _SNAPSHOT_KEYS}, "init_args": arguments}
             _save(snapshot, fold / snapshot_name(self._weights_epoch))
             _save(checkpoint, fold / "checkpoint_latest.pth")
-            folder.keep_snapshots(fold, held)
+            self._keep_snapshots(needed_epochs)
         super().on_epoch_end()
 
     def on_train_end(self) -> None:
@@ -253,7 +276,7 @@ class UncertaintyTrainer(nnUNetTrainer):
             torch.distributed.barrier()  # before rank 0 deletes it
         super().on_train_end()
         if self._writes_checkpoints():
-            folder.keep_snapshots(fold, schedule.snapshots_up_to(self.settings, kept))
+            self._keep_snapshots(schedule.snapshots_up_to(self.settings, kept))
         if self.settings.seed is not None:
             self.dataloader_train = self.dataloader_val = None  # ends their workers
 
@@ -262,12 +285,19 @@ class UncertaintyTrainer(nnUNetTrainer):
     def _writes_checkpoints(self) -> bool:
         return self.local_rank == 0 and not self.disable_checkpointing
 
+    def _keep_snapshots(self, epochs: Collection[int]) -> None:
+        if subfolder := folder.keep_snapshots(Path(self.output_folder), epochs, self._run_id):
+            self.print_to_log_file(
+                f"Files that are named like snapshots but are not this run's are now in {subfolder}."
+            )
+
     def _bare_network(self) -> nn.Module:
+        """Return the network without the wrappers of DDP and torch.compile."""
         network = self.network.module if self.is_ddp else self.network
         return getattr(network, "_orig_mod", network)
 
     def _checkpoint(self) -> dict[str, Any]:
-        """Whatever nnU-Net saves, with our record."""
+        """Return whatever nnU-Net would save, with our record added."""
         buffer = io.BytesIO()
         super().save_checkpoint(buffer)
         buffer.seek(0)
@@ -276,8 +306,9 @@ class UncertaintyTrainer(nnUNetTrainer):
             settings=self.settings,
             weights_epoch=self._weights_epoch,
             snapshot_epochs=tuple(sorted(schedule.snapshots_up_to(self.settings, self._weights_epoch))),
-            training_cases=self._cases[0],
-            validation_cases=self._cases[1],
+            training_cases=self._training_cases,
+            validation_cases=self._validation_cases,
+            orientation=self._orientation,
         )
         return {**torch.load(buffer, map_location="cpu", weights_only=False), KEY: record.model_dump(mode="json")}
 
