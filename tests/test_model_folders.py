@@ -1,5 +1,6 @@
 """Models as users download them, and the true cause when one cannot be used."""
 
+import os
 import shutil
 import zipfile
 from pathlib import Path
@@ -55,6 +56,11 @@ def test_what_nnunet_exports_works_from_any_of_its_folders(tmp_path, monkeypatch
     ):
         with pytest.raises(UserError, match=message):
             load(paths, **options)
+
+
+def test_a_folder_with_a_latin_1_name(tmp_path):
+    model = fakes.make_model(tmp_path / "model", folds=[0])
+    assert load(model).fingerprint == load(model.rename(tmp_path / os.fsdecode(b"mod\xe8le"))).fingerprint
 
 
 def test_a_model_with_only_its_best_checkpoint_is_told_the_flag(tmp_path):

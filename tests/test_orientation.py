@@ -103,8 +103,29 @@ def test_the_orientation_is_found_without_the_raw_images_if_all_share_it(name, t
     damaged.write_bytes(b"no image")
     assert handling(nnunet_unc.Ensemble(model, **QUICK), path) == "LPS"
     assert handling(nnunet_unc.Ensemble(model, **QUICK, reorient=False), path) is None
-    fakes.reorient(last, AXIS_ORDERS[1])
+    fakes.reorient(last, SAGITTAL)
     assert handling(nnunet_unc.Ensemble(model, **QUICK), path) is None
+
+
+def test_an_axis_that_runs_both_ways_in_training_may_do_so_in_a_scan(tmp_path):
+    mirrored = [(0, -1), (1, 1), (2, 1)]
+    first, *_ = training_images(tmp_path, [AXIAL] * 3)
+    fakes.reorient(first, mirrored)
+    ensemble = nnunet_unc.Ensemble(make_model(tmp_path / "model"), **QUICK)
+    found = [handling(ensemble, stored_as(tmp_path / "a.nii.gz", order)) for order in AXIS_ORDERS]
+    assert found == [None if order in (AXIS_ORDERS[0], mirrored) else "LPS" for order in AXIS_ORDERS]
+
+
+def test_a_real_scan_stored_sagittally(real_data, tmp_path, monkeypatch):
+    """The training images of this model are partly LAS and partly RAS."""
+    monkeypatch.setenv("nnUNet_raw", str(real_data / "raw"))
+    model = real_data / "results/Dataset501_MSFlair/nnUNetTrainer__smallPlans__3d_fullres"
+    ensemble = nnunet_unc.Ensemble(model / "fold_0", checkpoint="checkpoint_final.pth", **QUICK)
+    scan = nibabel.load(real_data / "raw/Dataset501_MSFlair/imagesTs/ms04_0000.nii.gz").slicer[80:176, 80:176, 10:14]
+    image = np.asarray(scan.dataobj).T
+    expected = ensemble.predict_files(fakes.save(tmp_path / "a.nii.gz", image, scan.affine)).segmentation()
+    sagittal = ensemble.predict_files(stored_as(tmp_path / "b.nii.gz", SAGITTAL, image, scan.affine)).segmentation()
+    assert expected.sum() > 100 and np.array_equal(sagittal, in_order(expected, SAGITTAL))
 
 
 def test_a_large_dataset_is_sampled_from_end_to_end(tmp_path, monkeypatch):

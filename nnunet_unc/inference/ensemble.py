@@ -73,7 +73,7 @@ class Ensemble:
         self._token = uuid.uuid4().hex
         self._lock = threading.RLock()
         self._checks: dict[tuple[Member, ...], list[Check]] = {}
-        self._fold_cases: dict[str | None, dict[Path, FoldCases]] = {}
+        self._fold_cases: dict[tuple[Path | None, str | None], dict[Path, FoldCases]] = {}
 
     # What the ensemble is
 
@@ -98,10 +98,10 @@ class Ensemble:
         splits_final.json in nnUNet_preprocessed or nnUNet_raw, else from the model's validation folders.
         """
         path = Path(splits_file) if splits_file else None
-        checksum = sha256(path) if path and path.is_file() else None
-        if checksum not in self._fold_cases or (path and not checksum):
-            self._fold_cases[checksum] = cases_of_folds((member.checkpoint for member in self.members), path)
-        answers = {self._fold_cases[checksum][member.fold_folder].was_trained_on(case) for member in members}
+        source = (path, sha256(path) if path and path.is_file() else None)  # so that an edited file is read again
+        if source not in self._fold_cases:
+            self._fold_cases[source] = cases_of_folds((member.checkpoint for member in self.members), path)
+        answers = {self._fold_cases[source][member.fold_folder].was_trained_on(case) for member in members}
         if True in answers:
             return True
         return None if None in answers else False

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from nnunet_unc.errors import UserError, wrap_read_errors
+from nnunet_unc.io.formats.scratch import is_utf8
 
 REMEDY = "It is damaged or no nnU-Net checkpoint: copy it again."
 
@@ -32,8 +33,8 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
         # At the end, `safe_globals` removes all that it was given, even what the caller had allowed before.
         already_allowed = torch.serialization.get_safe_globals()
         with torch.serialization.safe_globals([entry for entry in _NUMPY_GLOBALS if entry not in already_allowed]):
-            try:
-                return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=True))
+            try:  # torch can map only a file whose name is UTF-8
+                return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=is_utf8(path)))
             except Exception as error:
                 if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(path):
                     raise UserError(

@@ -181,7 +181,7 @@ class Model:
         else:
             advice = (
                 "If it is only stored in another axis order, the result is wrong: store it as the training images "
-                "are, or let nnUNet_raw or nnUNet_preprocessed lead to their dataset, from which that order is read."
+                "are, which is done for you if they share one order and are in nnUNet_raw or nnUNet_preprocessed."
             )
         logger.warning(
             "%s has its thick slices along another axis than the training images: its spacing is %s where the plans "

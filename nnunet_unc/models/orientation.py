@@ -6,13 +6,15 @@ storage then fails on the same scan stored sagittally, although the header of th
 
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import statistics
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import nibabel
 import numpy as np
+from nibabel.affines import from_matvec
+from nibabel.nifti1 import Nifti1Header
 from nibabel.orientations import aff2axcodes, io_orientation
 
 from nnunet_unc.errors import UserError
@@ -24,40 +26,57 @@ Vector = tuple[float, float, float]
 _READERS_THAT_KEEP_THE_ORDER = ("SimpleITKIO", "NibabelIO")
 _MAX_HEADERS = 200
 """A larger dataset is judged by so many headers, evenly spread over its cases."""
-_MAX_TILT_DEGREES = 60
-"""Well above 45, so that a very oblique scan does not have its axes swapped for a few degrees more."""
+_MAX_TILT_DEGREES = 55
+"""It is above 45, so that a very oblique scan does not have its axes swapped for a few degrees more."""
 _THICK_SLICE_RATIO = 2
 
 
 @dataclass(frozen=True)
 class Orientation:
-    """The directions in which the axes z, y and x of an array run, as unit vectors in RAS coordinates."""
+    """The directions in which the axes of an array run, or their mean over a dataset.
+
+    Attributes:
+        z, y, x: The direction of each axis, as a unit vector in RAS coordinates.
+        reversible: The numbers of the axes that run the opposite way in some of the dataset's images. Left and right
+            often do. The network has seen both, so either will do.
+    """
 
     z: Vector
     y: Vector
     x: Vector
+    reversible: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, grid: Grid) -> "Orientation | None":
         """Return the orientation in an image's header, or None if the header gives none."""
-        if not grid.physical:
-            return None
-        if grid.path.name.lower().endswith((".nii", ".nii.gz")):
-            header = nibabel.load(grid.path).header
-            if not header["sform_code"] and not header["qform_code"]:  # each reader then makes up another one
-                return None
-        return cls.from_matrix(grid.affine[:3, :3])
+        header = grid.native
+        if isinstance(header, Nifti1Header) and not header["sform_code"] and not header["qform_code"]:
+            return None  # each reader then makes up another one
+        return cls.from_matrix(grid.affine[:3, :3]) if grid.physical else None
 
     @classmethod
-    def from_matrix(cls, matrix: np.ndarray) -> "Orientation":
+    def from_matrix(cls, matrix: np.ndarray, reversible: tuple[int, ...] = ()) -> "Orientation":
         """Take the directions from the columns of a (3, 3) array, whatever their length."""
         z, y, x = (matrix / np.linalg.norm(matrix, axis=0)).T.round(6).tolist()
-        return cls(tuple(z), tuple(y), tuple(x))
+        return cls(tuple(z), tuple(y), tuple(x), reversible)
 
     @classmethod
-    def mean(cls, orientations: Sequence["Orientation"]) -> "Orientation":
-        """Return the mean direction of each axis."""
-        return cls.from_matrix(np.mean([orientation.matrix for orientation in orientations], axis=0))
+    def shared_by(cls, images: Iterable["Orientation | None"]) -> "Orientation | None":
+        """Return the mean orientation of images, with each axis running as it most commonly does.
+
+        Returns None if there are no images, if one has no orientation, or if their axes are in different orders.
+        """
+        first, aligned, all_signs = None, [], []
+        for image in images:
+            first = first or image
+            if image is None or first is None or (signs := image.signs_against(first)) is None:
+                return None
+            aligned.append(image.matrix * signs)
+            all_signs.append(signs)
+        if not aligned:
+            return None
+        reversible = tuple(axis for axis in range(3) if any(signs[axis] < 0 for signs in all_signs))
+        return cls.from_matrix(np.mean(aligned, axis=0) * statistics.mode(all_signs), reversible)
 
     @property
     def matrix(self) -> np.ndarray:
@@ -67,25 +86,37 @@ class Orientation:
     @property
     def code(self) -> str:
         """Where x, y and z point most nearly, in nibabel's letters. Axial DICOM slices are "LPS"."""
-        return "".join(aff2axcodes(nibabel.affines.from_matvec(self.matrix[:, ::-1])))
+        return "".join(aff2axcodes(from_matvec(self.matrix[:, ::-1])))
 
-    def has_axis_order_of(self, other: "Orientation") -> bool:
-        """Return whether the two differ only by a tilt, and not by swapped or flipped axes."""
+    def signs_against(self, other: "Orientation") -> tuple[int, ...] | None:
+        """Return 1 for each axis that runs as in `other`, apart from a tilt, and -1 for each that runs against it.
+
+        Returns None if the axes are in another order: they are then tilted too far, and also nearest to other axes
+        of the body.
+        """
         cosines = (self.matrix * other.matrix).sum(axis=0)
-        return bool(cosines.min() > math.cos(math.radians(_MAX_TILT_DEGREES))) or self.code == other.code
+        if np.abs(cosines).min() > math.cos(math.radians(_MAX_TILT_DEGREES)):
+            return tuple(np.sign(cosines).astype(int).tolist())
+        body_axes, signs = io_orientation(from_matvec(self.matrix)).T
+        other_body_axes, other_signs = io_orientation(from_matvec(other.matrix)).T
+        if np.array_equal(body_axes, other_body_axes):
+            return tuple((signs * other_signs).astype(int).tolist())
+        return None
 
     def reorientation_of(self, grid: Grid) -> Reorientation | None:
         """Return the permutation and flips that bring an array on `grid` nearest to this orientation.
 
-        Returns None if the array has this axis order already, or if its header gives no orientation.
+        Returns None if the array has this orientation already, or if its header gives none.
         """
         stored = Orientation.of(grid)
-        if stored is None or stored.has_axis_order_of(self):
+        if stored is None:
             return None
-        rotation = np.linalg.solve(self.matrix, stored.matrix)
-        target_axes, signs = io_orientation(nibabel.affines.from_matvec(rotation)).T
+        signs = stored.signs_against(self)
+        if signs and all(sign > 0 or axis in self.reversible for axis, sign in enumerate(signs)):
+            return None
+        target_axes, target_signs = io_orientation(from_matvec(np.linalg.solve(self.matrix, stored.matrix))).T
         axes = tuple(np.argsort(target_axes).tolist())
-        reorientation = Reorientation(grid.shape, axes, tuple(bool(signs[axis] < 0) for axis in axes))
+        reorientation = Reorientation(grid.shape, axes, tuple(bool(target_signs[axis] < 0) for axis in axes))
         return None if reorientation == Reorientation(grid.shape) else reorientation
 
 
@@ -122,21 +153,15 @@ def find_training_orientation(
         model_folder: A trained model. nnU-Net gave the masks in its validation folders their images' headers.
 
     Returns:
-        The mean orientation. It is None if no header is at hand, if the axis order differs between them, or if the
-        model's reader reorients each image by itself.
+        The mean orientation. It is None if no header is at hand, if the images have their axes in different orders,
+        or if the model's reader reorients each image by itself.
     """
     if plans.get("image_reader_writer") not in _READERS_THAT_KEEP_THE_ORDER:
         return None
     paths = _dataset_files(plans.get("dataset_name"), ending)
     if model_folder:
         paths += sorted(model_folder.glob(f"fold_*/validation/*{ending}"))
-    orientations: list[Orientation] = []
-    for grid in _sample_grids(paths, Reader(plans["image_reader_writer"])):
-        orientation = Orientation.of(grid)
-        if orientation is None or (orientations and not orientation.has_axis_order_of(orientations[0])):
-            return None
-        orientations.append(orientation)
-    return Orientation.mean(orientations) if orientations else None
+    return Orientation.shared_by(map(Orientation.of, _sample_grids(paths, Reader(plans["image_reader_writer"]))))
 
 
 def _dataset_files(dataset_name: str | None, ending: str) -> list[Path]:
