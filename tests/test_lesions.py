@@ -157,8 +157,9 @@ def test_apply_equals_predicting_with_those_options(labels, tmp_path, cli):
     before = fakes.contents(tmp_path / "default")
     cli("apply", "-i", tmp_path / "default", "-o", tmp_path / "halfway", *options[:2])
     cli("apply", "-i", tmp_path / "halfway", "-o", tmp_path / "applied", *options[2:])
-    assert fakes.contents(tmp_path / "applied") == fakes.contents(tmp_path / "direct") != before
-    assert "is the source" in cli(
+    applied, direct = (fakes.contents(tmp_path / name, fakes.HISTORY) for name in ("applied", "direct"))
+    assert applied == direct != fakes.contents(tmp_path / "default", fakes.HISTORY)
+    assert "is an input" in cli(
         "apply", "-i", tmp_path / "default", "-o", tmp_path / "default", "--overwrite", status=2
     )
     assert fakes.contents(tmp_path / "default") == before

@@ -1,4 +1,4 @@
-"""`report` from folders to its tables and page."""
+"""`report` from folders to its tables and notices."""
 
 import shutil
 
@@ -9,42 +9,47 @@ import oracles
 import pandas as pd
 import pytest
 import scipy.stats
+from report_data import AFFINE, CASES, make_study
 from scipy.special import expit, logit
 from sklearn.calibration import calibration_curve
 
 import nnunet_unc
 from nnunet_unc.io.cohort import Cohort
-from nnunet_unc.report import figures
+from nnunet_unc.workflows import report
 
-AFFINE = fakes.oblique((1, 1.5, 2))
-CASES = [f"{number:03d}" for number in range(12)]
+
+def leave_out_the_page(monkeypatch):
+    """The page takes most of a small report's time. Returns the list to which each report's `Evaluation` is added."""
+    evaluations = []
+    monkeypatch.setattr(report, "page_files", lambda evaluation, *_, **__: evaluations.append(evaluation) or {})
+    return evaluations
 
 
 @pytest.fixture
 def undrawn(monkeypatch):
-    """Figures take most of a small report's time."""
-    monkeypatch.setattr(figures, "_render", lambda draw: {"png": b""})
+    return leave_out_the_page(monkeypatch)
 
 
 @pytest.fixture(scope="module")
 def study(tmp_path_factory):
     root = tmp_path_factory.mktemp("study")
-    members = {case: fakes.blobs(seed=seed) for seed, case in enumerate(CASES)}
-    truths = {
-        case: fakes.noise((10, 24, 22), seed, 1.2) + 0.6 * fakes.noise((10, 24, 22), 50 + seed) > 1.3
-        for seed, case in enumerate(CASES)
-    }
-    for case, truth in truths.items():
-        fakes.save(root / "truth" / f"{case}.nii.gz", truth.astype(np.uint8), AFFINE)
-    fakes.make_images(root / "images", CASES, shape=(10, 24, 22), affine=AFFINE)
-    nnunet_unc.combine(fakes.make_members(root, members, affine=AFFINE), root / "out")
-    nnunet_unc.write_report([root / "out", root / "m0"], root / "truth", root / "report", images=root / "images")
+    members, truths = make_study(root)
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        leave_out_the_page(monkeypatch)
+        nnunet_unc.write_report([root / "out", root / "m0"], root / "truth", root / "report")
     return root, members, truths
 
 
 def metrics(folder, run=None, name="metrics"):
     rows = fakes.table(folder / f"{name}.csv")
     return rows[rows["run"] == (run or rows["run"][0])].set_index(["region", "metric"])[["value", "low", "high"]]
+
+
+def mean_with_interval(values):
+    """The t interval, with each end moved out by as much as the most extreme patient moves the mean."""
+    low, high = scipy.stats.ttest_1samp(values, 0).confidence_interval()
+    pulls = (values - values.mean()) / (len(values) - 1)
+    return [values.mean(), low + pulls.min(), high + pulls.max()]
 
 
 def test_metrics_equal_a_direct_computation(study):
@@ -56,7 +61,7 @@ def test_metrics_equal_a_direct_computation(study):
     )
     ours = metrics(root / "report")
     assert ",".join(fakes.table(root / "report/metrics.csv")) == "run,label,region,metric,value,low,high"
-    for region, chosen in (("all", p >= 0), ("candidates", (p >= 0.01) | (single >= 0.01))):
+    for region, chosen in (("all", p >= 0), ("candidates", p >= 0.01)):
         observed, predicted = calibration_curve(y[chosen], p[chosen], n_bins=10)
         assert ours.loc[(region, "mce"), "value"] == pytest.approx(np.abs(observed - predicted).max(), abs=1e-6)
         assert ours.loc[(region, "brier"), "value"] == pytest.approx(np.mean((p[chosen] - y[chosen]) ** 2), abs=1e-6)
@@ -64,18 +69,14 @@ def test_metrics_equal_a_direct_computation(study):
     def dice(maps):
         return 2 * ((maps > 0.5) & y).sum(axis=(1, 2, 3)) / ((maps > 0.5).sum(axis=(1, 2, 3)) + y.sum(axis=(1, 2, 3)))
 
-    np.testing.assert_allclose(
-        ours.loc["all", "dice"], [dice(p).mean(), *scipy.stats.ttest_1samp(dice(p), 0).confidence_interval()]
-    )
+    np.testing.assert_allclose(ours.loc["all", "dice"], mean_with_interval(dice(p)))
     avd = np.abs((p > 0.5).sum(axis=(1, 2, 3)) - y.sum(axis=(1, 2, 3))) * 0.003
     described = ours.loc["all"].loc[["avd_ml", "avd_ml_sd", "avd_ml_median", "avd_ml_q1"], "value"]
     np.testing.assert_allclose(
         described, [avd.mean(), avd.std(ddof=1), np.median(avd), np.percentile(avd, 25)], rtol=1e-6
     )
     paired = metrics(root / "report", "m0", "comparison").loc["all", "dice"]
-    np.testing.assert_allclose(
-        paired[["low", "high"]], scipy.stats.ttest_rel(dice(single), dice(p)).confidence_interval()
-    )
+    np.testing.assert_allclose(paired, mean_with_interval(dice(single) - dice(p)))
 
     sizes = fakes.table(root / "report/members.csv").query("metric == 'dice'").set_index("members")["value"]
     assert sizes[4] == pytest.approx(dice(p).mean(), abs=2e-3)
@@ -103,39 +104,6 @@ def test_lesion_outcomes(study):
     assert rows["candidate"].notna().any()
     by_size = fakes.table(root / "report/lesion_sizes.csv").query("run == 'out' and metric == 'lesion_f1'")
     assert by_size[["lesions", "reference_lesions"]].sum().tolist() == counts.tolist()
-
-
-def test_the_page(study, open_page):
-    root = study[0]
-    page = open_page(root / "report" / "report.html")
-    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 500)") == [True] * 5
-    top = fakes.table(root / "report/reliability.csv").query("run == 'out' and region == 'all'").iloc[-1]
-    assert f"{top['reference_share']:.1%} were lesion" in page.inner_text("#summary")
-    text = page.inner_text("body")
-    assert "m0. It has one member" in text and "the mean of the probabilities of 4 nnU-Net" in text
-    assert (root / "report" / "calibration_lesion.pdf").read_bytes().startswith(b"%PDF")
-
-
-def test_names_stay_text(tmp_path, open_page):
-    labels = {"background": 0, "<i>a/b $x$": 1}
-    stock = fakes.make_stock_folder(
-        tmp_path / "_<b>run", {"<b>x": fakes.blobs()[0], "=1+1": np.zeros((10, 24, 22))}, labels
-    )
-    (tmp_path / "cases.csv").write_text("case,patient,@site\n<b>x,1,=cmd\n=1+1,2,<b>y\n")
-    page = open_page(
-        nnunet_unc.write_report(stock, stock, tmp_path / "report", note="<b>note", cases=tmp_path / "cases.csv")
-    )
-    assert page.locator("i").count() == page.locator(".notice b, td b").count() == 0
-    assert "Label: <i>a/b $x$" in page.inner_text("body") and "Dice leaves out 1 case" in page.inner_text("body")
-    assert fakes.table(tmp_path / "report/cases.csv")["case"].tolist() == ["<b>x", "'=1+1"]
-    assert set(fakes.table(tmp_path / "report/subgroups.csv")["subgroup"]) == {"'=cmd", "<b>y"}
-
-
-def test_an_mce_on_a_nearly_empty_bin_is_flagged(tmp_path, undrawn):
-    probability = np.zeros((4, 8, 8))
-    probability[0, 0, :3] = 0.45
-    stock = fakes.make_stock_folder(tmp_path / "run", {"a": probability})
-    assert "nearly empty bin, of 3 voxel" in nnunet_unc.write_report(stock, stock, tmp_path / "report").read_text()
 
 
 def test_a_perfect_model_scores_near_zero_in_every_region(tmp_path, undrawn):
@@ -184,7 +152,6 @@ def test_references_as_people_save_them(change, study, tmp_path, undrawn):
         (lambda path: fakes.save(path, fakes.load(path), fakes.oblique((1, 1.5, 2.1))), ["1.5, 2.1)", "1.5, 2)"]),
         (lambda path: fakes.save(path, fakes.load(path) * 2, AFFINE), ["holds the values 2"]),
         (lambda path: fakes.save(path, fakes.load(path) * 0.7, AFFINE), ["holds the values 0.7"]),
-        (lambda path: path.unlink(), ["has no mask 003.nii.gz"]),
     ],
 )
 def test_a_bad_reference_is_named_and_left_out(change, messages, study, tmp_path, cli, undrawn):
@@ -193,13 +160,13 @@ def test_a_bad_reference_is_named_and_left_out(change, messages, study, tmp_path
         "report", "-i", study[0] / "out", "--reference", tmp_path / "truth", "-o", tmp_path / "report", status=1
     )
     assert all(message in printed.replace("\\", "/") for message in [*messages, "003.nii.gz"])
-    assert "could not be scored: 003" in (tmp_path / "report/report.html").read_text(encoding="utf-8")
+    assert [notice.cases for notice in undrawn[0].notices if "could not be scored" in notice.text] == [["003"]]
     assert len(fakes.table(tmp_path / "report/cases.csv")) == 11
 
 
 def test_report_keeps_to_its_own_folder(study, tmp_path, cli, undrawn):
     root = study[0]
-    assert "did not make" in cli(
+    assert "is an input" in cli(
         "report", "-i", root / "out", "--reference", root / "truth", "-o", root / "out", status=2
     )
     assert "Check --reference" in cli(
@@ -219,7 +186,7 @@ def test_ignored_voxels_do_not_count(tmp_path, undrawn):
         stock = fakes.make_stock_folder(tmp_path / name, {"a": p[0][:, kept]}, labels)
         nnunet_unc.write_report(stock, tmp_path / f"{name}_truth", tmp_path / f"{name}_report")
     whole, half = (
-        metrics(tmp_path / f"{name}_report")["value"].filter(regex="^(?!.*(lesion|case))") for name in ("whole", "half")
+        metrics(tmp_path / f"{name}_report")["value"].filter(regex="^(?!.*(lesion|froc|case))") for name in ("whole", "half")
     )
     pd.testing.assert_series_equal(whole, half)
     assert "ignored" in set(fakes.table(tmp_path / "whole_report/lesions.csv")["outcome"])

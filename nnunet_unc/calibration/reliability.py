@@ -6,15 +6,23 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnunet_unc.errors import UserError
-from nnunet_unc.metrics.additive import Additive
+from nnunet_unc.metrics.additive import Additive, ratio
 
 CANDIDATE_FLOOR = 0.01
-"""The region `candidates` is the voxels with at least this probability."""
+"""The region `candidates` is the voxels with at least this raw probability."""
 
 
 @dataclass(frozen=True)
 class Reliability(Additive):
-    """Sums over the voxels of each probability bin. Histograms add, so a cohort needs no voxels in memory."""
+    """Sums over the voxels of each probability bin.
+
+    Histograms with the same bins add up with `+` and `sum`, so a cohort needs no voxels in memory.
+
+    Attributes:
+        counts: (bins,) the number of voxels.
+        probability_sums: (bins,) the sum of their probabilities.
+        positives: (bins,) how many of them have the label in the reference.
+    """
 
     counts: np.ndarray
     probability_sums: np.ndarray
@@ -22,43 +30,72 @@ class Reliability(Additive):
 
     @property
     def predicted(self) -> np.ndarray:
-        """Each bin's mean probability; NaN if it is empty."""
-        return self.probability_sums / np.where(self.counts > 0, self.counts, np.nan)
+        """Each bin's mean probability, or NaN if it is empty."""
+        return ratio(self.probability_sums, self.counts)
 
     @property
     def observed(self) -> np.ndarray:
-        """Each bin's share of reference voxels; NaN if it is empty."""
-        return self.positives / np.where(self.counts > 0, self.counts, np.nan)
+        """Each bin's share of reference voxels, or NaN if it is empty."""
+        return ratio(self.positives, self.counts)
 
     @property
     def gaps(self) -> np.ndarray:
+        """The distance between `predicted` and `observed` in each bin."""
         return np.abs(self.predicted - self.observed)
 
     @property
     def ece(self) -> float:
-        """Expected calibration error: the gaps weighted by their counts."""
-        return float(np.nansum(self.gaps * self.counts) / self.counts.sum()) if self.counts.any() else math.nan
+        """The expected calibration error: the mean of the gaps, weighted by their counts."""
+        return float(calibration_errors(self.gaps, self.counts)["ece"])
 
     @property
     def ace(self) -> float:
-        """Average calibration error: the plain mean of the gaps."""
-        return float(np.nanmean(self.gaps)) if self.counts.any() else math.nan
+        """The average calibration error: the plain mean of the gaps."""
+        return float(calibration_errors(self.gaps, self.counts)["ace"])
 
     @property
     def mce(self) -> float:
-        """Maximum calibration error: the largest gap."""
-        return float(np.nanmax(self.gaps)) if self.counts.any() else math.nan
+        """The maximum calibration error: the largest gap."""
+        return float(calibration_errors(self.gaps, self.counts)["mce"])
 
     @property
     def mce_voxels(self) -> int:
-        """How many voxels the MCE rests on."""
+        """The number of voxels in the bin that the MCE comes from."""
         return int(self.counts[np.nanargmax(self.gaps)]) if self.counts.any() else 0
+
+
+def calibration_errors(gaps: np.ndarray, counts: np.ndarray) -> dict[str, np.ndarray]:
+    """Compute the ECE, the MCE and the ACE of one histogram, or of many at once.
+
+    Args:
+        gaps: (..., bins) the distance between each bin's mean probability and its share of reference voxels.
+        counts: (..., bins) the number of voxels in each bin. Empty bins are left out.
+
+    Returns:
+        `ece`, `mce` and `ace`, each with the shape (...). They are NaN if all bins are empty.
+    """
+    filled = counts > 0
+    gaps = np.where(filled, gaps, 0)
+    return {
+        "ece": ratio((gaps * counts).sum(axis=-1), counts.sum(axis=-1)),
+        "mce": np.where(filled.any(axis=-1), gaps.max(axis=-1), math.nan),
+        "ace": ratio(gaps.sum(axis=-1), filled.sum(axis=-1)),
+    }
 
 
 def reliability(
     probability: np.ndarray, reference: np.ndarray, *, bins: int = 10, mask: np.ndarray | None = None
 ) -> Reliability:
-    """Bin one label's probabilities against its 0/1 reference, within `mask`. Bins are [low, high), the last closed.
+    """Sort one label's probabilities into bins of equal width, and count the reference's voxels in each.
+
+    Args:
+        probability: a map of any shape, with values from 0 to 1.
+        reference: 1 where the label is, and 0 elsewhere, with the same shape.
+        bins: the number of bins. Each includes its lower edge, and the last includes 1.
+        mask: the voxels that count, with the same shape; by default all.
+
+    Returns:
+        The histogram, from which the calibration errors are read.
 
     >>> round(reliability(np.array([0.95, 1.0]), np.array([1, 0])).ece, 3)
     0.475
@@ -79,7 +116,7 @@ def reliability(
 
     # Nearly every voxel lies in the first bin, so only the others are sorted into bins, and it gets the remainder.
     edges = (np.arange(1, bins) / bins).astype(probability.dtype)
-    (upper,) = np.nonzero(probability >= (edges[0] if bins > 1 else 2))
+    (upper,) = np.nonzero(probability >= edges.min(initial=math.inf))
     numbers = np.searchsorted(edges, probability[upper], side="right")
     counts = np.bincount(numbers, minlength=bins).astype(np.int64)
     sums = np.bincount(numbers, probability[upper], minlength=bins).astype(np.float64)

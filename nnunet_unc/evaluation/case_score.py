@@ -1,123 +1,161 @@
-"""The report's one pass over a case: from its files to summaries that need no voxels."""
+"""One label of one case in one run: from its voxels to summaries that need none."""
 
 import math
-import operator
-from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import reduce
-from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
-from nnunet_unc.calibration.reliability import CANDIDATE_FLOOR, Reliability
-from nnunet_unc.calibration.scoring import ProbabilityScore, equal_count_starts
-from nnunet_unc.errors import UserError
-from nnunet_unc.evaluation.cohort_score import CaseScore, Totals
-from nnunet_unc.evaluation.ensemble_size import Subset, score_subsets
-from nnunet_unc.evaluation.study import Study
-from nnunet_unc.io.grid import alignment
+from nnunet_unc.evaluation.case_members import MemberScores, member_mask, score_members
+from nnunet_unc.evaluation.case_voxels import VoxelScores
+from nnunet_unc.evaluation.reference import LabelReference, indices_within, within
 from nnunet_unc.lesions.components import Components, Overlaps
-from nnunet_unc.metrics.detection import IGNORED, MISSED, TRUE_POSITIVE, detection_scores, match_lesions
-from nnunet_unc.metrics.overlap import overlap_scores
-from nnunet_unc.metrics.retention import Retention
+from nnunet_unc.metrics.case_scores import CaseComparison
+from nnunet_unc.metrics.detection import IGNORED, TRUE_POSITIVE, detection_scores, match_lesions
+from nnunet_unc.metrics.measure import Need
+from nnunet_unc.metrics.measures import MEASURES
+from nnunet_unc.metrics.raters import rater_ncc, rater_scores
 from nnunet_unc.results.case import CaseResult
+from nnunet_unc.results.layout import GENEROUS
 from nnunet_unc.uncertainty.lesion_measures import Assessment
 
-
-@dataclass(frozen=True)
-class _Truth:
-    """One label's reference and the regions to score, on one run's grid. A region of None is everywhere."""
-
-    mask: np.ndarray
-    regions: Mapping[str, np.ndarray | None]
-
-    @property
-    def annotated(self) -> np.ndarray | None:
-        return self.regions["all"]
+Columns = dict[str, np.ndarray]
+"""A table as its columns by name. Thousands of small data frames would cost more than the scoring."""
 
 
-def score_case(
-    study: Study, masks: Mapping[str, Path] | None, bins: int, equal_count: bool, name: str
-) -> dict[str, list[CaseScore]]:
-    """For each label, each run's score. One label's maps are held at a time."""
-    cases = [run.case(name) for run in study.runs.values()]
-    grid, scheme = cases[0].grid, study.first.dataset.labels
-    frames = [alignment(case.grid, grid) for case in cases]
-    reference, annotated = study.reference(name, grid)
-    chosen = {}
-    if masks is not None:
-        if name not in masks:
-            raise UserError(f"{next(iter(masks.values())).parent} has no mask for {name}. Add it, or leave --mask out.")
-        chosen["mask"] = study.first.dataset.reader.format.read(masks[name], grid) != 0
+@dataclass(frozen=True, kw_only=True)
+class CaseScore:
+    """All that a report needs of one label in one case.
 
-    scores = {}
-    for label in study.labels:
-        probabilities = [case.map("probability", label) for case in cases]
-        # The union over the runs: a run could otherwise flatter itself by having more candidates.
-        likely = (frame.view(p) >= np.float32(CANDIDATE_FLOOR) for frame, p in zip(frames, probabilities, strict=True))
-        regions = {"candidates": reduce(operator.or_, likely), **chosen}
-        everywhere = {"all": annotated} | {key: r if annotated is None else r & annotated for key, r in regions.items()}
-        truths = [
-            _Truth(
-                frame.restore(scheme.mask(reference, label)),
-                {key: None if region is None else frame.restore(region) for key, region in everywhere.items()},
-            )
-            for frame in frames
-        ]
-        scores[label] = [
-            _score(*each, label, bins, equal_count) for each in zip(cases, probabilities, truths, strict=True)
-        ]
-    return scores
+    Attributes:
+        available: what the case has, and so which measures it gets.
+        scores: its columns of the report's cases.csv, without those of calibration.
+        voxels: the sums over its voxels.
+        members: the scores of its members, if it has several.
+        fold_dice: the Dice of each fold that predicted it.
+        lesions: the predicted lesions' columns of the report's lesions.csv.
+        reference_lesions: each reference lesion's size and position, whether it is `missed` or `found`, and the
+            `candidate` that overlaps it most.
+    """
+
+    available: frozenset[Need]
+    scores: dict[str, float]
+    voxels: VoxelScores
+    members: MemberScores | None
+    fold_dice: dict[str, float]
+    lesions: Columns
+    reference_lesions: Columns
 
 
-def _score(
-    case: CaseResult, probability: np.ndarray, truth: _Truth, label: str, bins: int, equal_count: bool
+def score_label(
+    case: CaseResult, label: str, reference: LabelReference, voxels: VoxelScores, *, tolerance_mm: float, fold: str
 ) -> CaseScore:
-    scheme, annotated = case.labels, truth.annotated
-    mask = scheme.mask(case.mask, label) if annotated is None else scheme.mask(case.mask, label) & annotated
-    voxels = {key: slice(None) if region is None else np.flatnonzero(region) for key, region in truth.regions.items()}
-    regions = {
-        key: ProbabilityScore.of(probability.ravel()[at], truth.mask.ravel()[at], bins) for key, at in voxels.items()
-    }
+    """Score one label of a case.
 
-    wrong = (mask != truth.mask).ravel()[voxels["candidates"]]
-    retention = {
-        kind: Retention.of_voxels(case.map(kind, label).ravel()[voxels["candidates"]], wrong, scheme.largest(kind))
-        for kind in ("entropy", "variance", "mutual_information")
-        if case.has(kind, label)
+    Args:
+        voxels: the sums over its voxels, which are kept as they are.
+        tolerance_mm: the tolerance of NSD.
+        fold: the name under which the case's Dice counts, if it has only one member.
+    """
+    assessment = case.assessment(label)
+    lesions, reference_lesions = _match_lesions(case, assessment, reference)
+    available = _available(case, label, assessment, reference)
+    predicted = within(case.labels.mask(case.mask, label), reference.annotated)
+    generous = within(case.map(GENEROUS, label) > 0, reference.annotated) if case.has(GENEROUS, label) else None
+    comparison = CaseComparison(
+        predicted=predicted,
+        reference=reference.mask,
+        annotated=reference.annotated,
+        grid=case.grid,
+        tolerance_mm=tolerance_mm,
+        result=assessment.case,
+        reference_lesions=len(reference_lesions["voxels"]),
+        generous=generous,
+    )
+    scores = dict(assessment.case)
+    if Need.MEMBERS_PER_FOLD not in available:  # with one member a fold, all variance lies between folds
+        scores["between_fold_share"] = math.nan
+    for measure in MEASURES.values():
+        if measure.from_reference and measure.needs in available:
+            scores[measure.name] = measure.from_reference(comparison)
+    scores |= detection_scores(
+        hits=np.count_nonzero(lesions["outcome"] == TRUE_POSITIVE),
+        predicted=np.count_nonzero(lesions["outcome"] != IGNORED),
+        found=np.count_nonzero(reference_lesions["found"]),
+        reference=comparison.reference_lesions,
+    )
+    scores["mean_entropy"] = assessment.mean_entropy
+    if reference.raters:
+        scores |= _compare_with_raters(case, label, predicted, reference)
+    members = score_members(case, label, reference) if case.members > 1 else None
+    return CaseScore(
+        available=available,
+        scores=scores,
+        voxels=voxels,
+        members=members,
+        fold_dice=members.fold_dice if members else {fold: scores["dice"]},
+        lesions=lesions,
+        reference_lesions=reference_lesions,
+    )
+
+
+def _available(case: CaseResult, label: str, assessment: Assessment, reference: LabelReference) -> frozenset[Need]:
+    has_interval = any(name.startswith(("volume_low", "lesions_low")) for name in assessment.case)
+    has = {
+        Need.MASKS: True,
+        Need.PROBABILITIES: case.has("probability", label),
+        Need.MEMBERS: case.members > 1,
+        Need.MEMBERS_PER_FOLD: len(set(case.training_runs())) < case.members,
+        Need.BOUNDS: has_interval or case.has(GENEROUS, label),
+        Need.P_REAL: "p_real" in assessment.lesions.table,
+        Need.RATERS: bool(reference.raters),
     }
-    subset_dice: dict[Subset, float] = {}
-    subsets: dict[Subset, Reliability] = {}
+    return frozenset(need for need, is_met in has.items() if is_met)
+
+
+def _match_lesions(case: CaseResult, assessment: Assessment, reference: LabelReference) -> tuple[Columns, Columns]:
+    """Return the tables of the predicted lesions and of the reference's."""
+    components = Components.of_mask(reference.mask, case.thresholds.options.connectivity)
+    matches = match_lesions(assessment.lesions.components, components, reference.annotated)
+    table = assessment.lesions.table
+    lesions = {
+        "lesion": table.index.to_numpy(),
+        **dict(zip(table.columns, table.to_numpy(float).T, strict=True)),
+        "iou_adj": matches.iou_adj,
+        "iou_max": matches.iou_max,
+        "outcome": matches.outcome,
+        "matched": matches.matched,
+    }
+    near = Overlaps.between(components, assessment.candidates.components)
+    candidate = np.full(len(components), math.nan)
+    for pair in np.argsort(near.shared, kind="stable"):  # the candidate that shares most is written last
+        candidate[near.predicted_index[pair]] = near.reference_index[pair] + 1
+    reference_lesions = {
+        "voxels": components.sizes,
+        "volume_ml": components.sizes * case.grid.voxel_ml,
+        **dict(zip("xyz", components.centroids(case.grid).T, strict=True)),
+        "candidate": candidate,
+        "missed": matches.missed,
+        "found": matches.found,
+    }
+    return lesions, reference_lesions
+
+
+def _compare_with_raters(
+    case: CaseResult, label: str, predicted: np.ndarray, reference: LabelReference
+) -> dict[str, float]:
+    """Return the measures that need raters. A run without members counts as its own only member."""
+    mask = np.flatnonzero(within(predicted, reference.rated))
+    members = [mask]
     if case.members > 1:
         with case.sparse_members() as stored:
-            index = scheme.index(label)
-            subset_dice, subsets = score_subsets(
-                stored, case.training_runs(), index, truth.mask, annotated, case.thresholds.members[index]
-            )
-
-    found = case.assessment(label)
-    lesions, references = _lesion_tables(case, found, truth)
-    predicted = lesions[~lesions["outcome"].isin([MISSED, IGNORED])]
-    hits = (predicted["outcome"] == TRUE_POSITIVE).sum()
-    scores = {
-        **found.case,
-        **overlap_scores(mask, truth.mask, int(regions["all"].bins.counts.sum()), case.grid.voxel_ml),
-        **detection_scores(hits, len(predicted), references["found"].sum(), len(references)),
-        "mean_entropy": found.mean_entropy,
-    }
-    own = {key: s.metrics(equal_count_starts(s.fine, bins) if equal_count else None) for key, s in regions.items()}
-    return CaseScore(Totals(regions, retention, subsets), scores, own, subset_dice, lesions, references)
-
-
-def _lesion_tables(case: CaseResult, found: Assessment, truth: _Truth) -> tuple[pd.DataFrame, pd.DataFrame]:
-    reference = Components.of_mask(truth.mask, case.thresholds.options.connectivity)
-    matches = match_lesions(found.lesions.components, reference, truth.annotated)
-    sizes = pd.DataFrame({"voxels": reference.sizes, "volume_ml": reference.sizes * case.grid.voxel_ml})
-    missed = sizes.assign(outcome=MISSED, candidate=math.nan)
-    missed[["x", "y", "z"]] = reference.centroids(case.grid)
-    near = Overlaps.between(reference, found.candidates.components)
-    for position in np.argsort(near.shared, kind="stable"):  # the candidate that shares most is written last
-        missed.loc[near.predicted_index[position], "candidate"] = near.reference_index[position] + 1
-    predicted = found.lesions.table.join(matches.predicted).rename_axis("lesion").reset_index()
-    return pd.concat([predicted, missed[matches.missed]], ignore_index=True), sizes.assign(found=matches.found)
+            masks = (member_mask(case, stored, member, label) for member in range(case.members))
+            members = [indices_within(indices, reference.rated) for indices in masks]
+    scores = rater_scores(predicted=mask, members=members, raters=[np.flatnonzero(r) for r in reference.raters])
+    scores["model_minus_rater_dice"] = scores["model_rater_dice"] - scores["rater_dice"]
+    scores["ncc"] = math.nan
+    kind = "variance" if case.has("variance", label) else "entropy"
+    if case.has(kind, label):
+        rated = slice(None) if reference.rated is None else reference.rated.ravel()
+        raters = [np.flatnonzero(rater.ravel()[rated]) for rater in reference.raters]
+        scores["ncc"] = rater_ncc(raters, case.map(kind, label).ravel()[rated])
+    return scores

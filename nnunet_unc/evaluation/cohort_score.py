@@ -1,217 +1,166 @@
-"""Every number of a report for one run and one label, from its cases' summaries, with intervals over patients."""
+"""Every number of a report for one run and one label, with intervals over patients."""
 
-import itertools
 import math
-import operator
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import reduce
-from typing import Any
+from collections.abc import Mapping
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
-from nnunet_unc.calibration.reliability import Reliability
-from nnunet_unc.calibration.scoring import ProbabilityScore, equal_count_starts
-from nnunet_unc.evaluation.ensemble_size import Subset
-from nnunet_unc.metrics.additive import Additive
-from nnunet_unc.metrics.detection import IGNORED, MISSED, TRUE_POSITIVE, detection_scores
-from nnunet_unc.metrics.intervals import MIN_PATIENTS, Estimate, patient_groups
+from nnunet_unc.evaluation import cohort_cases, cohort_members, cohort_retention, cohort_voxels
+from nnunet_unc.evaluation.case_score import CaseScore
+from nnunet_unc.evaluation.case_voxels import ALL, CANDIDATES, REGIONS, UNION_OF
+from nnunet_unc.evaluation.cohort_lesions import CohortLesions, Froc, join_tables
+from nnunet_unc.evaluation.cohort_voxels import RegionCalibration
+from nnunet_unc.evaluation.options import ScoringOptions
+from nnunet_unc.metrics.detection import MISSED
+from nnunet_unc.metrics.intervals import Estimate, Jackknife
+from nnunet_unc.metrics.measure import Need, Scale, Summary
+from nnunet_unc.metrics.measures import MEASURES
 from nnunet_unc.metrics.retention import Retention
-
-# Each measure, with the sign that makes it grow with doubt.
-LESION_MEASURES = {
-    "lsu": 1,
-    "mean_entropy": 1,
-    "mean_variance": 1,
-    "mean_mutual_information": 1,
-    "mean_probability": -1,
-    "voxels": -1,
-}
-CASE_MEASURES = {"psu": 1, "pairwise_dice": -1, "mean_entropy": 1}
-SIZE_EDGES = {"ml": (0, 0.01, 0.1, 1, 10, math.inf), "voxels": (0, 10, 100, 1000, 10_000, math.inf)}
-_SIGNED, _POSITIVE = ("slope", "intercept", "volume_difference", "retention_lesion_lsu_minus"), ("nll", "avd")
-Key = tuple[str, object, str]
-"""The table (metrics, bins, sizes or members), the part (region, bin, size or number of members), and the metric."""
-
-
-@dataclass(frozen=True)
-class Totals(Additive):
-    regions: dict[str, ProbabilityScore]
-    voxel_retention: dict[str, Retention]
-    subsets: dict[Subset, Reliability]
-
-
-@dataclass(frozen=True)
-class CaseScore:
-    totals: Totals
-    scores: dict[str, float]
-    calibration: dict[str, dict[str, float]]
-    """The case's own metrics in each region."""
-    subset_dice: dict[Subset, float]
-    lesions: pd.DataFrame
-    """The predicted lesions with their outcome, then the missed ones."""
-    reference_lesions: pd.DataFrame
-    """`voxels`, `volume_ml` and `found`."""
-
-
-def _mean(values: np.ndarray) -> float:
-    known = values[~np.isnan(values)]
-    return float(known.mean()) if len(known) else math.nan
-
-
-class _Rows:
-    """The rows of all cases' tables as arrays, which are cheap to select from for each patient who is left out."""
-
-    def __init__(self, table: pd.DataFrame, groups: np.ndarray) -> None:
-        self._groups, self._columns = groups, {name: values.to_numpy() for name, values in table.items()}
-
-    @classmethod
-    def stacked(cls, tables: Sequence[pd.DataFrame], groups: np.ndarray) -> "_Rows":
-        return cls(pd.concat(tables), np.repeat(groups, [len(table) for table in tables]))
-
-    def without(self, group: int | None) -> dict[str, np.ndarray]:
-        kept = self._groups != (-1 if group is None else group)
-        return {name: values[kept] for name, values in self._columns.items()}
+from nnunet_unc.uncertainty.fold_agreement import OutlyingFold
 
 
 class CohortScore:
-    """`estimates` holds every number. Runs that are scored on the same cases can be subtracted from each other."""
+    """The scores of one label in one run. Call it with the name of a measure to get that measure's `Estimate`.
+
+    Args:
+        run, label: their names.
+        cases: each case's score, by its name.
+        patients: each case's patient.
+        options: how the probabilities are binned.
+
+    Attributes:
+        n_patients: the number of patients behind the cases.
+        available: what any of the cases has, and so which measures the run gets.
+        unit: that of its volumes: "ml", or "voxels" if any image has no units.
+        calibration: the calibration in each region. Plain masks have none.
+    """
 
     def __init__(
-        self, run: str, label: str, cases: Mapping[str, CaseScore], patients: Mapping[str, str], equal_count: int | None
+        self, run: str, label: str, cases: Mapping[str, CaseScore], patients: Mapping[str, str], options: ScoringOptions
     ) -> None:
-        self.run, self.label, self.cases = run, label, cases
-        scores, groups = list(cases.values()), patient_groups([patients[case] for case in cases])
-        by_group = [
-            reduce(operator.add, (scores[i].totals for i in np.flatnonzero(groups == group)))
-            for group in range(groups.max() + 1)
-        ]
-        self.totals: Totals = reduce(operator.add, by_group)
-        self.starts = {
-            region: equal_count_starts(score.fine, equal_count) if equal_count else None
-            for region, score in self.totals.regions.items()
+        self.run, self.label, self.cases, self._options = run, label, cases, options
+        self._scores = list(cases.values())
+        self.n_patients = len({patients[case] for case in cases})
+        self.available = frozenset().union(*(case.available for case in self._scores))
+        self._jackknife = Jackknife([patients[case] for case in cases])
+        self._columns = {
+            name: np.array([case.scores.get(name, math.nan) for case in self._scores], float)
+            for name in dict.fromkeys(name for case in self._scores for name in case.scores)
         }
-        self.table = pd.DataFrame([case.scores for case in scores], list(cases), dtype=float)
-        self.unit = "voxels" if self.table["volume_ml"].isna().any() else "ml"
-        self._subset_dice = pd.DataFrame([case.subset_dice for case in scores], dtype=float)
-        self._groups = groups
-        self._cases = _Rows(self.table, groups)
-        self._lesions = _Rows.stacked([_scored_lesions(case.lesions) for case in scores], groups)
-        self._references = _Rows.stacked([case.reference_lesions for case in scores], groups)
+        self.unit = "voxels" if np.isnan(self._columns["volume_ml"]).any() else "ml"
+        self._lesions = CohortLesions(self._scores, self._jackknife)
 
-        values = self._numbers(self.totals, None)
-        enough = len(by_group) >= MIN_PATIENTS
-        others = [self._numbers(self.totals - part, group) for group, part in enumerate(by_group) if enough]
-        self.estimates = {
-            key: Estimate(value, np.array([numbers.get(key, math.nan) for numbers in others]), _limits(key[2]))
-            for key, value in values.items()
+        regions = cohort_voxels.pool_regions([case.voxels for case in self._scores], self._jackknife)
+        self.calibration = {region: RegionCalibration(sums, options) for region, sums in regions.items()}
+        self._candidates = UNION_OF[CANDIDATES] if UNION_OF[CANDIDATES] in regions else CANDIDATES
+        if regions:
+            outside = cohort_voxels.reference_outside(regions[self._candidates], regions[ALL])
+            self.calibration[self._candidates].estimates["reference_outside"] = outside
+
+    def __call__(self, metric: str, region: str = ALL) -> Estimate:
+        """Return a measure's estimate, which is NaN if this run lacks it. A misspelt name raises `KeyError`."""
+        return look_up(self.metrics, metric, region)
+
+    @cached_property
+    def metrics(self) -> dict[tuple[str, str], Estimate]:
+        """The rows of metrics.csv, by region and name. Measures that have no region are under "all"."""
+        metrics = {
+            (region, name): estimate
+            for region, calibration in self.calibration.items()
+            for name, estimate in calibration.estimates.items()
+        }
+        metrics |= {(ALL, name): estimate for name, estimate in (self._of_cases() | self._of_lesions()).items()}
+        for scale, curves in self._retention_samples().items():
+            region = self._candidates if scale == Scale.VOXEL else ALL
+            metrics |= {(region, name): area for name, area in cohort_retention.area_estimates(scale, curves).items()}
+        return metrics
+
+    def _of_cases(self) -> dict[str, Estimate]:
+        other_units = ("voxels",) if self.unit == "ml" else ("ml", "mm")
+        estimates = {}
+        for measure in MEASURES.values():
+            is_reported = measure.needs in self.available and measure.unit not in other_units
+            if measure.summary != Summary.NONE and is_reported and measure.name in self._columns:
+                estimates |= cohort_cases.summarise(measure, self._columns[measure.name], self._jackknife)
+        estimates |= cohort_cases.volume_agreement(self._columns, self.unit, self._jackknife)
+        return estimates | cohort_cases.scan_detection(self._columns, self._jackknife)
+
+    def _of_lesions(self) -> dict[str, Estimate]:
+        estimates = self._lesions.detection() | self._lesions.one_to_one()
+        if self.froc:
+            estimates["froc_sensitivity"] = self.froc.mean_sensitivity
+        if Need.P_REAL in self.available:
+            estimates |= self._lesions.p_real_scores()
+        return estimates
+
+    def _retention_samples(self) -> dict[Scale, dict[str, Retention]]:
+        lesions, jackknife = self._lesions, self._jackknife
+        is_false = np.where(lesions.is_true, 0.0, 1.0)
+        return {
+            Scale.VOXEL: cohort_retention.voxel_curves([case.voxels for case in self._scores], jackknife),
+            Scale.LESION: cohort_retention.item_curves(Scale.LESION, lesions.predicted, is_false, lesions.kept),
+            Scale.CASE: cohort_retention.item_curves(
+                Scale.CASE, self._columns, 1 - self._columns["dice"], jackknife.kept
+            ),
         }
 
-    def __call__(self, metric: str, part: object = "all", table: str = "metrics") -> Estimate:
-        return self.estimates.get((table, part, metric), Estimate(math.nan, np.zeros(0)))
+    @cached_property
+    def retention(self) -> dict[Scale, dict[str, Retention]]:
+        """For each scale, the retention curve of each measure that all its items have, and then the "ideal" one."""
+        return {
+            scale: {name: curve.apply(lambda samples: samples[0].copy()) for name, curve in curves.items()}
+            for scale, curves in self._retention_samples().items()
+        }
 
-    def parts(self, table: str) -> list[Any]:
-        return list(dict.fromkeys(part for name, part, _ in self.estimates if name == table))
+    @cached_property
+    def froc(self) -> Froc | None:
+        """The FROC curve, unless there are no lesions or nothing ranks them."""
+        return self._lesions.froc()
 
-    def histogram(self, region: str) -> Reliability:
-        return self.totals.regions[region].histogram(self.starts[region])
+    @cached_property
+    def sizes(self) -> dict[tuple[float, float], dict[str, Estimate]]:
+        """For each range of lesion sizes in `unit`: precision, recall, F1, `lesions` and `reference_lesions`."""
+        return self._lesions.detection_by_size(self.unit)
 
-    def distribution(self, score: str) -> dict[str, float]:
-        """Over the cases where a score is defined. `sd` divides by n - 1, and quartiles interpolate linearly."""
-        values = self.table[score].dropna()
-        quartiles = dict(zip(("median", "q1", "q3"), values.quantile([0.5, 0.25, 0.75]), strict=True))
-        return {"sd": values.std(), **quartiles, "cases": len(values)}
+    @cached_property
+    def members(self) -> dict[int, dict[str, Estimate]]:
+        """For each number of members: `dice` and, with probabilities, `ace` and `mce`. One member gives nothing."""
+        return cohort_members.ensemble_sizes(self._scores, self._jackknife)
+
+    @cached_property
+    def folds(self) -> dict[str, dict[str, Estimate]]:
+        """For each fold: `dice`, `dice_cases` and `fold_agreement`. One fold gives nothing."""
+        return cohort_members.fold_scores(self._scores, self._jackknife)
+
+    @cached_property
+    def failed_folds(self) -> list[OutlyingFold]:
+        """The folds that disagree with the rest far beyond their spread."""
+        return cohort_members.failed_folds(self._scores)
+
+    @cached_property
+    def case_table(self) -> pd.DataFrame:
+        """The rows of the report's cases.csv, indexed by case."""
+        calibration = [cohort_voxels.case_calibration(case.voxels, self._options) for case in self._scores]
+        names = pd.Index(list(self.cases), name="case")
+        return pd.DataFrame(self._columns, names).join(pd.DataFrame(calibration, names))
+
+    def lesion_table(self) -> pd.DataFrame:
+        """Return the rows of the report's lesions.csv: each case's predicted lesions, and then its missed ones."""
+        predicted = pd.DataFrame(join_tables([case.lesions for case in self._scores])).astype({"matched": float})
+        reference = pd.DataFrame(self._lesions.reference)
+        missed = reference[reference["missed"]].drop(columns=["missed", "found"]).assign(outcome=MISSED)
+        table = pd.concat([predicted, missed], ignore_index=True).sort_values("case", kind="stable")
+        return table.assign(case=np.array(list(self.cases))[table["case"]])
 
     def volumes(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each case's predicted and reference volume, in `unit`."""
-        return self.table[f"volume_{self.unit}"].to_numpy(), self.table[f"reference_{self.unit}"].to_numpy()
-
-    def agreement_limits(self) -> tuple[float, float]:
-        """Bland and Altman's: the mean volume difference, minus and plus 1.96 SD."""
-        differences = pd.Series(np.subtract(*self.volumes()))
-        return differences.mean() - 1.96 * differences.std(), differences.mean() + 1.96 * differences.std()
-
-    def retention(self, totals: Totals | None = None, group: int | None = None) -> dict[str, dict[str, Retention]]:
-        """For each scale, the curve of each measure that all items have, and the ideal one."""
-        voxel = dict((totals or self.totals).voxel_retention)
-        curves = {"voxel": voxel and voxel | {"ideal": next(iter(voxel.values())).ideal()}}
-        lesions, cases = self._lesions.without(group), self._cases.without(group)
-        for scale, rows, errors, measures in (
-            ("lesion", lesions, 1 - lesions["hit"], LESION_MEASURES),
-            ("case", cases, 1 - cases["dice"], CASE_MEASURES),
-        ):
-            known = ~np.isnan(errors)
-            doubts = {name: sign * rows[name][known] for name, sign in measures.items()} | {"ideal": errors[known]}
-            curves[scale] = {
-                name: Retention.of(d, errors[known]) for name, d in doubts.items() if not np.isnan(d).any()
-            }
-        return curves
-
-    def _numbers(self, totals: Totals, group: int | None) -> dict[Key, float]:
-        numbers: dict[Key, float] = {}
-
-        def add(table: str, part: object, values: Mapping[str, float]) -> None:
-            numbers.update({(table, part, metric): float(value) for metric, value in values.items()})
-
-        for region, score in totals.regions.items():
-            add("metrics", region, score.metrics(self.starts[region]))
-            for number, share in enumerate(score.histogram(self.starts[region]).observed):
-                add("bins", (region, number), {"reference_share": share})
-        inside, everywhere = (totals.regions[region].bins.positives.sum() for region in ("candidates", "all"))
-        add("metrics", "candidates", {"reference_outside": 1 - inside / everywhere if everywhere else math.nan})
-
-        cases, unit = self._cases.without(group), self.unit
-        means = {name: cases[name] for name in ("dice", "normalised_dice", f"avd_{unit}", "between_fold_share")}
-        means[f"volume_difference_{unit}"] = cases[f"volume_{unit}"] - cases[f"reference_{unit}"]
-        add("metrics", "all", {name: _mean(values) for name, values in means.items()})
-
-        lesions, references = self._lesions.without(group), self._references.without(group)
-        size = "volume_ml" if unit == "ml" else "voxels"
-        for low, high in [(0, math.inf), *itertools.pairwise(SIZE_EDGES[unit])]:
-            hit, found = (
-                r[name][(low <= r[size]) & (r[size] < high)] for r, name in ((lesions, "hit"), (references, "found"))
-            )
-            scores = detection_scores(hit.sum(), len(hit), found.sum(), len(found))
-            overall = (low, high) == (0, math.inf)
-            add("metrics" if overall else "sizes", "all" if overall else (low, high), scores)
-
-        areas = {
-            f"retention_{scale}_{measure}": curve.area
-            for scale, curves in self.retention(totals, group).items()
-            for measure, curve in curves.items()
-        }
-        if {"retention_lesion_lsu", "retention_lesion_mean_entropy"} <= set(areas):
-            areas["retention_lesion_lsu_minus_mean_entropy"] = (
-                areas["retention_lesion_lsu"] - areas["retention_lesion_mean_entropy"]
-            )
-        add("metrics", "candidates", {name: area for name, area in areas.items() if "_voxel_" in name})
-        add("metrics", "all", {name: area for name, area in areas.items() if "_voxel_" not in name})
-
-        subset_dice = self._subset_dice.to_numpy()[self._groups != (-1 if group is None else group)]
-        for members in sorted({size for size, _ in totals.subsets}):
-            subsets = [subset for subset in totals.subsets if subset[0] == members]
-            columns = [list(self._subset_dice).index(subset) for subset in subsets]
-            errors = {name: np.mean([getattr(totals.subsets[s], name) for s in subsets]) for name in ("ace", "mce")}
-            add("members", members, {"dice": _mean(subset_dice[:, columns].ravel()), **errors})
-        return numbers
-
-    def lesion_counts(self, low: float = 0, high: float = math.inf) -> tuple[int, int]:
-        """Predicted and reference lesions within a range of sizes."""
-        sizes = (
-            rows.without(None)["volume_ml" if self.unit == "ml" else "voxels"]
-            for rows in (self._lesions, self._references)
-        )
-        predicted, reference = (int(((low <= size) & (size < high)).sum()) for size in sizes)
-        return predicted, reference
+        """Return the predicted volumes (cases,) and the reference volumes (cases,), in `unit`."""
+        return self._columns[f"volume_{self.unit}"], self._columns[f"reference_{self.unit}"]
 
 
-def _scored_lesions(lesions: pd.DataFrame) -> pd.DataFrame:
-    predicted = lesions[~lesions["outcome"].isin([MISSED, IGNORED])]
-    return predicted[[*LESION_MEASURES, "volume_ml"]].assign(hit=predicted["outcome"] == TRUE_POSITIVE).astype(float)
-
-
-def _limits(metric: str) -> tuple[float, float]:
-    if metric.startswith(_SIGNED):
-        return -math.inf, math.inf
-    return (0, math.inf) if metric.startswith(_POSITIVE) else (0, 1)
+def look_up(metrics: Mapping[tuple[str, str], Estimate], metric: str, region: str) -> Estimate:
+    """Find an estimate by name and region. One that is absent is NaN, but a name that does not exist raises."""
+    if region not in REGIONS:
+        raise KeyError(f"There is no region {region!r}. Choose from: {', '.join(REGIONS)}.")
+    return metrics.get((region, MEASURES[metric].name), Estimate.exact(math.nan))

@@ -1,7 +1,7 @@
 """The report's example rows."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,14 +42,16 @@ def image_files(study: Study, images: StrPath | None) -> dict[str, Path]:
     return {}
 
 
-def example_cases(score: CohortScore) -> list[str]:
+def example_cases(scores: Sequence[CohortScore]) -> list[str]:
     """Evenly spaced in rank from the best Dice to the worst, so that they are not picked to please."""
-    ranked = list(score.table["dice"].dropna().sort_values(ascending=False, kind="stable").index) or list(score.cases)
+    cases = [case for case in scores[0].cases if all(case in score.cases for score in scores)]
+    dice = scores[0].case_table["dice"][cases]
+    ranked = list(dice.dropna().sort_values(ascending=False, kind="stable").index) or cases
     return [ranked[round(rank)] for rank in np.linspace(0, len(ranked) - 1, min(_CASES, len(ranked)))]
 
 
 def example_row(study: Study, label: str, images: Mapping[str, Path], name: str) -> ExampleRow:
-    cases = {run: folder.case(name) for run, folder in list(study.runs.items())[:_RUNS]}
+    cases = {run: study.runs[run].case(name) for run in study.runs_with(label)[:_RUNS]}
     first = next(iter(cases.values()))
     plane, scheme = Plane.sharpest(first.grid), first.labels
     truth, predicted = (

@@ -1,5 +1,6 @@
 """Runs and their reference masks, as `report` and `calibrate` read them."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,48 +14,79 @@ from nnunet_unc.io.nnunet import Dataset
 from nnunet_unc.results.opening import open_runs
 from nnunet_unc.results.result import Result
 
+logger = logging.getLogger(__name__)
+_NAMES_IN_A_LOG = 10
+
 
 @dataclass(frozen=True)
 class Study:
+    """Runs of one dataset, and the references that they are scored against.
+
+    Attributes:
+        runs: each run by its name.
+        labels: the labels that any run has.
+        cases: the sorted cases that any run has, and that have a reference.
+        unreferenced: the runs' other cases.
+        references: each reference's path by case, including those that no run has.
+    """
+
     runs: Mapping[str, Result]
     labels: Sequence[str]
     cases: Sequence[str]
-    reference_folder: Path
+    unreferenced: Sequence[str]
     references: Mapping[str, Path]
 
     @classmethod
     def open(cls, folders: Sequence[StrPath], reference: Path) -> "Study":
+        """Open the runs, as `open_runs` does, and find their references in the folder `reference`."""
         runs = open_runs(folders, reference)
-        first, labels = next(iter(runs.values())), common_labels(list(runs.values()))
-        cases = sorted({case for run in runs.values() for case in run.cases})
-        references = first.dataset.masks(reference)
-        if not set(cases) & set(references):
-            raise UserError(
-                f"No mask in {reference} (such as {next(iter(references))}) is named like a case of {first.folder} "
-                f"(such as {cases[0]}). Check --reference."
-            )
-        return cls(runs, labels, cases, reference, references)
+        dataset = next(iter(runs.values())).dataset
+        references = dataset.masks(reference)
+        for run in runs.values():
+            if references.keys().isdisjoint(run.cases):
+                raise UserError(
+                    f"No mask in {reference} (such as {next(iter(references))}) is named like a case of {run.folder} "
+                    f"(such as {run.cases[0]}). Check --reference."
+                )
+        cases = {case for run in runs.values() for case in run.cases}
+        if unreferenced := sorted(cases - references.keys()):
+            shown = ", ".join(unreferenced[:_NAMES_IN_A_LOG]) + (", ..." if unreferenced[_NAMES_IN_A_LOG:] else "")
+            logger.warning("%d case(s) have no mask in %s and are left out: %s", len(unreferenced), reference, shown)
+        labels = [label for label in dataset.labels.names if any(label in run.labels for run in runs.values())]
+        return cls(runs, labels, sorted(cases & references.keys()), unreferenced, references)
 
     @property
     def first(self) -> Result:
+        """The run that the others are compared with."""
         return next(iter(self.runs.values()))
 
+    def runs_with(self, label: str) -> list[str]:
+        """Name the runs that have a label. The first of them is its baseline."""
+        return [name for name, run in self.runs.items() if label in run.labels]
+
     def reference(self, case: str, grid: Grid) -> tuple[np.ndarray, np.ndarray | None]:
-        if case not in self.references:
-            raise UserError(f"{self.reference_folder} has no mask {case}{self.first.dataset.ending}. Add it.")
+        """Read the reference of one of `cases`, as `read_reference` does."""
         return read_reference(self.first.dataset, self.references[case], grid)
 
 
 def common_labels(runs: Sequence[Result]) -> list[str]:
+    """List the labels that every run has a probability map for, and refuse the runs if there is none."""
     for run in runs:
         runs[0].dataset.require_same_labels(run.dataset, runs[0].folder, run.folder)
-    if not (labels := [label for label in runs[0].labels if all(label in run.probability_labels for run in runs)]):
+    labels = [label for label in runs[0].labels if all(label in run.probability_labels for run in runs)]
+    if not labels:
         raise UserError("No label has a probability map in every run. Predict again without --maps and --labels.")
     return labels
 
 
 def read_reference(dataset: Dataset, path: Path, grid: Grid) -> tuple[np.ndarray, np.ndarray | None]:
-    """The reference on `grid`, and where it is annotated, or None if it is everywhere."""
-    reference = np.ascontiguousarray(dataset.labels.validated(dataset.reader.format.read(path, grid), path))
-    annotated = None if dataset.labels.ignore is None else reference != dataset.labels.ignore
-    return reference, None if annotated is None or annotated.all() else annotated
+    """Read a reference on `grid`.
+
+    Returns:
+        The label map (z, y, x), and the booleans that say where it is annotated, or None if it is so everywhere.
+    """
+    reference = np.ascontiguousarray(dataset.read_mask(path, grid))
+    if dataset.labels.ignore is None:
+        return reference, None
+    annotated = reference != dataset.labels.ignore
+    return reference, None if annotated.all() else annotated

@@ -1,11 +1,11 @@
 """One-to-one matching of predicted and reference lesions, under which merged and split lesions count as errors."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from nnunet_unc.lesions.components import Overlaps
+from nnunet_unc.metrics.additive import ratio
 
 MATCH_IOU = 0.5
 """The IoU from which two lesions match. From this value on, no lesion has more than one possible partner."""
@@ -50,8 +50,10 @@ def match_one_to_one(overlaps: Overlaps, min_iou: float = MATCH_IOU) -> Matching
     return Matching(predicted_matched, reference_matched)
 
 
-def matched_scores(*, n_matched: float, n_predicted: float, n_reference: float, n_scans: float) -> dict[str, float]:
-    """Score the matching of a cohort, from counts that are summed over its scans.
+def matched_scores(
+    *, n_matched: np.ndarray, n_predicted: np.ndarray, n_reference: np.ndarray, n_scans: np.ndarray
+) -> dict[str, np.ndarray]:
+    """Score the matching of a cohort, from counts that are summed over its scans. Arrays stand for several cohorts.
 
     Args:
         n_matched: the number of pairs.
@@ -62,8 +64,7 @@ def matched_scores(*, n_matched: float, n_predicted: float, n_reference: float, 
         `lesion_f1_matched`, the share of all lesions that have a partner (NaN without lesions), and
         `false_lesions_per_scan`, the mean number of predicted lesions that have none.
     """
-    n_lesions = n_predicted + n_reference
     return {
-        "lesion_f1_matched": 2 * n_matched / n_lesions if n_lesions else math.nan,
-        "false_lesions_per_scan": (n_predicted - n_matched) / n_scans if n_scans else math.nan,
+        "lesion_f1_matched": ratio(2 * n_matched, n_predicted + n_reference),
+        "false_lesions_per_scan": ratio(n_predicted - n_matched, n_scans),
     }

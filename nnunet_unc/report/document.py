@@ -1,69 +1,48 @@
-"""The report as files."""
+"""The report's page and figures as files."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
-from nnunet_unc.evaluation.cohort_score import CohortScore
+from nnunet_unc.evaluation.evaluate import Evaluation
 from nnunet_unc.evaluation.examples import ExampleRow
-from nnunet_unc.io.cohort import Cohort
 from nnunet_unc.metrics.intervals import MAX_GROUPS, MIN_PATIENTS
 from nnunet_unc.report import figures
 from nnunet_unc.report.examples import example_rows
 from nnunet_unc.report.pages import render_page
-from nnunet_unc.report.tables import report_tables
 
 _FEW_VOXELS = 100
 """A share of so few voxels is uncertain by about 0.1, even if they were independent."""
 
 
-@dataclass(frozen=True)
-class Section:
-    """One label. Each list of scores has one for each run."""
-
-    label: str
-    scores: Sequence[CohortScore]
-    subgroups: Mapping[tuple[str, str], Sequence[CohortScore]]
-    examples: Sequence[ExampleRow]
-
-
-def report_files(
-    sections: Sequence[Section],
-    runs: Mapping[str, Mapping[str, Any]],
-    cohort: Cohort,
-    notices: Sequence[str],
-    bins: int,
-    binning: str,
+def page_files(
+    evaluation: Evaluation, examples: Mapping[str, Sequence[ExampleRow]], note: str | None
 ) -> dict[str, bytes]:
-    """`runs` holds each run's run.json."""
-    files = report_tables(
-        [score for section in sections for score in section.scores],
-        [(key, score) for section in sections for key, scores in section.subgroups.items() for score in scores],
-    )
-    for section in sections:
+    """Return report.html and its figures by file name. `examples` holds the example rows of some labels."""
+    files: dict[str, bytes] = {}
+    for section in evaluation.labels:
         drawings = {
-            "calibration": partial(figures.calibration_curves, section.scores),
             "bland_altman": partial(figures.bland_altman, section.scores),
             "retention": partial(figures.retention_curves, section.scores),
         }
-        if any(score.parts("members") for score in section.scores):
+        if calibrated := [score for score in section.scores if score.calibration]:
+            drawings["calibration"] = partial(figures.calibration_curves, calibrated, evaluation.options.binning)
+        if any(score.members for score in section.scores):
             drawings["members"] = partial(figures.ensemble_size, section.scores)
-        if section.examples:
-            drawings["examples"] = partial(example_rows, section.examples)
+        if examples.get(section.label):
+            drawings["examples"] = partial(example_rows, examples[section.label])
         files |= figures.figure_files(drawings, section.label)
-    cases = sections[0].scores[0].cases
     files["report.html"] = render_page(
         "report.html",
-        sections=sections,
+        sections=evaluation.labels,
         picture=partial(figures.picture, files),
-        runs=runs,
-        notices=notices,
-        cases=len(cases),
-        patients=len({cohort.patients[case] for case in cases}),
-        patients_named=cohort.named,
-        bins=bins,
-        binning=binning,
+        runs={name: run.run.model_dump() for name, run in evaluation.study.runs.items()},
+        note=note,
+        notices=evaluation.notices,
+        cases=len(evaluation.cases),
+        patients=evaluation.n_patients,
+        patients_named=evaluation.cohort.named,
+        bins=evaluation.options.bins,
+        binning=evaluation.options.binning,
         measure_names=figures.MEASURE_NAMES,
         few_voxels=_FEW_VOXELS,
         min_patients=MIN_PATIENTS,

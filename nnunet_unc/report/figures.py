@@ -10,19 +10,26 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullFormatter
 
+from nnunet_unc.evaluation.case_voxels import REGIONS
 from nnunet_unc.evaluation.cohort_score import CohortScore
 from nnunet_unc.metrics.intervals import Estimate
 from nnunet_unc.results.layout import file_name
 
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")  # Okabe and Ito's
 _MARKERS = "osD^v<>P"
-_REGION_TITLES = {"all": "All voxels", "candidates": "Candidates (probability ≥ 0.01)", "mask": "Within the mask"}
 _GUIDE: dict[str, Any] = {"linestyle": "--", "color": "0.55", "linewidth": 1}
-_MEASURES = ["entropy", "lsu", "variance", "mutual_information", "probability", "voxels"]
-_SAME_COLOUR = {"psu": "lsu", "pairwise_dice": "variance"}
+_MEASURES = ["entropy", "lsu", "variance", "mutual_information", "probability", "voxels", "p_real"]
+_SAME_COLOUR = {"psu": "lsu", "pairwise_dice": "variance", "volume_voxels": "voxels"}
 MEASURE_NAMES = {
     **{kind: kind.replace("_", " ") for name in _MEASURES for kind in (name, f"mean_{name}")},
-    **{"lsu": "LSU", "psu": "PSU", "pairwise_dice": "pairwise Dice", "voxels": "small size", "ideal": "ideal"},
+    **{
+        "lsu": "LSU",
+        "psu": "PSU",
+        "pairwise_dice": "pairwise Dice",
+        "voxels": "small size",
+        "volume_voxels": "small size",
+        "ideal": "ideal",
+    },
 }
 _STYLE = {
     "text.parse_math": False,
@@ -76,20 +83,20 @@ def _with_band(axes: Axes, x: Any, estimates: Sequence[Estimate], number: int) -
     return axes.plot(x, [estimate.value for estimate in estimates], **_look(number))[0]
 
 
-def calibration_curves(scores: Sequence[CohortScore]) -> Figure:
+def calibration_curves(scores: Sequence[CohortScore], binning: str) -> Figure:
     """For each region, the runs' curves above their bin counts."""
-    regions = list(scores[0].totals.regions)
+    regions = list(scores[0].calibration)
     figure = Figure(figsize=(0.6 + 3.7 * len(regions), 5.6), layout="constrained")
     axes = figure.subplots(2, len(regions), sharex=True, sharey="row", height_ratios=[3, 1])
     entries = {}
     for (curves, bars), region in zip(axes.T, regions, strict=True):
         for number, score in enumerate(scores):
-            histogram = score.histogram(region)
+            histogram = score.calibration[region].histogram
             filled = np.flatnonzero(histogram.counts)
-            shares = [score("reference_share", (region, index), "bins") for index in filled]
+            shares = [score.calibration[region].shares[index] for index in filled]
             entries[score.run] = _with_band(curves, histogram.predicted[filled], shares, number)
             colour, bins = _look(number)["color"], len(histogram.counts)
-            if score.starts[region] is None:
+            if binning == "width":
                 width = 0.86 / bins / len(scores)
                 bars.bar(
                     (np.arange(bins) + 0.07) / bins + number * width,
@@ -101,9 +108,9 @@ def calibration_curves(scores: Sequence[CohortScore]) -> Figure:
             else:
                 bars.vlines(histogram.predicted[filled], 0, histogram.counts[filled], colour, linewidth=3)
         (entries["perfect calibration"],) = curves.plot([0, 1], [0, 1], **_GUIDE)
-        curves.set(title=_REGION_TITLES[region], xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
+        curves.set(title=REGIONS[region], xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
         bars.set(xlabel="Predicted probability")
-    tallest = max(score.histogram("all").counts.max() for score in scores)
+    tallest = max(score.calibration["all"].histogram.counts.max() for score in scores)
     axes[1, 0].set(ylim=(0.7, 3 * max(tallest, 10)), yscale="log", ylabel="Voxels in bin")
     axes[1, 0].yaxis.set(major_formatter=EngFormatter(sep=""), minor_formatter=NullFormatter())
     axes[0, 0].set_ylabel(f"Share that is {scores[0].label} in the reference")
@@ -120,7 +127,7 @@ def bland_altman(scores: Sequence[CohortScore]) -> Figure:
             (predicted + reference) / 2, predicted - reference, linestyle="", alpha=0.7, **look
         )
         axes.axhline(score(f"volume_difference_{unit}").value, color=look["color"], linewidth=1.2)
-        for limit in score.agreement_limits():
+        for limit in (score(f"agreement_{end}_{unit}").value for end in ("low", "high")):
             axes.axhline(limit, color=look["color"], linewidth=1, linestyle=":")
     axes.axhline(0, **_GUIDE)
     axes.set(xlabel=f"Mean of the two volumes ({unit})", ylabel=f"Predicted minus reference ({unit})")
@@ -132,7 +139,7 @@ def retention_curves(scores: Sequence[CohortScore]) -> Figure:
     """A row for each run, a column for each scale."""
     figure = Figure(figsize=(10, 0.3 + 3.2 * len(scores)), layout="constrained")
     for score, row in zip(scores, figure.subplots(len(scores), 3, sharey=True, squeeze=False), strict=True):
-        for axes, (scale, curves) in zip(row, score.retention().items(), strict=True):
+        for axes, (scale, curves) in zip(row, score.retention.items(), strict=True):
             for measure, curve in curves.items():
                 if curve.defined:
                     known = _SAME_COLOUR.get(measure, measure.removeprefix("mean_"))
@@ -154,13 +161,13 @@ def retention_curves(scores: Sequence[CohortScore]) -> Figure:
 
 def ensemble_size(scores: Sequence[CohortScore]) -> Figure:
     figure = Figure(figsize=(10, 3.2), layout="constrained")
-    entries, ticks = {}, sorted({count for score in scores for count in score.parts("members")})
+    entries, ticks = {}, sorted({count for score in scores for count in score.members})
     for axes, (metric, title) in zip(
         figure.subplots(1, 3), {"dice": "Dice", "ace": "ACE", "mce": "MCE"}.items(), strict=True
     ):
         for number, score in enumerate(scores):
-            if counts := score.parts("members"):
-                entries[score.run] = _with_band(axes, counts, [score(metric, n, "members") for n in counts], number)
+            if counts := [n for n, estimates in score.members.items() if metric in estimates]:
+                entries[score.run] = _with_band(axes, counts, [score.members[n][metric] for n in counts], number)
         axes.set(xscale="log", xlabel="Members", title=title)
         axes.set_xticks(ticks, [str(tick) for tick in ticks])
         axes.minorticks_off()

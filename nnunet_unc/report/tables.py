@@ -1,115 +1,85 @@
-"""The report's CSV files."""
+"""The report's CSV files. They lay out an `Evaluation`, and compute nothing."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import pandas as pd
 
 from nnunet_unc.evaluation.cohort_score import CohortScore
+from nnunet_unc.evaluation.evaluate import Evaluation
 from nnunet_unc.io.tables import to_csv
 from nnunet_unc.metrics.intervals import Estimate
 
 Row = dict[str, Any]
+_LESION_COUNTS = ("lesions", "reference_lesions")
 
 
-def _interval(estimate: Estimate) -> Row:
-    return {"value": estimate.value, "low": estimate.low, "high": estimate.high}
+def _interval(estimate: Estimate, value_column: str = "value") -> Row:
+    return {value_column: estimate.value, "low": estimate.low, "high": estimate.high}
 
 
-def _estimates(score: CohortScore, table: str) -> Iterator[tuple[Any, str, Estimate]]:
-    return ((part, metric, estimate) for (name, part, metric), estimate in score.estimates.items() if name == table)
-
-
-def _metrics(score: CohortScore) -> Iterator[Row]:
-    for region, metric, estimate in _estimates(score, "metrics"):
+def _metrics(metrics: Mapping[tuple[str, str], Estimate]) -> Iterator[Row]:
+    for (region, metric), estimate in metrics.items():
         yield {"region": region, "metric": metric, **_interval(estimate)}
-    plain = {
-        f"{name}_{key}": value
-        for name in ("dice", f"avd_{score.unit}")
-        for key, value in score.distribution(name).items()
-    }
-    plain |= zip((f"agreement_{end}_{score.unit}" for end in ("low", "high")), score.agreement_limits(), strict=True)
-    plain |= zip(("lesions", "reference_lesions"), score.lesion_counts(), strict=True)
-    for metric, value in plain.items():
-        yield {"region": "all", "metric": metric, "value": value, "low": math.nan, "high": math.nan}
+
+
+def _parts(column: str, parts: Mapping[Any, Mapping[str, Estimate]]) -> Iterator[Row]:
+    for part, estimates in parts.items():
+        for metric, estimate in estimates.items():
+            yield {column: part, "metric": metric, **_interval(estimate)}
 
 
 def _bins(score: CohortScore) -> Iterator[Row]:
-    for (region, number), _, share in _estimates(score, "bins"):
-        histogram = score.histogram(region)
-        counted = {"voxels": histogram.counts[number], "mean_probability": histogram.predicted[number]}
-        yield {
-            "region": region,
-            "bin": number + 1,
-            **counted,
-            "reference_share": share.value,
-            "low": share.low,
-            "high": share.high,
-        }
+    for region, calibration in score.calibration.items():
+        counts, predicted = calibration.histogram.counts, calibration.histogram.predicted
+        for index, share in enumerate(calibration.shares):
+            row = {"region": region, "bin": index + 1, "voxels": counts[index], "mean_probability": predicted[index]}
+            yield row | _interval(share, "reference_share")
 
 
 def _sizes(score: CohortScore) -> Iterator[Row]:
-    for (low, high), metric, estimate in _estimates(score, "sizes"):
-        counts = dict(zip(("lesions", "reference_lesions"), score.lesion_counts(low, high), strict=True))
-        yield {
-            "size_from": low,
-            "size_below": high,
-            "unit": score.unit,
-            **counts,
-            "metric": metric,
-            **_interval(estimate),
-        }
+    for (low, high), estimates in score.sizes.items():
+        row = {"size_from": low, "size_below": high, "unit": score.unit}
+        row |= {name: estimates[name].value for name in _LESION_COUNTS}
+        for metric, estimate in estimates.items():
+            if metric not in _LESION_COUNTS:
+                yield row | {"metric": metric} | _interval(estimate)
 
 
-def _members(score: CohortScore) -> Iterator[Row]:
-    return ({"members": count, "metric": metric, **_interval(e)} for count, metric, e in _estimates(score, "members"))
+def _froc(score: CohortScore) -> Iterator[Row]:
+    if score.froc:
+        for rate, sensitivity in score.froc.sensitivities.items():
+            row = {"ranked_by": score.froc.ranked_by, "false_lesions_per_scan": rate}
+            yield row | _interval(sensitivity, "sensitivity")
 
 
-def _cases(score: CohortScore) -> Iterator[Row]:
-    for name, case in score.cases.items():
-        by_region = {
-            metric if region == "all" else f"{metric}_{region}": value
-            for region, metrics in case.calibration.items()
-            for metric, value in metrics.items()
-        }
-        yield {"case": name, **case.scores, **by_region}
+def _tables(evaluation: Evaluation) -> Iterator[tuple[str, Row, pd.DataFrame]]:
+    """Yield each part of each table: the table's name, the cells that start all its rows, and the rows."""
+    for label in evaluation.labels:
+        for score in label.scores:
+            start = {"run": score.run, "label": label.label}
+            yield "metrics", start, pd.DataFrame(_metrics(score.metrics))
+            yield "reliability", start, pd.DataFrame(_bins(score))
+            yield "cases", start, score.case_table.reset_index()
+            yield "lesion_sizes", start, pd.DataFrame(_sizes(score))
+            yield "froc", start, pd.DataFrame(_froc(score))
+            yield "members", start, pd.DataFrame(_parts("members", score.members))
+            yield "folds", start, pd.DataFrame(_parts("fold", score.folds))
+            lesions = score.lesion_table()
+            yield "lesions", {"run": score.run, "case": lesions.pop("case"), "label": label.label}, lesions
+        for comparison in label.comparisons:
+            start = {"run": comparison.run, "label": label.label, "baseline": comparison.baseline}
+            yield "comparison", start, pd.DataFrame(_metrics(comparison.metrics))
+        for (column, value), scores in label.subgroups.items():
+            for score in scores:
+                start = {"run": score.run, "label": label.label, "column": column, "subgroup": value}
+                yield "subgroups", start, pd.DataFrame(_metrics(score.metrics))
 
 
-def _lesions(score: CohortScore) -> pd.DataFrame:
-    tables = {(score.run, name, score.label): case.lesions for name, case in score.cases.items()}
-    return pd.concat(tables, names=["run", "case", "label", None]).droplevel(-1).reset_index()
-
-
-def _differences(score: CohortScore, baseline: CohortScore) -> Iterator[Row]:
-    for region, metric, estimate in _estimates(score, "metrics") if score is not baseline else ():
-        if ("metrics", region, metric) in baseline.estimates:
-            difference = _interval(estimate - baseline(metric, region))
-            yield {"baseline": baseline.run, "region": region, "metric": metric, **difference}
-
-
-def report_tables(
-    scores: Sequence[CohortScore], subgroups: Sequence[tuple[tuple[str, str], CohortScore]]
-) -> dict[str, bytes]:
-    """Tables that would have no rows are left out."""
-    baselines = {score.label: score for score in reversed(scores)}
-    makers: dict[str, Callable[[CohortScore], Iterator[Row]]] = {
-        "metrics": _metrics,
-        "reliability": _bins,
-        "cases": _cases,
-        "lesion_sizes": _sizes,
-        "members": _members,
-        "comparison": lambda score: _differences(score, baselines[score.label]),
-    }
-    rows = {
-        name: [{"run": s.run, "label": s.label, **row} for s in scores for row in make(s)]
-        for name, make in makers.items()
-    }
-    rows["subgroups"] = [
-        {"run": score.run, "label": score.label, "column": column, "subgroup": value, **row}
-        for (column, value), score in subgroups
-        for row in _metrics(score)
-    ]
-    tables = {name: pd.DataFrame(content) for name, content in rows.items() if content}
-    tables["lesions"] = pd.concat([_lesions(score) for score in scores], ignore_index=True)
-    return {f"{name}.csv": to_csv(table) for name, table in tables.items()}
+def report_tables(evaluation: Evaluation) -> dict[str, bytes]:
+    """Return the CSV files by name. A table that no run has anything for is left out, except lesions.csv."""
+    tables: dict[str, list[pd.DataFrame]] = {}
+    for name, start, rows in _tables(evaluation):
+        if len(rows.columns):
+            tables.setdefault(name, []).append(rows.assign(**start)[[*start, *rows.columns]])
+    return {f"{name}.csv": to_csv(pd.concat(parts, ignore_index=True)) for name, parts in tables.items()}

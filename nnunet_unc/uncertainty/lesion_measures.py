@@ -9,74 +9,96 @@ import pandas as pd
 
 from nnunet_unc.io.grid import Grid
 from nnunet_unc.lesions.components import Components, Overlaps
+from nnunet_unc.metrics.additive import ratio
+from nnunet_unc.metrics.case_scores import MemberOverlaps
+from nnunet_unc.metrics.measures import MEASURES
+from nnunet_unc.metrics.raters import dice_matrix, pack_mask
 
 LESION_COLUMNS = (
     *("voxels", "volume_ml", "x", "y", "z", "lsu", "votes"),
     *("mean_probability", "mean_variance", "mean_entropy", "mean_mutual_information", "volume_cv"),
 )
-CASE_COLUMNS = ("volume_ml", "volume_sd_ml", "lesions", "psu", "pairwise_dice", "between_fold_share")
+_FIRST_CASE_COLUMNS = ("volume_ml", "volume_sd_ml", "lesions", "psu", "pairwise_dice", "between_fold_share")
 
 
-class _Agreement:
-    """Sums over members of how well each matches a set of lesions."""
+class _LesionAgreement:
+    """Running sums over the members of how well each one matches a set of lesions."""
 
     def __init__(self, lesions: Components) -> None:
         self._lesions, self._members = lesions, 0
         self._iou, self._votes, self._volume, self._volume_squared = np.zeros((4, len(lesions)))
 
     def add(self, member: Components) -> Overlaps:
+        """Match each lesion with its best component of one member, and return their overlaps."""
         overlaps = Overlaps.between(self._lesions, member)
         iou, volume = overlaps.best_match()
         self._members += 1
         self._iou += iou
-        self._votes += iou > 0
+        self._votes[iou > 0] += 1
         self._volume += volume
         self._volume_squared += volume**2
         return overlaps
 
+    def lsu(self) -> np.ndarray:
+        """Return the lesion structural uncertainty: 1 minus the mean over members of the best IoU."""
+        return 1 - self._iou / self._members
+
+    def volume_cv(self) -> np.ndarray:
+        """Return the standard deviation of the matched components' volumes over their mean."""
+        return ratio(np.sqrt((self._members * self._volume_squared - self._volume**2).clip(0)), self._volume)
+
     def table(self, grid: Grid) -> pd.DataFrame:
-        """The columns that come from maps are left empty, and so is all that one member cannot tell."""
-        table = pd.DataFrame(np.nan, pd.RangeIndex(1, len(self._lesions) + 1), list(LESION_COLUMNS))
-        table["voxels"] = self._lesions.sizes
-        table["volume_ml"] = self._lesions.sizes * grid.voxel_ml
-        table[["x", "y", "z"]] = self._lesions.centroids(grid)
+        """Return `LESION_COLUMNS`. Those that come from maps are left empty, and so is what one member cannot tell."""
+        sizes = self._lesions.sizes
+        columns = {name: np.full(len(sizes), np.nan) for name in LESION_COLUMNS}
+        columns |= {"voxels": sizes, "volume_ml": sizes * grid.voxel_ml}
+        columns |= zip("xyz", self._lesions.centroids(grid).T, strict=True)
         if self._members > 1:
-            spread = np.sqrt((self._members * self._volume_squared - self._volume**2).clip(0))
-            table["lsu"] = 1 - self._iou / self._members
-            table["votes"] = self._votes.astype(int)
-            table["volume_cv"] = spread / np.where(self._volume > 0, self._volume, np.nan)
-        return table
+            columns |= {"lsu": self.lsu(), "votes": self._votes.astype(int), "volume_cv": self.volume_cv()}
+        return pd.DataFrame(columns, pd.RangeIndex(1, len(sizes) + 1))
 
 
 @dataclass(frozen=True)
 class Findings:
-    """Components, and a table of `LESION_COLUMNS` whose index is their number."""
+    """The lesions or the candidates of one label in one case.
+
+    Attributes:
+        components: their voxels.
+        table: their `LESION_COLUMNS`, indexed by their numbers.
+    """
 
     components: Components
     table: pd.DataFrame
 
     def means(self, values: np.ndarray) -> np.ndarray:
-        """The mean of a map over each component."""
+        """Average a map (z, y, x) over each component. Returns (components,)."""
         return self.components.means(values.ravel()[self.components.indices])
 
 
 @dataclass(frozen=True)
 class Assessment:
-    """One label in one case."""
+    """What the members say about one label in one case.
+
+    Attributes:
+        lesions: the connected parts of the mask.
+        candidates: the connected parts of the union of those members' components that the mask does not touch.
+        case: the case's row of cases.csv.
+    """
 
     lesions: Findings
     candidates: Findings
-    """Where members have components that the mask does not touch: the connected parts of those components' union."""
     case: dict[str, float]
 
     @property
     def mean_entropy(self) -> float:
-        """Over the mask's voxels."""
+        """The mean entropy over the mask's voxels, or NaN if the mask is empty."""
         table = self.lesions.table
-        return float(np.average(table["mean_entropy"], weights=table["voxels"])) if len(table) else math.nan
+        if not len(table):
+            return math.nan
+        return float(np.average(table["mean_entropy"].to_numpy(), weights=table["voxels"].to_numpy()))
 
     def measure(self, kind: str, values: np.ndarray) -> None:
-        """Fill in the column that averages a map. One thread at a time may do so."""
+        """Fill in the column that averages a map (z, y, x), such as "entropy". One thread at a time may do so."""
         for findings in (self.lesions, self.candidates):
             findings.table[f"mean_{kind}"] = findings.means(values)
 
@@ -84,43 +106,51 @@ class Assessment:
 def assess(
     lesions: Components, members: Callable[[], Iterable[Components]], grid: Grid, connectivity: int
 ) -> Assessment:
-    """`members` gives the members' components, and is called twice: candidates are known only after the first pass."""
-    agreement = _Agreement(lesions)
+    """Measure how well the members agree with the ensemble's lesions and with each other.
+
+    Args:
+        lesions: the components of the ensemble's mask.
+        members: gives each member's components. It is called twice, since candidates are known only after one pass.
+        grid: the geometry, for volumes and positions.
+        connectivity: the neighbours that join a candidate's voxels: 6, 18 or 26.
+    """
+    lesion_agreement = _LesionAgreement(lesions)
     in_any, unmatched = np.zeros((2, math.prod(lesions.shape)), bool)
-    volumes, ious = [], []
+    member_voxels, shared_voxels = [], []
     for member in members():
-        overlaps = agreement.add(member)
-        shared = int(overlaps.shared.sum())
-        union = len(lesions.indices) + len(member.indices) - shared
-        ious.append(shared / union if union else 1)
-        volumes.append(len(member.indices))
+        overlaps = lesion_agreement.add(member)
+        member_voxels.append(len(member.indices))
+        shared_voxels.append(overlaps.shared.sum())
         in_any[member.indices] = True
         unmatched[member.select(overlaps.sum_per_reference(overlaps.shared) == 0).indices] = True
 
     candidates = Components.find(np.flatnonzero(unmatched), lesions.shape, connectivity)
-    support = _Agreement(candidates)
-    case = dict.fromkeys(CASE_COLUMNS, math.nan) | {
-        "volume_ml": len(lesions.indices) * grid.voxel_ml,
-        "lesions": len(lesions),
-    }
-    if len(volumes) > 1:
-        voxels, masks = np.flatnonzero(in_any), []
+    candidate_agreement = _LesionAgreement(candidates)
+    member_overlaps = None
+    if len(member_voxels) > 1:
+        support, packed_masks = np.flatnonzero(in_any), []
         for member in members():
-            support.add(member)
-            bits = np.zeros(-(-len(voxels) // 64) * 64, bool)
-            bits[np.searchsorted(voxels, member.indices)] = True
-            masks.append(np.packbits(bits).view(np.uint64))
-        case["volume_sd_ml"] = float(np.std(volumes)) * grid.voxel_ml
-        case["psu"] = 1 - float(np.mean(ious))
-        case["pairwise_dice"] = _pairwise_dice(np.array(masks), np.array(volumes))
-    return Assessment(Findings(lesions, agreement.table(grid)), Findings(candidates, support.table(grid)), case)
+            candidate_agreement.add(member)
+            packed_masks.append(pack_mask(member.indices, support))
+        member_overlaps = MemberOverlaps(
+            mask_voxels=len(lesions.indices),
+            member_voxels=np.array(member_voxels),
+            shared_voxels=np.array(shared_voxels),
+            dice=dice_matrix(packed_masks),
+            voxel_ml=grid.voxel_ml,
+        )
+    return Assessment(
+        Findings(lesions, lesion_agreement.table(grid)),
+        Findings(candidates, candidate_agreement.table(grid)),
+        _case_row(lesions, member_overlaps, grid),
+    )
 
 
-def _pairwise_dice(masks: np.ndarray, volumes: np.ndarray) -> float:
-    """The mean over pairs of members, whose masks are rows of bits. Two empty masks agree."""
-    dice = []
-    for first in range(len(masks) - 1):
-        shared = np.bitwise_count(masks[first] & masks[first + 1 :]).sum(axis=1)
-        total = volumes[first] + volumes[first + 1 :]
-        dice.append(np.where(total > 0, 2 * shared / total.clip(1), 1))
-    return float(np.concatenate(dice).mean())
+def _case_row(lesions: Components, members: MemberOverlaps | None, grid: Grid) -> dict[str, float]:
+    """Compute the case's row of cases.csv. With one member, the scores that compare members are NaN."""
+    row = dict.fromkeys(_FIRST_CASE_COLUMNS, math.nan)
+    row |= {"volume_ml": len(lesions.indices) * grid.voxel_ml, "lesions": len(lesions)}
+    for measure in MEASURES.values():
+        if measure.from_members:
+            row[measure.name] = measure.from_members(members) if members else math.nan
+    return row

@@ -1,0 +1,126 @@
+"""One case's members against its reference: each fold alone, and ensembles of growing size.
+
+They are read from members/, where probabilities are known to 0.005 and count as 0 below 0.05. That leaves the upper
+bins of a histogram nearly as they are.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from nnunet_unc.calibration.reliability import Reliability, reliability
+from nnunet_unc.evaluation.reference import LabelReference, indices_within
+from nnunet_unc.lesions.masks import STEPS, lesions_of
+from nnunet_unc.metrics.additive import ratio
+from nnunet_unc.metrics.overlap import dice
+from nnunet_unc.metrics.raters import dice_matrix, pack_mask
+from nnunet_unc.results.case import CaseResult
+from nnunet_unc.uncertainty.fold_agreement import fold_dice
+from nnunet_unc.uncertainty.sparse_members import MemberReader
+
+_SIZES = (1, 2, 3, 5, 10, 20, 30, 50, 100)
+_REPEATS = 5
+Subset = tuple[int, int]
+"""A number of members, and which of the disjoint subsets of that size."""
+
+
+@dataclass(frozen=True)
+class MemberScores:
+    """The scores of one label in a case that has several members.
+
+    Attributes:
+        subset_dice: the Dice of each subset's mean probability.
+        subset_histograms: its histogram over all voxels, in ten bins.
+        fold_dice: for each fold, the mean Dice of its members against the reference.
+        fold_agreement: (folds, folds) the mean Dice between those folds.
+    """
+
+    subset_dice: dict[Subset, float]
+    subset_histograms: dict[Subset, Reliability]
+    fold_dice: dict[str, float]
+    fold_agreement: np.ndarray
+
+
+def member_mask(case: CaseResult, stored: MemberReader, member: int, label: str) -> np.ndarray:
+    """Return a member's mask of a label as ascending flat indices, made by the same rule as the ensemble's."""
+    voxels_of, options = stored.binarize(member, case.thresholds.members), case.thresholds.options
+    if options.min_lesion_voxels == 1 and not case.labels.regions:  # no components need to be found
+        return voxels_of(case.labels.index(label))
+    return lesions_of(voxels_of, label, case.grid.shape, case.labels, options).indices
+
+
+def choose_subsets(folds: Sequence[str]) -> dict[Subset, list[int]]:
+    """Choose the members of each subset, given each member's fold.
+
+    Small ensembles take each fold's last member first, since members of different folds differ most.
+    """
+    n_members = len(folds)
+    order = sorted(range(n_members), key=lambda member: (folds[member + 1 :].count(folds[member]), member))
+    subsets = {}
+    for size in [*(size for size in _SIZES if size < n_members), n_members]:
+        for repeat in range(min(n_members // size, _REPEATS)):
+            subsets[size, repeat] = order[repeat * size : (repeat + 1) * size]
+    return subsets
+
+
+def score_members(case: CaseResult, label: str, reference: LabelReference) -> MemberScores:
+    """Score the folds and the subsets of a case that has several members. One member is held at a time."""
+    with case.sparse_members() as stored:
+        subset_dice, subset_histograms = _score_subsets(case, stored, label, reference)
+        member_dice, between_members = _score_single_members(case, stored, label, reference)
+    folds = case.training_runs()
+    by_fold = {}
+    for fold in dict.fromkeys(folds):
+        defined = member_dice[np.equal(folds, fold) & ~np.isnan(member_dice)]
+        by_fold[fold] = float(ratio(defined.sum(), len(defined)))
+    return MemberScores(subset_dice, subset_histograms, by_fold, fold_dice(between_members, folds))
+
+
+def _score_single_members(
+    case: CaseResult, stored: MemberReader, label: str, reference: LabelReference
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return each member's Dice against the reference (members,), and the Dice between members (members, members)."""
+    in_any, scores = np.zeros(reference.mask.size, bool), []
+    reference_voxels = np.count_nonzero(reference.mask)
+    for member in range(case.members):
+        mask = member_mask(case, stored, member, label)
+        in_any[mask] = True
+        annotated = indices_within(mask, reference.annotated)
+        scores.append(dice(len(annotated), reference_voxels, np.count_nonzero(reference.mask.ravel()[mask])))
+    support = np.flatnonzero(in_any)
+    packed = [pack_mask(member_mask(case, stored, member, label), support) for member in range(case.members)]
+    return np.array(scores), dice_matrix(packed)
+
+
+def _score_subsets(
+    case: CaseResult, stored: MemberReader, label: str, reference: LabelReference
+) -> tuple[dict[Subset, float], dict[Subset, Reliability]]:
+    """Return the Dice and the histogram of each subset's mean probability."""
+    index, subsets = case.labels.index(label), choose_subsets(case.training_runs())
+    in_any = reference.mask.flatten()
+    for member in range(case.members):
+        in_any[stored.read(member, index).indices] = True
+    voxels = np.flatnonzero(in_any)
+    half_steps = {subset: np.zeros(len(voxels), np.uint32) for subset in subsets}
+    for member in range(case.members):
+        sparse = stored.read(member, index)
+        positions = np.searchsorted(voxels, sparse.indices)
+        middle_of_step = 2 * sparse.steps.astype(np.uint32) + 1
+        for subset, members in subsets.items():
+            if member in members:
+                half_steps[subset][positions] += middle_of_step
+
+    counted: slice | np.ndarray = slice(None)
+    n_annotated = reference.mask.size
+    if reference.annotated is not None:
+        counted, n_annotated = reference.annotated.ravel()[voxels], int(np.count_nonzero(reference.annotated))
+    truth = reference.mask.ravel()[voxels][counted]
+    scores, histograms = {}, {}
+    for subset, members in subsets.items():
+        probability = half_steps[subset][counted] / (2 * STEPS * len(members))
+        mask = probability > case.thresholds.members[index]
+        scores[subset] = dice(np.count_nonzero(mask), np.count_nonzero(truth), np.count_nonzero(mask & truth))
+        histograms[subset] = reliability(probability, truth)
+        histograms[subset].counts[0] += n_annotated - len(truth)
+    return scores, histograms

@@ -1,0 +1,136 @@
+"""What a row of the table of measures says. The table itself is in `measures.py`."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum, auto
+from typing import Any, Literal
+
+import numpy as np
+
+from nnunet_unc.metrics.case_scores import CaseComparison, MemberOverlaps
+from nnunet_unc.metrics.intervals import MIN_PATIENTS, ShareEstimate, SkewedEstimate
+
+UNIT_RANGE = (0.0, 1.0)
+NON_NEGATIVE = (0.0, math.inf)
+UNLIMITED = (-math.inf, math.inf)
+
+
+class Scale(StrEnum):
+    """The items that a measure is about."""
+
+    VOXEL = auto()
+    LESION = auto()
+    CASE = auto()
+
+
+class Direction(StrEnum):
+    """Which values are better: the higher, the lower, those nearer to `Measure.target`, or none."""
+
+    HIGHER = auto()
+    LOWER = auto()
+    TARGET = auto()
+    NONE = auto()
+
+
+class Need(StrEnum):
+    """What a run must have, beside a reference, for a measure to be reported.
+
+    Attributes:
+        MASKS: nothing more.
+        PROBABILITIES: probability maps.
+        MEMBERS: at least two members.
+        MEMBERS_PER_FOLD: several members from one fold, such as snapshots.
+        BOUNDS: the conformal bounds of a calibration.
+        P_REAL: the lesion model of a calibration.
+        RATERS: the masks of several raters.
+    """
+
+    MASKS = auto()
+    PROBABILITIES = auto()
+    MEMBERS = auto()
+    MEMBERS_PER_FOLD = auto()
+    BOUNDS = auto()
+    P_REAL = auto()
+    RATERS = auto()
+
+
+class Summary(StrEnum):
+    """How the cases' values of a score become the cohort's.
+
+    Attributes:
+        NONE: they do not. The measure is only a column, or is pooled over the cohort in some other way.
+        MEAN: the mean over the cases where it is defined.
+        DISTRIBUTION: that mean, and also NAME_median, NAME_sd, NAME_q1, NAME_q3 and NAME_cases.
+        MEDIAN: the median.
+        SHARE: the mean of values that are 0 or 1, and also NAME_cases.
+    """
+
+    NONE = auto()
+    MEAN = auto()
+    DISTRIBUTION = auto()
+    MEDIAN = auto()
+    SHARE = auto()
+
+
+@dataclass(frozen=True)
+class Measure:
+    """One number that a result or a report gives.
+
+    Attributes:
+        name: its name in the CSV files.
+        title: its name on a page.
+        definition: one plain sentence that says what it is.
+        scale: the items that it is about.
+        direction: which values are better.
+        target: the best value, with `Direction.TARGET`.
+        limits: the lowest and the highest value that is possible.
+        needs: what a run must have for it.
+        unit: "ml", "mm", "voxels" or none. A cohort gets the measures in ml and mm, or else those in voxels.
+        style: how a page prints it: with two decimals, with three or more, in per cent, or as a whole number.
+        summary: how a case score becomes the cohort's.
+        interval: the kind of its 95% interval, or None if it gets none.
+        min_patients: the fewest patients with whom that interval covers.
+        doubt: the scales at which it is tried as a guide to errors, each with the sign that makes it grow with doubt.
+        from_members: the function that computes it for a result's cases.csv.
+        from_reference: the function that computes it for the report's cases.csv.
+    """
+
+    name: str
+    title: str
+    definition: str
+    scale: Scale = Scale.CASE
+    direction: Direction = Direction.NONE
+    target: float = 0
+    limits: tuple[float, float] = UNIT_RANGE
+    needs: Need = Need.MASKS
+    unit: Literal["", "ml", "mm", "voxels"] = ""
+    style: Literal["number", "fine", "percent", "count"] = "fine"
+    summary: Summary = Summary.NONE
+    interval: type[SkewedEstimate] | None = SkewedEstimate
+    min_patients: int = MIN_PATIENTS
+    doubt: Mapping[Scale, int] = field(default_factory=dict, hash=False)
+    from_members: Callable[[MemberOverlaps], float] | None = None
+    from_reference: Callable[[CaseComparison], float] | None = None
+
+    def estimate(self, samples: np.ndarray, **details: Any) -> SkewedEstimate:
+        """Give the measure its interval.
+
+        Args:
+            samples: (samples,) its value in each sample of a `Jackknife`.
+            details: further fields of its kind of interval.
+        """
+        kind, min_patients = (self.interval, self.min_patients) if self.interval else (SkewedEstimate, math.inf)
+        return kind(float(samples[0]), samples[1:], self.limits, min_patients=min_patients, **details)
+
+    def estimate_share(self, samples: np.ndarray, trials: np.ndarray) -> SkewedEstimate:
+        """Give a share its interval. `trials` (samples,) is the number of items that it is a share of."""
+        patients = int(np.count_nonzero(trials[1:] < trials[0]))
+        return ShareEstimate(
+            float(samples[0]),
+            samples[1:],
+            self.limits,
+            min_patients=self.min_patients,
+            trials=float(trials[0]),
+            patients=patients,
+        )
