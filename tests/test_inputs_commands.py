@@ -52,8 +52,8 @@ def dice(monkeypatch, tmp_path):
     """Gives the Dice of each case of a report, which is made without its figures."""
     monkeypatch.setattr(figures, "_render", lambda *_, **__: {"png": b""})
 
-    def report(run, references):
-        nnunet_unc.write_report([run], references, tmp_path / "report", workers=0)
+    def report(run, references, **options):
+        nnunet_unc.write_report([run], references, tmp_path / "report", workers=0, **options)
         return fakes.table(tmp_path / "report/cases.csv").set_index("case")["dice"].to_dict()
 
     return report
@@ -141,3 +141,21 @@ def test_messages_name_the_true_cause_and_spare_raw_data(predict, tmp_path):
     assert "holds NaN" in causes["holes"]
     assert "too small" in causes["tiny"] and "unit" in causes["tiny"]
     assert not any(word in cause.lower() for cause in causes.values() for word in ("remove", "delete", "split"))
+
+
+def test_a_report_on_slicer_references_with_a_bids_table(dice, tmp_path):
+    probability, cases = fakes.blobs(1)[0], [f"sub-{number}_ses-1" for number in range(5)]
+    probability[:2] = 0
+    run = fakes.make_stock_folder(tmp_path / "run", dict.fromkeys(cases, probability), affine=QFORM)
+    (tmp_path / "truth").mkdir()
+    for case in cases:
+        cropped = 4 * sitk.ReadImage(run / f"{case}.nii.gz")[:, :, 2:]
+        cropped.SetMetaData("Segment0_Name", "Lesion")
+        cropped.SetMetaData("Segment0_LabelValue", "4")
+        sitk.WriteImage(cropped, tmp_path / f"truth/{case}.seg.nrrd")
+    rows = [f"sub-{number}\t{sex}" for number, sex in enumerate(["F", "F", "M", "M", "n/a"])]
+    (table := tmp_path / "participants.tsv").write_text("\n".join(["participant_id\tsex", *rows]))
+    assert dice(run, tmp_path / "truth", cases=table) == dict.fromkeys(cases, 1)
+    subgroups = (tmp_path / "report/subgroups.csv").read_text()
+    assert ",sex,F," in subgroups and ",sex,M," in subgroups
+    assert "n/a" not in subgroups and "unknown" not in subgroups

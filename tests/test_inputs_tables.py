@@ -15,9 +15,7 @@ def test_missing_has_one_meaning(word, tmp_path):
     rows = ["a,p,Basel,61", "b,q,Bern,50", "c,r,Basel,40", "d,s,Bern,\uff13\uff10", f"e,t,{word},{word}", "f,u,,"]
     (path := tmp_path / "cases.csv").write_text("\n".join(["case,patient,site,age", *rows]), encoding="utf-8")
     cohort = Cohort.read(path, list("abcdef"))
-    assert cohort.subgroups() == {
-        "site": {"a": "Basel", "b": "Bern", "c": "Basel", "d": "Bern", **dict.fromkeys("ef", "(unknown)")}
-    }
+    assert cohort.subgroups() == {"site": {"a": "Basel", "b": "Bern", "c": "Basel", "d": "Bern"}}
     features = covariates(cohort.columns, path).reindex(list("abcdef"))
     np.testing.assert_array_equal(features["patient_site=Bern"], [0, 1, 0, 1, np.nan, np.nan])
     np.testing.assert_array_equal(features["patient_age"], [61, 50, 40, 30, np.nan, np.nan])

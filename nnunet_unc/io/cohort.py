@@ -70,13 +70,16 @@ class Cohort:
         return cls(_one_spelling(patients), columns, named=True)
 
     def subgroups(self) -> dict[str, Mapping[str, str]]:
-        """Return, for each column that has a few values, the value of each case."""
+        """Return, for each column that has a few values, the value of each case.
+
+        A case whose value is missing is in no subgroup of that column, and is left out of it.
+        """
         subgroups: dict[str, Mapping[str, str]] = {}
         for name, cells in self.columns.items():
             known = {case: cell for case, cell in cells.items() if cell != UNKNOWN}
             limit = min(MAX_SUBGROUPS, max(len(known) - 1, 2))  # a value for each case makes no groups
             if 2 <= len(set(known.values())) <= limit:
-                subgroups[name] = cells
+                subgroups[name] = known
         if unused := [name for name in self.columns if name not in subgroups]:
             logger.info(
                 "No subgroups come from %s, which do not form 2 to %d groups.", ", ".join(unused), MAX_SUBGROUPS
