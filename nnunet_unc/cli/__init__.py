@@ -1,6 +1,7 @@
 """The `nnunet-unc` command. Each module parses, calls a workflow and prints; heavy imports wait until then."""
 
 import argparse
+import io
 import logging
 import sys
 from collections.abc import Sequence
@@ -26,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 
 def build_parser() -> argparse.ArgumentParser:
+    """Build the parser of all commands, without importing what they need to run."""
     parser = argparse.ArgumentParser(
         prog="nnunet-unc",
         description="Uncertainty and calibration for nnU-Net. For research use; not a medical device.",
@@ -42,7 +44,10 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line `argv`, by default this process's, and return the exit status."""
     arguments = build_parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a file name need not be UTF-8
     with showing_log(verbose=arguments.verbose):
         try:
             COMMANDS[arguments.command].run(arguments)

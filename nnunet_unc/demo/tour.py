@@ -69,7 +69,7 @@ def _run_steps(folder: Path, destination: Path) -> None:
         *(f"nnUNetv2_train 902 quick {fold} {_TRAINER} -device cpu" for fold in _FOLDS),
         nnUNet_n_proc_DA="0",
     )
-    model, note = f"-d 902 -c quick {_TRAINER} -step_size 1", f"--note '{_NOTE}'"
+    model, note = f"-d 902 -c quick {_TRAINER} -step_size 1 --disable_tta", f"--note '{_NOTE}'"
     step(
         "Predicting with their six snapshots. The raw images are corrected as the training images were.",
         f"nnunet-unc predict -i {_RAW}/imagesCal -o results/held_out {model}",
