@@ -179,7 +179,9 @@ def test_training_cases_from_the_validation_folders(tmp_path):
 
 def test_a_renamed_fold_keeps_its_training_cases(tmp_path):
     model, splits_file = fakes.make_model(tmp_path / "model", folds=[1]), write_splits(tmp_path)
+    validate(model, 1, "b")
     (model / "fold_1").rename(model / "fold_0")
+    assert trained_on(model, "ab") == [[None, False]]
     assert trained_on(model, "ab", splits_file) == [[True, False]]
 
 
@@ -189,4 +191,15 @@ def test_splits_that_the_validation_contradicts_are_not_believed(tmp_path, monke
     monkeypatch.setenv("nnUNet_preprocessed", str(tmp_path))
     assert trained_on(model, "ac") == [[None, False], [None, True]]
     with pytest.raises(UserError, match="fold_0 was validated on other cases"):
+        trained_on(model, "a", splits_file)
+
+
+def test_damaged_files_that_the_user_did_not_name_leave_the_cases_unknown(tmp_path, monkeypatch):
+    model, splits_file = fakes.make_model(tmp_path / "model", folds=[0]), write_splits(tmp_path / "Dataset001_Test")
+    (model / "fold_0/validation").mkdir()
+    for path in (splits_file, model / "fold_0/validation/summary.json"):
+        path.write_text('[{"train": ')
+    monkeypatch.setenv("nnUNet_preprocessed", str(tmp_path))
+    assert trained_on(model, "a") == [[None]]
+    with pytest.raises(UserError, match="Cannot read"):
         trained_on(model, "a", splits_file)

@@ -71,7 +71,8 @@ class Ensemble:
         self.cascade = any(model.cascade for model in self._models)
         self.fingerprint = fingerprint(self.members)
         self._token = uuid.uuid4().hex
-        self._lock = threading.RLock()
+        self._engine_lock = threading.RLock()
+        self._fold_cases_lock = threading.Lock()
         self._checks: dict[tuple[Member, ...], list[Check]] = {}
         self._fold_cases: dict[tuple[Path | None, str | None], dict[Path, FoldCases]] = {}
 
@@ -99,8 +100,9 @@ class Ensemble:
         """
         path = Path(splits_file) if splits_file else None
         source = (path, sha256(path) if path and path.is_file() else None)  # so that an edited file is read again
-        if source not in self._fold_cases:
-            self._fold_cases[source] = cases_of_folds((member.checkpoint for member in self.members), path)
+        with self._fold_cases_lock:
+            if source not in self._fold_cases:
+                self._fold_cases[source] = cases_of_folds((member.checkpoint for member in self.members), path)
         answers = {self._fold_cases[source][member.fold_folder].was_trained_on(case) for member in members}
         if True in answers:
             return True
@@ -198,7 +200,7 @@ class Ensemble:
             progress: It is called with the number of members that are done, and their total.
         """
         chosen = tuple(members or self.members)
-        with self._lock:
+        with self._engine_lock:
             if self.fast and checks is None:
                 checks = self._checks.get(chosen) or self.check_shortcut([case], chosen)
                 if shortcut.are_conclusive(checks):  # or the next case is checked
@@ -208,7 +210,7 @@ class Ensemble:
 
     def check_shortcut(self, cases: Sequence[PreparedCase], members: Sequence[Member]) -> list[Check]:
         """Find the groups of members for which `fast` holds, on the most uncertain tiles of these cases."""
-        with self._lock:
+        with self._engine_lock:
             return shortcut.check_members(self._engine, cases, members, self.members)
 
     # Copies on other devices and in other processes

@@ -1,7 +1,8 @@
 """Which cases each fold was trained on. Our checkpoints record that; for a stock fold it is looked up."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
@@ -38,62 +39,64 @@ def cases_of_folds(checkpoints: Iterable[Checkpoint], splits_file: Path | None) 
     """Return the cases of each fold folder that these checkpoints lie in.
 
     A fold whose checkpoints have no record takes them from `splits_file`, else from the splits_final.json of its
-    dataset, else from the validation folders of its model.
+    dataset, else from the validation folders of its model. Only a fault in `splits_file` raises `UserError`.
     """
-    given_splits = read_splits(splits_file) if splits_file else None
-    stock_models: dict[Path, _StockModel] = {}
     cases = {}
-    for fold, checkpoint in {checkpoint.path.parent: checkpoint for checkpoint in checkpoints}.items():
+    stock_folds: dict[Path, dict[Path, str]] = defaultdict(dict)
+    for folder, checkpoint in {checkpoint.path.parent: checkpoint for checkpoint in checkpoints}.items():
         if record := checkpoint.record:
-            cases[fold] = FoldCases(frozenset(record.training_cases), frozenset(record.validation_cases))
-            continue
-        if fold.parent not in stock_models:
-            stock_models[fold.parent] = _StockModel(fold.parent, given_splits, splits_file)
-        cases[fold] = stock_models[fold.parent].cases_of(checkpoint.fold)
+            cases[folder] = FoldCases(frozenset(record.training_cases), frozenset(record.validation_cases))
+        else:
+            stock_folds[folder.parent][folder] = checkpoint.fold
+    for model, folds in stock_folds.items():
+        cases |= _cases_of_stock_folds(model, folds, splits_file)
     return cases
 
 
-class _StockModel:
-    """What the splits and the validation folders say about the folds of one stock model."""
+def _cases_of_stock_folds(model: Path, folds: Mapping[Path, str], splits_file: Path | None) -> dict[Path, FoldCases]:
+    """Look up the folds of one stock model. `folds` gives the fold that each folder was trained as, such as "0"."""
+    dataset = Dataset.read(model)
+    validated = {path.parent: _validated_cases(path, dataset.ending) for path in model.glob("fold_*/validation")}
+    try:
+        splits = read_splits(splits_file) if splits_file else find_splits(dataset) or []
+        for folder, fold in folds.items():
+            _require_agreement(splits, fold, validated.get(folder, frozenset()), folder)
+    except UserError as error:
+        if splits_file:
+            raise
+        logger.warning("The splits_final.json of the dataset is not used: %s", error)
+        splits = []
 
-    def __init__(self, folder: Path, given_splits: Sequence[Split] | None, splits_file: Path | None) -> None:
-        self._dataset = Dataset.read(folder)
-        self._splits_file = splits_file
-        self._validated = {
-            path.parent.name.removeprefix("fold_"): _validated_cases(path, self._dataset.ending)
-            for path in sorted(folder.glob("fold_*/validation"))
-        }
-        self._splits = (given_splits if splits_file else find_splits(self._dataset)) or []
-        if fold := self._contradicting_fold():
-            cause = f"{folder / f'fold_{fold}'} was validated on other cases than"
-            if splits_file:
-                raise UserError(f"{cause} {splits_file} lists. Pass the splits that the model was trained with.")
-            logger.warning("%s the splits_final.json of its dataset lists, so that file is not used.", cause)
-            self._splits = []
+    all_validated = frozenset().union(*validated.values())
+    dataset_size = dataset.description.get("numTraining")
+    every_case_validated = isinstance(dataset_size, int) and 0 < dataset_size <= len(all_validated)
+    cases = {}
+    for folder, fold in folds.items():
+        if fold == "all" and splits:
+            every_case = all_validated.union(*(split.training | split.validation for split in splits))
+            cases[folder] = FoldCases(every_case, frozenset())
+        elif split := _split_of(fold, splits):
+            cases[folder] = FoldCases(split.training, split.validation)
+        elif splits_file:
+            raise UserError(f"{splits_file} has no split for fold_{fold}. It must list its train and val cases.")
+        else:  # in a cross-validation, a fold is trained on what the other folds are validated on
+            held_out = frozenset() if fold == "all" else validated.get(folder, frozenset())
+            cases[folder] = FoldCases(all_validated - held_out, held_out, complete=every_case_validated)
+    return cases
 
-    def _contradicting_fold(self) -> str | None:
-        """Return a fold that shows the splits to be another model's, or to have been changed since the training."""
-        for number, split in enumerate(self._splits):
-            if not self._validated.get(str(number), frozenset()) <= split.validation:
-                return str(number)
-        return None
 
-    def cases_of(self, fold: str) -> FoldCases:
-        """Return the cases of the fold with this number, or of the fold "all"."""
-        if fold == "all" and self._splits:
-            every_case = frozenset().union(*(split.training | split.validation for split in self._splits))
-            return FoldCases(every_case | self._validated.get(fold, frozenset()), frozenset())
-        if fold.isdecimal() and int(fold) < len(self._splits):
-            split = self._splits[int(fold)]
-            return FoldCases(split.training, split.validation)
-        if self._splits_file:
-            raise UserError(f"{self._splits_file} has no split for fold_{fold}. It must list its train and val cases.")
-        # In a cross-validation, a fold is trained on what the other folds are validated on.
-        every_case = frozenset().union(*self._validated.values())
-        held_out = frozenset() if fold == "all" else self._validated.get(fold, frozenset())
-        dataset_size = self._dataset.description.get("numTraining")
-        complete = isinstance(dataset_size, int) and 0 < dataset_size <= len(every_case)
-        return FoldCases(every_case - held_out, held_out, complete)
+def _split_of(fold: str, splits: Sequence[Split]) -> Split | None:
+    return splits[int(fold)] if fold.isdecimal() and int(fold) < len(splits) else None
+
+
+def _require_agreement(splits: Sequence[Split], fold: str, validated: frozenset[str], folder: Path) -> None:
+    """Refuse splits that are another model's, or that have been changed since the training."""
+    split = _split_of(fold, splits)
+    if split and (unexpected := validated - split.validation):
+        raise UserError(
+            f"{folder} was validated on other cases than the splits list for it, such as {min(unexpected)}. "
+            "Pass --splits with those that the model was trained with."
+        )
 
 
 def _validated_cases(folder: Path, ending: str) -> frozenset[str]:
@@ -101,8 +104,11 @@ def _validated_cases(folder: Path, ending: str) -> frozenset[str]:
     names = [path.name for path in folder.glob(f"*{ending}") if not path.name.startswith("._")]
     summary = folder / "summary.json"
     if not names and summary.is_file():
-        remedy = "Restore it, or move it away."
-        with wrap_read_errors(summary, remedy):
-            rows = read_json(summary, remedy).get("metric_per_case", [])
-            names = [PureWindowsPath(row["prediction_file"]).name for row in rows]  # it splits at / and at \
+        remedy = "The cases that it lists count as unknown."
+        try:
+            with wrap_read_errors(summary, remedy):
+                rows = read_json(summary, remedy).get("metric_per_case", [])
+                names = [PureWindowsPath(row["prediction_file"]).name for row in rows]  # it splits at / and at \
+        except UserError as error:
+            logger.warning("%s", error)
     return frozenset(name.removesuffix(ending) for name in names)
