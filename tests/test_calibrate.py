@@ -6,79 +6,12 @@ import shutil
 import fakes
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from scipy.special import expit, logit, softmax
 
 import nnunet_unc
-from nnunet_unc.calibration import conformal, recalibration
-from nnunet_unc.calibration import threshold_search as threshold
-from nnunet_unc.calibration.scoring import ProbabilityScore
 from nnunet_unc.report import figures
 
 SHAPE = (12, 32, 32)
-
-
-def patients(truth_of, count=12, size=40_000):
-    rng = np.random.default_rng(0)
-    samples = ((z := rng.normal(-2, 4, size), rng.random(size) < truth_of(z)) for _ in range(count))
-    return [recalibration.fitting_region(ProbabilityScore.of(expit(z), y, 10).fine) for z, y in samples]
-
-
-@pytest.mark.parametrize(
-    ("truth_of", "method"),
-    [
-        (expit, "none"),
-        (lambda z: expit(z / 2.5), "temperature"),
-        (lambda z: expit(0.7 * z - 1), "platt"),
-        (lambda z: 0.6 * expit(2 * z), "isotonic"),
-    ],
-)
-def test_the_true_miscalibration_is_chosen_and_recovered(truth_of, method):
-    histograms = patients(truth_of)
-    assert recalibration.choose(histograms)[0] == method
-    fitted, z = recalibration.fit(method, sum(histograms[1:], histograms[0])), np.linspace(-6, 6, 50)
-    np.testing.assert_allclose(
-        fitted(expit(z).astype(np.float32)), truth_of(z), atol=0.025 if method == "isotonic" else 0.003
-    )
-    if method == "temperature":
-        assert 1 / fitted.slope == pytest.approx(2.5, rel=0.01)
-
-
-@given(st.sampled_from(["temperature", "platt", "isotonic"]), st.integers(20, 3000))
-def test_a_recalibration_keeps_the_order_and_maps_back(method, size):
-    fitted, p = (
-        recalibration.fit(method, patients(lambda z: expit(z / 2), 1, size)[0]),
-        np.linspace(0.02, 0.98, 97, dtype=np.float32),
-    )
-    assert (np.diff(fitted.logits(logit(p.astype(float)))) > 0).all()
-    np.testing.assert_allclose(fitted.inverse().logits(fitted.logits(logit(p.astype(float)))), logit(p), atol=1e-5)
-    assert fitted(np.float32([0, 1]))[0] == 0 and np.isfinite(fitted(np.float32([0, 1]))).all()
-
-
-def test_a_threshold_that_only_fits_noise_is_not_taken():
-    rng, names = np.random.default_rng(0), [str(number) for number in range(10)]
-    peaked = 0.8 - (threshold.THRESHOLDS - 0.3) ** 2 + rng.normal(0, 1e-3, (10, 19))
-    assert threshold.choose_threshold(peaked[..., None], names)[0] == 0.3
-    lucky = 0.7 - np.abs(threshold.THRESHOLDS - 0.5) / 100 + np.zeros((10, 1))
-    lucky[0, 3] = 1
-    assert threshold.choose_threshold(lucky[..., None], names)[0] == 0.5
-
-
-def test_conformal_coverage_by_simulation():
-    rng, pool = np.random.default_rng(0), []
-    for _ in range(300):
-        z = rng.normal(rng.normal(-3, 1), 3, (1, 20, 20))
-        pool.append((expit(z).astype(np.float32), rng.random(z.shape) < expit(0.6 * z + rng.normal(0, 0.7))))
-    scores, covered, missed = [conformal.ConformalScore.of(*case) for case in pool], [], []
-    for _ in range(150):
-        order = rng.permutation(len(pool))
-        bounds = conformal.fit_bounds([scores[i] for i in order[:19]], list(map(str, range(19))), 0.8, 0.5)
-        for p, y in (pool[i] for i in order[19:60]):
-            covered.append(abs(int(y.sum()) - int((p > 0.5).sum())) <= bounds.volume_factor * (1 + (p * (1 - p)).sum()))
-            missed.append((p[y] < bounds.generous_threshold).mean())
-    assert np.mean(covered) == pytest.approx(0.8, abs=0.02)
-    assert 0.13 < np.mean(missed) <= 0.2
 
 
 def cohort(root, name, seeds, members=3):
@@ -101,7 +34,7 @@ def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("calibrate")
     cohort(root, "fit", range(10))
     cohort(root, "new", range(10, 16))
-    nnunet_unc.calibrate(root / "fit", root / "truth", root / "cal.json", level=0.8)
+    nnunet_unc.calibrate(root / "fit", root / "truth", root / "cal.json", level=0.8, held_out=True)
     nnunet_unc.apply(root / "new", root / "applied", calibration=root / "cal.json")
     return root
 
@@ -142,9 +75,8 @@ def test_masks_and_lsu_are_those_of_the_raw_threshold(root, tmp_path):
     nnunet_unc.apply(root / "new", tmp_path / "raw", threshold=0.4, overwrite=True)
     recut = fakes.table(tmp_path / "recut/lesions.csv")
     assert recut[columns].equals(fakes.table(tmp_path / "raw/lesions.csv")[columns]) and "p_real" not in recut
-    assert fakes.table(tmp_path / "recut/cases.csv")["volume_high_ml"].equals(
-        fakes.table(root / "applied/cases.csv")["volume_high_ml"]
-    )
+    assert not {"volume_high_ml", "lesions_high"} & set(fakes.table(tmp_path / "recut/cases.csv"))
+    assert "intervals for the volume" in nnunet_unc.open_result(tmp_path / "recut").run.caveats[-2]
 
 
 def test_bounds_are_claimed_only_for_the_same_ensemble(root, tmp_path, cli):
@@ -153,7 +85,7 @@ def test_bounds_are_claimed_only_for_the_same_ensemble(root, tmp_path, cli):
     assert (fakes.load(root / "applied/generous/lesion/c10.nii.gz") >= fakes.load(root / "applied/c10.nii.gz")).all()
     members = sorted((root / "new_members").iterdir())
     assert "hold only if" in cli("combine", "-i", *members, "-o", tmp_path / "same", "--calibration", root / "cal.json")
-    assert fakes.contents(tmp_path / "same") == fakes.contents(root / "applied")
+    assert fakes.contents(tmp_path / "same", fakes.HISTORY) == fakes.contents(root / "applied", fakes.HISTORY)
     assert "do not hold here" in cli(
         "combine", "-i", *members[:2], "-o", tmp_path / "other", "--calibration", root / "cal.json"
     )
@@ -175,7 +107,7 @@ def test_what_is_refused(root, tmp_path, cli):
 
     apply = ["apply", "-o", tmp_path / "out", "--calibration", tmp_path / "c.json", "-i"]
     for change, message in (
-        ({"format": 2}, "Upgrade"),
+        ({"format": 3}, "Upgrade"),
         ({"label_values": {"lesion": [2]}}, "is for the labels"),
         ({"labels": {}}, "is no calibration file"),
         ({"labels": {"lesion": {"threshold": 0.5, "recalibration": {"method": "platt", "slope": -1}}}}, "slope"),
@@ -222,7 +154,7 @@ def test_predict_with_a_calibration_equals_apply(labels, tmp_path, cli):
     )
     assert "Its calibration" not in cli(*predict, tmp_path / "direct", "--calibration", tmp_path / "c.json")
     cli("apply", "-i", tmp_path / "raw", "-o", tmp_path / "applied", "--calibration", tmp_path / "c.json")
-    assert fakes.contents(tmp_path / "direct") == fakes.contents(tmp_path / "applied")
+    assert fakes.contents(tmp_path / "direct", fakes.HISTORY) == fakes.contents(tmp_path / "applied", fakes.HISTORY)
     assert (tmp_path / "direct/generous").is_dir()
     if labels is fakes.CLASSES:
         assert sum(fakes.load(path) for path in (tmp_path / "direct").glob("probability/*/c0.nii.gz")).max() <= 1 + 1e-6

@@ -1,126 +1,117 @@
-"""The calibration file: what `calibrate` fitted, and how it is applied."""
+"""The calibration file: the parts that `calibrate` fitted, and what they were fitted on."""
 
-import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
-import numpy as np
-import pandas as pd
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, ValidationError, model_validator
-from scipy.special import expit, logit
+from pydantic import Field, NonNegativeFloat, PositiveInt, ValidationError, model_validator
 
+from nnunet_unc.calibration.conformal import Limits
+from nnunet_unc.calibration.lesion_model import LesionModel
+from nnunet_unc.calibration.part import Part, Share
+from nnunet_unc.calibration.recalibration import Recalibration
+from nnunet_unc.calibration.threshold_search import DEFAULT_THRESHOLD
 from nnunet_unc.errors import UserError
-from nnunet_unc.io.files import digest, read_json
+from nnunet_unc.io.files import StrPath, digest, read_json
 from nnunet_unc.lesions.masks import LesionOptions
+from nnunet_unc.settings import PROBABILITY_OPTIONS
 
-FORMAT = 1
-Method = Literal["none", "temperature", "platt", "isotonic"]
-Share = Annotated[float, Field(ge=0, lt=1)]
+FORMAT = 2
 _REMEDY = "Make it again with `nnunet-unc calibrate`."
-_SHAPING = ("step_size", "mirror", "average", "fast", "samples", "seed", "out_of_fold", "bias_corrected")
-
-
-class _Part(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-
-class Recalibration(_Part):
-    """A strictly increasing map of the logit: a line, or straight pieces between knots with slope 1 beyond them."""
-
-    method: Method = "none"
-    slope: PositiveFloat = 1
-    """1 / temperature."""
-    intercept: float = 0
-    knots: tuple[tuple[float, float], ...] = ()
-
-    @model_validator(mode="after")
-    def _increasing(self) -> Self:
-        if len(self.knots) > 1 and np.diff(self.knots, axis=0).min() <= 0:
-            raise ValueError("the knots must increase")
-        return self
-
-    def __call__(self, probability: np.ndarray) -> np.ndarray:
-        """0 stays 0, as outside the crop."""
-        if self.method == "none":
-            return probability
-        with np.errstate(divide="ignore"):
-            return expit(self.logits(logit(np.minimum(probability, 1 - 2**-25, dtype=np.float64)))).astype(np.float32)
-
-    def logits(self, raw: np.ndarray) -> np.ndarray:
-        if not self.knots:
-            return self.slope * raw + self.intercept
-        x, y = np.array(self.knots).T
-        return raw + np.interp(raw, x, y - x)
-
-    def inverse(self) -> "Recalibration":
-        knots = tuple((y, x) for x, y in self.knots)
-        return Recalibration(
-            method=self.method, slope=1 / self.slope, intercept=-self.intercept / self.slope, knots=knots
-        )
-
-
-class LesionModel(_Part):
-    """The log-odds that a lesion is a true positive, from one measure of doubt and the logarithm of its size."""
-
-    doubt: Literal["lsu", "mean_entropy"]
-    size: Literal["volume_ml", "voxels"]
-    coefficients: tuple[float, float]
-    intercept: float
-
-    def __call__(self, lesions: pd.DataFrame) -> np.ndarray:
-        return expit(lesion_features(lesions, self.doubt, self.size) @ self.coefficients + self.intercept)
-
-
-def lesion_features(lesions: pd.DataFrame, doubt: str, size: str) -> np.ndarray:
-    return np.column_stack([lesions[doubt].to_numpy(float), np.log(lesions[size].to_numpy(float))])
-
-
-class Bounds(_Part):
-    """Conformal bounds. Both are in terms of the raw probability, so they depend on nothing else that was fitted."""
-
-    level: Share
-    volume_factor: NonNegativeFloat
-    generous_threshold: Share | None
-    """None if too few patients have this label."""
-
-
-class LabelCalibration(_Part):
-    recalibration: Recalibration
-    threshold: Share | None
-    """On the raw probability. None with several exclusive classes."""
-    lesion_model: LesionModel | None = None
-    bounds: Bounds | None = None
-    cross_validation: dict[str, float] = {}
-    """The scores behind each choice, for the reader."""
+_SHAPING = (*PROBABILITY_OPTIONS, "out_of_fold")
 
 
 def ensemble_id(ensemble: str, settings: Mapping[str, Any]) -> str:
-    """A hash of the members and of every setting that shapes their probability."""
+    """Return a hash of the members and of every setting that shapes their probability.
+
+    A setting that is off does not enter it, so a new setting leaves the hashes in stored calibrations valid.
+    """
     return digest([ensemble, {key: settings[key] for key in _SHAPING if settings.get(key)}])
 
 
 def case_marks(case: str, checksums: list[str]) -> set[str]:
-    """Short hashes of a case's name and of its input files, by which it is known again without being named."""
+    """Return short hashes of a case's name and of its input files, by which it is known again without being named."""
     return {digest(mark)[:12] for mark in (case, checksums) if mark}
 
 
-class Calibration(_Part):
-    """The content of a calibration file; `read` opens one."""
+class Bounds(Part):
+    """The conformal bounds of one label. Each is None if the patients did not support it.
+
+    Attributes:
+        level: the share that they hold at, such as 0.9.
+        non_empty, empty: the limits of the intervals for the volume and the number of lesions, for each kind of mask.
+        generous_threshold: the raw probability from which on a voxel is in the generous mask.
+        volume_factor: format 1 had this in place of the limits; see `format_1_volume_interval`.
+    """
+
+    level: Share
+    non_empty: Limits | None = None
+    empty: Limits | None = None
+    generous_threshold: Share | None = None
+    volume_factor: NonNegativeFloat | None = None
+
+    @property
+    def has_intervals(self) -> bool:
+        """Whether any mask gets an interval."""
+        return any(part is not None for part in (self.non_empty, self.empty, self.volume_factor))
+
+
+class LabelCalibration(Part):
+    """What was fitted for one label.
+
+    Attributes:
+        recalibration: the map from the raw probability to the new one.
+        threshold: on the raw probability, or None with several exclusive classes.
+        lesion_model: gives `p_real`, if there is one.
+        bounds: the conformal bounds, if there are any.
+        cross_validation: the scores behind each choice, for the reader.
+    """
+
+    recalibration: Recalibration
+    threshold: Share | None
+    lesion_model: LesionModel | None = None
+    bounds: Bounds | None = None
+    cross_validation: dict[str, float] = Field(default_factory=dict)
+
+    @property
+    def moves_threshold(self) -> bool:
+        """Whether the mask has another threshold than without a calibration."""
+        return self.threshold not in (None, DEFAULT_THRESHOLD)
+
+    @property
+    def changes_probability(self) -> bool:
+        """Whether the probability is recalibrated at all."""
+        return self.recalibration.method != "none"
+
+
+class Calibration(Part):
+    """The content of a calibration file. `calibrate` returns one, and `Calibration.read` opens one.
+
+    Attributes:
+        format: the number of the file format.
+        version: the release of nnunet-unc that fitted it.
+        ensemble: the `ensemble_id` of the predictions that it was fitted on. Its bounds hold only for that ensemble.
+        members: the number of members that predicted a case.
+        out_of_fold: whether each case was predicted only by the folds that did not see it. The recalibration then
+            applies to the mean of an ensemble's logits, which is on the scale of a single fold.
+        patients: the number of patients.
+        connectivity, min_lesion_voxels: the lesion options that it was fitted with.
+        label_values: the mask values that belong to each label.
+        labels: what was fitted for each label.
+        fitted_on: the `case_marks` of the cases.
+    """
 
     format: int = FORMAT
     version: str
     ensemble: str
-    """Its `ensemble_id`."""
     members: int
     out_of_fold: bool
     patients: int
     connectivity: Literal[6, 18, 26]
-    min_lesion_voxels: Annotated[int, Field(ge=1)]
+    min_lesion_voxels: PositiveInt
     label_values: dict[str, tuple[int, ...]]
     labels: dict[str, LabelCalibration]
     fitted_on: tuple[str, ...]
-    """The `case_marks` of the cases."""
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -129,29 +120,43 @@ class Calibration(_Part):
         return self
 
     @classmethod
-    def read(cls, path: Path) -> "Calibration":
-        return cls.parse(read_json(path, _REMEDY), path)
+    def read(cls, path: StrPath) -> "Calibration":
+        """Read a calibration file of this format or an earlier one. Raises `UserError` if it is none."""
+        return cls.parse(read_json(Path(path), _REMEDY), Path(path))
 
     @classmethod
     def parse(cls, content: Any, path: Path) -> "Calibration":
-        if isinstance(content, dict) and "fitted_on" in content and content.get("format") != FORMAT:
-            raise UserError(f"{path} has calibration format {content.get('format')}, not {FORMAT}. Upgrade nnunet-unc.")
+        """Do the same for the JSON data of a file. Error messages name `path`."""
+        if isinstance(content, dict) and "fitted_on" in content and content.get("format") not in range(1, FORMAT + 1):
+            raise UserError(
+                f"{path} has calibration format {content.get('format')}; this release reads up to format {FORMAT}. "
+                "Upgrade nnunet-unc."
+            )
         try:
-            return cls.model_validate(content)
+            calibration = cls.model_validate(content)
         except ValidationError as error:
             problem = error.errors()[0]
             cause = f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}".removeprefix(": ")
             raise UserError(f"{path} is no calibration file ({cause}). {_REMEDY}") from None
+        return calibration._from_format_1() if calibration.format == 1 else calibration
+
+    def _from_format_1(self) -> "Calibration":
+        """Format 1 has the same fields, but gave an out-of-fold fit a `p_real`, which does not suit an ensemble."""
+        labels = self.labels
+        if self.out_of_fold:
+            labels = {label: fit.model_copy(update={"lesion_model": None}) for label, fit in labels.items()}
+        return self.model_copy(update={"format": FORMAT, "labels": labels})
 
     @property
     def lesion_options(self) -> LesionOptions:
+        """The options that its thresholds, `p_real` and intervals belong to."""
         return LesionOptions(None, self.connectivity, self.min_lesion_voxels)
 
+    @property
+    def needs_mean_logits(self) -> bool:
+        """Whether it changes any probability, and does so from the mean of the members' logits."""
+        return self.out_of_fold and any(fit.changes_probability for fit in self.labels.values())
+
     def was_fitted_on(self, case: str, checksums: list[str]) -> bool:
+        """Say whether a case of this name, or with these checksums of its input files, was among those fitted on."""
         return not case_marks(case, checksums).isdisjoint(self.fitted_on)
-
-
-def volume_guess(probability: np.ndarray) -> tuple[int, float]:
-    """In voxels, the centre and the unit of a volume interval: the volume above 0.5, and 1 + sum of p (1 - p)."""
-    spread = math.fsum(float((plane * (1 - plane)).sum(dtype=np.float64)) for plane in probability)
-    return int(np.count_nonzero(probability > 0.5)), 1 + spread

@@ -1,47 +1,83 @@
-"""Each lesion's probability of being real."""
+"""Each lesion's probability of being real, which is the column `p_real`."""
 
 from typing import Literal
 
 import numpy as np
 import pandas as pd
-from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import roc_auc_score
+from scipy.special import expit
 
-from nnunet_unc.calibration.fitted import LesionModel, lesion_features
-from nnunet_unc.calibration.recalibration import FOLDS
+from nnunet_unc.calibration.paired_test import FOLDS
+from nnunet_unc.calibration.part import NotFittedError, Part
 from nnunet_unc.metrics.detection import IGNORED, TRUE_POSITIVE
 from nnunet_unc.metrics.intervals import patient_groups
 
 MIN_OF_EACH = 10
+"""The fewest true lesions, and the fewest false ones, that a model is fitted on."""
+Doubt = Literal["lsu", "mean_entropy"]
+Size = Literal["volume_ml", "voxels"]
 
 
-def _fit(
-    lesions: pd.DataFrame, doubt: Literal["lsu", "mean_entropy"], size: Literal["volume_ml", "voxels"]
-) -> LesionModel:
-    features = lesion_features(lesions, doubt, size)
-    centre, scale = features.mean(axis=0), features.std(axis=0).clip(1e-6)
-    fit = LogisticRegression().fit((features - centre) / scale, lesions["outcome"] == TRUE_POSITIVE)
-    first, second = (coefficients := fit.coef_[0] / scale).tolist()
-    return LesionModel(
-        doubt=doubt, size=size, coefficients=(first, second), intercept=fit.intercept_[0] - coefficients @ centre
-    )
+class LesionModel(Part):
+    """A logistic regression of whether a lesion is a true positive, on its uncertainty and the logarithm of its size.
+
+    Attributes:
+        doubt: the column of lesions.csv that gives the uncertainty.
+        size: the column that gives the size.
+        coefficients: the log-odds for a unit of each of the two.
+        intercept: the log-odds where both are 0.
+    """
+
+    doubt: Doubt
+    size: Size
+    coefficients: tuple[float, float]
+    intercept: float
+
+    def __call__(self, lesions: pd.DataFrame) -> np.ndarray:
+        """Return `p_real` for each row of a table with the columns of lesions.csv."""
+        return expit(_features(lesions, self.doubt, self.size) @ self.coefficients + self.intercept)
 
 
-def fit_lesion_model(lesions: pd.DataFrame) -> tuple[LesionModel | None, dict[str, float]]:
-    """From lesions with `outcome` and `patient`, with its cross-validated scores. None if one outcome is too rare."""
+def _features(lesions: pd.DataFrame, doubt: Doubt, size: Size) -> np.ndarray:
+    return np.column_stack([lesions[doubt].to_numpy(float), np.log(lesions[size].to_numpy(float))])
+
+
+def fit_lesion_model(lesions: pd.DataFrame) -> tuple[LesionModel, dict[str, float]]:
+    """Fit the model, on LSU and millilitres where the lesions have those, and else on entropy and voxels.
+
+    Args:
+        lesions: the columns of lesions.csv, with each lesion's `outcome` and `patient`.
+
+    Returns:
+        The model, and its "p_real_auroc" and "p_real_brier" in cross-validation over patients.
+
+    Raises:
+        NotFittedError: if true or false lesions are too rare, or there is no measure of uncertainty.
+    """
+    # scikit-learn is slow to import, and applying a calibration does not need it.
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.metrics import brier_score_loss, roc_auc_score
+    from sklearn.model_selection import PredefinedSplit, cross_val_predict
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+
     lesions = lesions[lesions["outcome"] != IGNORED]
     real = (lesions["outcome"] == TRUE_POSITIVE).to_numpy()
-    doubt: Literal["lsu", "mean_entropy"] = "mean_entropy" if lesions["lsu"].isna().any() else "lsu"
-    size: Literal["volume_ml", "voxels"] = "voxels" if lesions["volume_ml"].isna().any() else "volume_ml"
-    if min(real.sum(), (~real).sum()) < MIN_OF_EACH or lesions[doubt].isna().any():
-        return None, {}
-    folds, held_out = patient_groups(lesions["patient"], FOLDS), np.zeros(len(lesions))
-    for fold in np.unique(folds):
-        if len(set(real[folds != fold])) < 2:
-            return None, {}
-        held_out[folds == fold] = _fit(lesions[folds != fold], doubt, size)(lesions[folds == fold])
+    folds = patient_groups(lesions["patient"], FOLDS)
+    for of_one_kind in (folds[real], folds[~real]):
+        if len(of_one_kind) < MIN_OF_EACH or len(set(of_one_kind)) < 2:
+            raise NotFittedError(f"it needs {MIN_OF_EACH} true and {MIN_OF_EACH} false lesions, in several patients")
+    doubt: Doubt = "mean_entropy" if lesions["lsu"].isna().any() else "lsu"
+    size: Size = "voxels" if lesions["volume_ml"].isna().any() else "volume_ml"
+    if lesions[doubt].isna().any():
+        raise NotFittedError("it needs several members, or the entropy map")
+
+    features, pipeline = _features(lesions, doubt, size), make_pipeline(StandardScaler(), LogisticRegression())
+    held_out = cross_val_predict(pipeline, features, real, cv=PredefinedSplit(folds), method="predict_proba")[:, 1]
     scores = {
         "p_real_auroc": float(roc_auc_score(real, held_out)),
-        "p_real_brier": float(np.mean((held_out - real) ** 2)),
+        "p_real_brier": float(brier_score_loss(real, held_out)),
     }
-    return _fit(lesions, doubt, size), scores
+    scaler, regression = pipeline.fit(features, real)
+    coefficients = regression.coef_[0] / scaler.scale_
+    intercept = regression.intercept_[0] - coefficients @ scaler.mean_
+    return LesionModel(doubt=doubt, size=size, coefficients=tuple(coefficients), intercept=intercept), scores

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnunet_unc.calibration.fitted import Calibration
+from nnunet_unc.calibration.threshold_search import DEFAULT_THRESHOLD
 from nnunet_unc.errors import UserError
 from nnunet_unc.io.labels import LabelScheme
 from nnunet_unc.lesions.masks import FIRST_STEP, STEPS, LesionOptions
@@ -12,33 +13,54 @@ from nnunet_unc.lesions.masks import FIRST_STEP, STEPS, LesionOptions
 
 @dataclass(frozen=True)
 class Thresholds:
-    """For each label, where its probability map is cut, and where the members' raw probabilities are."""
+    """How a result's masks are made. Each tuple has one entry for each label of the dataset.
+
+    Several exclusive classes take the argmax, and use no threshold.
+
+    Attributes:
+        options: the connectivity, the smallest lesion, and the user's threshold if there is one.
+        mask: the threshold on the probability map.
+        members: the threshold on each member's raw probability.
+        on_raw: whether the mask is made from the probability before its recalibration.
+    """
 
     options: LesionOptions
     mask: tuple[float, ...]
     members: tuple[float, ...]
+    on_raw: bool = False
 
     @classmethod
     def of(cls, options: LesionOptions, labels: LabelScheme, calibration: Calibration | None) -> "Thresholds":
+        """Work them out. A calibration moves a mask only by its threshold, never by recalibrating the probability.
+
+        A threshold in `options` is on the recalibrated scale, and takes the place of the calibration's.
+        """
         if calibration and calibration.label_values != dict(zip(labels.names, labels.values, strict=True)):
             raise UserError(
                 f"The calibration is for the labels {calibration.label_values}, but the model has {labels.names} "
                 f"with the values {labels.values}. Use a calibration of this dataset."
             )
+        count = len(labels.names)
         if calibration is None or labels.several_classes:
             options = options.for_results(labels)
-            return cls(options, *[(options.threshold_or_default,) * len(labels.names)] * 2)
-        mask, members = [], []
-        for name in labels.names:
-            fit = calibration.labels[name]
-            raw = fit.threshold or 0.5
-            if options.threshold is not None:
-                raw = float(fit.recalibration.inverse()(np.array([options.threshold], np.float32))[0])
-            if not FIRST_STEP <= (step := round(raw * STEPS)) < STEPS:
-                raise UserError(
-                    f"The threshold for {name} is a raw probability of {raw:.4f}, but members are stored from "
-                    f"{FIRST_STEP / STEPS} to {1 - 1 / STEPS}. Choose a threshold nearer the middle."
-                )
-            members.append(step / STEPS)
-            mask.append(options.threshold or float(fit.recalibration(np.array([step / STEPS], np.float32))[0]))
-        return cls(options, tuple(mask), tuple(members))
+            thresholds = (options.threshold_or_default,) * count
+            return cls(options, mask=thresholds, members=thresholds, on_raw=calibration is not None)
+
+        fits = {name: calibration.labels[name] for name in labels.names}
+        if options.threshold is None:
+            raw = tuple(_nearest_step(fit.threshold or DEFAULT_THRESHOLD, name) for name, fit in fits.items())
+            return cls(options, mask=raw, members=raw, on_raw=True)
+        chosen = np.array([options.threshold], np.float32)
+        raw = tuple(_nearest_step(float(fit.recalibration.inverse()(chosen)[0]), name) for name, fit in fits.items())
+        return cls(options, mask=(options.threshold,) * count, members=raw)
+
+
+def _nearest_step(threshold: float, label: str) -> float:
+    """Round a threshold on the raw probability to the steps that members are stored in."""
+    step = round(threshold * STEPS)
+    if not FIRST_STEP <= step < STEPS:
+        raise UserError(
+            f"The threshold for {label} is a raw probability of {threshold:.4f}, but members are stored from "
+            f"{FIRST_STEP / STEPS} to {1 - 1 / STEPS}. Choose a threshold nearer the middle."
+        )
+    return step / STEPS

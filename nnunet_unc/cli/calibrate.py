@@ -1,14 +1,25 @@
 """Fit a recalibration, a threshold and conformal bounds on held-out or out-of-fold predictions."""
 
 import argparse
+from typing import TYPE_CHECKING
 
 from nnunet_unc.cli import options
 from nnunet_unc.cli.terminal import progress_bar
 
+if TYPE_CHECKING:
+    from nnunet_unc.calibration.fitted import LabelCalibration
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's flags."""
     add = parser.add_argument
-    add("-i", required=True, metavar="DIR", help="a result folder, or a stock --save_probabilities folder")
+    add(
+        "-i",
+        required=True,
+        nargs="+",
+        metavar="DIR",
+        help="a result folder, a stock --save_probabilities folder, or a model's folder or fold_N/validation folders",
+    )
     add("--reference", required=True, metavar="DIR", help="the reference masks")
     add("-o", required=True, metavar="FILE", help="the JSON file for `predict --calibration` and `apply --calibration`")
     add("--cases", metavar="FILE", help="a CSV or .xlsx with the columns case and patient")
@@ -16,11 +27,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--method", choices=methods, default="auto", help="the recalibration (default: chosen by cross-validation)")
     add("--objective", choices=["dice", "lesion_f1"], default="dice", help="what the threshold is for (default: dice)")
     add("--level", type=float, metavar="SHARE", help="of the conformal bounds (default: 0.9 if the patients allow it)")
+    add("--held-out", action="store_true", help="state that no member was trained on these cases, if that is unknown")
     add("--overwrite", action="store_true", help="replace an earlier calibration file")
     options.add_workers(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Fit the calibration, and print what it holds."""
     from nnunet_unc.workflows.calibrate import calibrate
 
     with progress_bar("Fitting", disable=arguments.disable_progress_bar) as progress:
@@ -32,15 +45,42 @@ def run(arguments: argparse.Namespace) -> None:
             method=arguments.method,
             objective=arguments.objective,
             level=arguments.level,
+            held_out=arguments.held_out,
             overwrite=arguments.overwrite,
             workers=arguments.np,
             progress=progress,
         )
-    print(f"Fitted on {calibration.patients} patients:")
+    print(f"Fitted on {calibration.patients} patients{', out of fold' if calibration.out_of_fold else ''}:")
     for label, fit in calibration.labels.items():
-        parts = [f"recalibration {fit.recalibration.method}"]
-        parts += [f"threshold {fit.threshold} on the raw probability"] if fit.threshold else []
-        parts += [f"p_real with AUROC {fit.cross_validation['p_real_auroc']:.2f}"] if fit.lesion_model else []
-        parts += [f"conformal bounds at {fit.bounds.level}"] if fit.bounds else []
-        print(f"  {label}: {', '.join(parts)}")
+        print(f"  {label}:")
+        for line in _describe(fit, chosen_by_test=arguments.method == "auto"):
+            print(f"    {line}")
     print(f"The calibration is in {arguments.o}")
+
+
+def _describe(fit: "LabelCalibration", *, chosen_by_test: bool) -> list[str]:
+    """Say what a label's calibration does, a line for each part that it has."""
+    no_gain = ", since these patients show no clear gain from changing it"
+    lines = []
+    if fit.changes_probability:
+        before, after = (fit.cross_validation[f"candidates_nll_{name}"] for name in ("none", fit.recalibration.method))
+        lines.append(
+            f"recalibration {fit.recalibration.method}: the candidates' log loss goes from {before:.3f} to {after:.3f}"
+        )
+    else:
+        lines.append(f"the probability stays as it is{no_gain if chosen_by_test else ''}")
+    if fit.moves_threshold:
+        lines.append(f"threshold {fit.threshold} on the raw probability")
+    elif fit.threshold:
+        lines.append(f"the threshold stays at {fit.threshold}")
+    if fit.lesion_model:
+        lines.append(f"p_real with AUROC {fit.cross_validation['p_real_auroc']:.2f}")
+    if bounds := fit.bounds:
+        parts = {
+            "intervals for non-empty masks": bounds.non_empty,
+            "intervals for empty masks": bounds.empty,
+            "the generous mask": bounds.generous_threshold,
+        }
+        given = [name for name, part in parts.items() if part is not None]
+        lines.append(f"conformal bounds at {bounds.level}: {', '.join(given)}")
+    return lines

@@ -1,6 +1,7 @@
 """One finished case: its mask, its maps and its tables."""
 
 import hashlib
+import math
 import shutil
 from collections.abc import Sequence
 from functools import cached_property
@@ -15,7 +16,7 @@ from nnunet_unc.io.files import sha256
 from nnunet_unc.io.grid import Grid, Reorientation, alignment
 from nnunet_unc.lesions.components import Components
 from nnunet_unc.results.layout import RAW_PROBABILITY, Layout
-from nnunet_unc.results.maps import assess_label, binarize_maps
+from nnunet_unc.results.maps import INTERVAL_COLUMNS, assess_label, binarize_maps
 from nnunet_unc.results.provenance import Provenance
 from nnunet_unc.results.records import REPAIR, CaseRecord, MaskRecord, RunRecord
 from nnunet_unc.uncertainty.lesion_measures import Assessment, Findings
@@ -199,12 +200,24 @@ class CaseResult:
         else:
             shutil.copyfile(self._members_path, path)
 
-    def case_scores(self) -> dict[str, dict[str, float]]:
-        """Return, for each label, the columns of cases.csv that do not depend on the mask."""
+    def case_scores(self, mask: np.ndarray) -> dict[str, dict[str, float]]:
+        """Return, for each label, the columns of cases.csv that the members' masks cannot give.
+
+        Intervals belong to the mask that was written, so they are NaN where the label map `mask` is another.
+        """
         if self._prediction:
-            return self._prediction.case_scores()
-        rows = {label: self.record.table(label, "cases").iloc[0] for label in self.record.tables}
-        return {label: row.filter(regex="between_fold|volume_low|volume_high").to_dict() for label, row in rows.items()}
+            return self._prediction.case_scores(mask)
+        scores = {}
+        for label in self.record.tables:
+            row = self.record.table(label, "cases").iloc[0]
+            intervals = row.filter(INTERVAL_COLUMNS).to_dict()
+            if intervals and not self._is_as_written(mask, label):
+                intervals = dict.fromkeys(intervals, math.nan)
+            scores[label] = row.filter(["between_fold_share"]).to_dict() | intervals
+        return scores
+
+    def _is_as_written(self, mask: np.ndarray, label: str) -> bool:
+        return not self.mask_changed and np.array_equal(*(self.labels.mask(each, label) for each in (mask, self.mask)))
 
     def training_runs(self) -> list[str]:
         """Name the trained fold that each of the case's members comes from."""
@@ -224,7 +237,7 @@ class CaseResult:
             )
             return Assessment(lesions, candidates, self.record.table(label, "cases").iloc[0].to_dict())
         assessment = assess_label(self, self.mask, label, self.grid, self.thresholds)
-        assessment.case.update(self.case_scores().get(label, {}))
+        assessment.case.update(self.case_scores(self.mask).get(label, {}))
         for kind in MAPS:
             if self.has(kind, label):
                 assessment.measure(kind, self.map(kind, label))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from nnunet_unc.io.files import listing
 from nnunet_unc.io.nnunet import Dataset
+from nnunet_unc.uncertainty.prediction import MEAN_LOGIT
 
 NUMBERED_MAPS = ("lesions", "candidates")
 """The maps that hold component numbers."""
@@ -41,7 +42,9 @@ class Layout:
     def map_path(self, kind: str, label: str, case: str) -> Path:
         """Return the path of a map. Exclusive labels share one entropy map and one of mutual information."""
         owner = self.dataset.labels.owner(kind, label)
-        folder = self.folder / kind if owner is None else self.folder / kind / file_name(owner)
+        folder = self.folder / "members" / kind if kind == MEAN_LOGIT else self.folder / kind
+        if owner is not None:
+            folder /= file_name(owner)
         return folder / f"{case}{self.dataset.reader.format.map_ending(self.dataset.ending)}"
 
     def members_path(self, case: str) -> Path:

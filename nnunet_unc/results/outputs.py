@@ -12,27 +12,33 @@ import numpy as np
 import pandas as pd
 
 from nnunet_unc.calibration.fitted import Calibration
+from nnunet_unc.calibration.lesion_model import LesionModel
 from nnunet_unc.calibration.thresholds import Thresholds
 from nnunet_unc.errors import UserError
 from nnunet_unc.io.files import StrPath
 from nnunet_unc.io.grid import Grid
 from nnunet_unc.io.labels import LabelScheme
-from nnunet_unc.lesions.masks import LesionOptions, to_label_map
+from nnunet_unc.lesions.masks import LesionOptions
 from nnunet_unc.parallel import run_all
 from nnunet_unc.results.case import describe_mask
-from nnunet_unc.results.layout import GENEROUS, NUMBERED_MAPS, Layout
-from nnunet_unc.results.maps import CaseMaps, assess_label
+from nnunet_unc.results.layout import GENEROUS, NUMBERED_MAPS, RAW_PROBABILITY, Layout
+from nnunet_unc.results.maps import INTERVAL_COLUMNS, CaseMaps, assess_label, make_mask
 from nnunet_unc.results.recalibrated import Recalibrated
 from nnunet_unc.results.records import Columns, MaskRecord, RunRecord, TableName
 from nnunet_unc.uncertainty.lesion_measures import Assessment
-from nnunet_unc.uncertainty.prediction import MAPS
+from nnunet_unc.uncertainty.prediction import MAPS, MEAN_LOGIT
 
 _CHOICES = (*MAPS, "lesions")
 
 
 @dataclass(frozen=True)
 class Outputs:
-    """Which kinds of map are written, for which labels, and how they are calibrated and turned into masks."""
+    """Which kinds of map are written, for which labels, and how they are calibrated and turned into masks.
+
+    Attributes:
+        maps: the kinds that the user chose, of `MAPS` and "lesions".
+        labels: the labels that get maps and tables.
+    """
 
     maps: list[str]
     labels: list[str]
@@ -64,9 +70,23 @@ class Outputs:
         return {"maps": self.maps, "labels": self.labels, **options, "calibration": self.calibration}
 
     @property
+    def map_kinds(self) -> list[str]:
+        """The kinds of map that are written where a case has them. Two that `apply` needs go with the probability."""
+        kinds = [kind for kind in MAPS if kind in self.maps]
+        if "probability" in kinds:
+            kinds += [RAW_PROBABILITY, MEAN_LOGIT]
+        return [*kinds, GENEROUS]
+
+    @property
     def has_fitted_options(self) -> bool:
         """Whether the lesion options are those that the calibration was fitted with."""
         return self.calibration is not None and self.thresholds.options == self.calibration.lesion_options
+
+    def lesion_model(self, label: str, members: int) -> LesionModel | None:
+        """Return the model of `p_real`, unless the lesion options or the number of members change what LSU means."""
+        if self.calibration is None or not self.has_fitted_options or members != self.calibration.members:
+            return None
+        return self.calibration.labels[label].lesion_model
 
     def calibrated(self, raw: CaseMaps, grid: Grid, run: RunRecord) -> CaseMaps:
         """Return a case's maps as the calibration changes them, or as they are if there is none."""
@@ -79,22 +99,38 @@ class Outputs:
         if (fitted := self.calibration) is None:
             return []
         caveats = []
-        has_bounds = any(fit.bounds for fit in fitted.labels.values())
-        if fitted.ensemble != run.ensemble_id:
-            kind = "out-of-fold predictions" if fitted.out_of_fold else "another ensemble, or other settings,"
-            caveat = (
-                f"Its calibration was fitted on {kind} with {fitted.members} member(s) and may fit these less well."
-            )
+        bounds = [fit.bounds for fit in fitted.labels.values() if fit.bounds]
+        bounds_hold = bool(bounds) and fitted.ensemble == run.ensemble_id
+        if fitted.needs_mean_logits:
             caveats.append(
-                f"{caveat} The conformal bounds do not hold here and are left out." if has_bounds else caveat
+                "Its calibration was fitted on out-of-fold predictions, so it is applied to the mean of the members' "
+                "logits. One that is fitted on held-out patients suits an ensemble better."
             )
-        elif has_bounds and not all(member.sha256 for member in run.members):
+        elif fitted.out_of_fold:
+            caveats.append(
+                "Its calibration was fitted on out-of-fold predictions, and leaves the probabilities as they are."
+            )
+        elif fitted.ensemble != run.ensemble_id:
+            caveat = (
+                f"Its calibration was fitted on another ensemble, or other settings, with {fitted.members} member(s) "
+                "and may fit these less well."
+            )
+            caveats.append(f"{caveat} The conformal bounds do not hold here and are left out." if bounds else caveat)
+        elif bounds_hold and not run.knows_checkpoints:
             caveats.append(
                 "Stock folders do not record their checkpoints. The conformal bounds hold only if these are the "
                 "ones that the calibration was fitted with."
             )
-        if not self.has_fitted_options and any(fit.lesion_model for fit in fitted.labels.values()):
-            caveats.append("The lesion options are not those of its calibration, so p_real is left out.")
+        if bounds_hold and not self.has_fitted_options and any(each.has_intervals for each in bounds):
+            caveats.append(
+                "The lesion options are not those of its calibration, so the intervals for the volume and the number "
+                "of lesions are left out."
+            )
+        if any(fit.lesion_model for fit in fitted.labels.values()):
+            if not self.has_fitted_options:
+                caveats.append("The lesion options are not those of its calibration, so p_real is left out.")
+            elif run.settings.out_of_fold or len(run.members) != fitted.members:
+                caveats.append(f"p_real was fitted for {fitted.members} member(s), and is left out for other numbers.")
         return caveats
 
 
@@ -113,12 +149,12 @@ def write_case(
     thresholds = outputs.thresholds
     maps.save_members(stage.members_path(case))
     if mask is None:
-        mask = to_label_map(maps.binarize(thresholds.mask), grid.shape, maps.labels, thresholds.options)
+        mask = make_mask(maps, grid, thresholds)
     _write_image(stage, stage.mask_path(case), mask, grid)
     assessments = {label: assess_label(maps, mask, label, grid, thresholds) for label in outputs.labels}
 
     files: dict[Path, tuple[str, list[str]]] = {}  # exclusive labels share their entropy
-    for kind in [*(kind for kind in MAPS if kind in outputs.maps), GENEROUS]:
+    for kind in outputs.map_kinds:
         for label in outputs.labels:
             if maps.has(kind, label):
                 files.setdefault(stage.map_path(kind, label, case), (kind, []))[1].append(label)
@@ -142,15 +178,20 @@ def write_case(
             for kind in NUMBERED_MAPS:
                 numbers = getattr(assessment, kind).components.volume()
                 _write_image(stage, stage.map_path(kind, label, case), numbers, grid)
-    scores = maps.case_scores()
-    tables = {label: _tables(assessments[label], scores[label], label, outputs) for label in outputs.labels}
+    tables, scores = {}, maps.case_scores(mask)
+    for label, assessment in assessments.items():
+        if not outputs.has_fitted_options:
+            scores[label] = {name: value for name, value in scores[label].items() if name not in INTERVAL_COLUMNS}
+        tables[label] = _tables(assessment, scores[label], outputs.lesion_model(label, maps.members))
     return describe_mask(mask, grid), tables
 
 
-def _tables(assessment: Assessment, scores: dict[str, float], label: str, outputs: Outputs) -> dict[TableName, Columns]:
+def _tables(
+    assessment: Assessment, scores: dict[str, float], lesion_model: LesionModel | None
+) -> dict[TableName, Columns]:
     lesions = assessment.lesions.table
-    if outputs.calibration and outputs.has_fitted_options and (model := outputs.calibration.labels[label].lesion_model):
-        lesions["p_real"] = model(lesions)
+    if lesion_model:
+        lesions["p_real"] = lesion_model(lesions)
     return {
         "lesions": _columns(lesions),
         "candidates": _columns(assessment.candidates.table),

@@ -126,6 +126,11 @@ class RunRecord(_Record):
         return cls._parse(content, path)
 
     @property
+    def knows_checkpoints(self) -> bool:
+        """Whether the members are checkpoints that `predict` ran, and not folders of stock nnU-Net."""
+        return all(member.sha256 for member in self.members)
+
+    @property
     def ensemble_id(self) -> str:
         """A hash of the members and of the settings that shape their probabilities, as a calibration records it."""
         return ensemble_id(self.ensemble, dict(self.settings))

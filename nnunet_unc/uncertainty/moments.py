@@ -15,18 +15,22 @@ SHARE_FLOOR = 0.01
 
 
 def entropy(xp: Any, foreground: Array, *, regions: bool) -> Array:
-    """In nats, from foreground probabilities (labels, ...): (1, ...) for exclusive labels, else one for each region."""
+    """Return the entropy in nats of foreground probabilities (labels, ...), using the array library `xp`.
+
+    Exclusive labels and their background have one entropy together, of shape (1, ...). Regions have one each.
+    """
 
     def p_log_p(p: Array) -> Array:
         return p * xp.log(p.clip(_TINY, 1))
 
+    # Subtracting from 0 gives 0.0 for a certain voxel, where negating would give -0.0.
     if regions or len(foreground) == 1:
         return 0 - p_log_p(foreground) - p_log_p(1 - foreground)
     return (0 - p_log_p(foreground).sum(0) - p_log_p((1 - foreground.sum(0)).clip(0, 1)))[None]
 
 
 def activate(xp: Any, logits: Array, *, regions: bool) -> Array:
-    """Softmax over the first axis, or the sigmoid for regions."""
+    """Turn logits (heads, ...) into probabilities: by the softmax over the heads, or by the sigmoid for regions."""
     if regions:
         return 1 / (1 + xp.exp(-logits.clip(-88, 88)))
     exponentials = xp.exp(logits - xp.amax(logits, 0))
@@ -34,15 +38,26 @@ def activate(xp: Any, logits: Array, *, regions: bool) -> Array:
 
 
 def recover_logits(xp: Any, probabilities: Array, *, regions: bool) -> Array:
-    """Logits that `activate` turns into these probabilities, as far as float32 has kept them."""
+    """Return logits (heads, ...) that `activate` turns into these probabilities, as far as float32 has kept them."""
     logits = xp.log(probabilities.clip(1e-44, 1))
     return logits - xp.log((1 - probabilities).clip(2**-25, 1)) if regions else logits
 
 
 class RunningMoments:
-    """Welford's update of foreground probabilities (labels, z, y, x), a slab of z at a time.
+    """The moments of members' foreground probabilities, by Welford's update, one slab of one member at a time.
 
-    `groups` names each member's training run (its fold), with the members of a run next to each other, or is empty.
+    Call `next_member` and then `add` for each of its slabs. After `finish`, the maps can be read: each method takes a
+    slice of the labels and a slice of the rows along z, and returns a float32 array (labels, rows, y, x).
+
+    Args:
+        shape: (labels, z, y, x).
+        workspace: where the moments live.
+        regions: whether each label has a probability of its own. Otherwise the labels exclude each other.
+        groups: the trained fold of each member, with the members of a fold next to each other, or empty if unknown.
+        logits: whether the mean of the logits is kept too.
+
+    Attributes:
+        count: the number of members so far.
     """
 
     def __init__(
@@ -54,33 +69,37 @@ class RunningMoments:
         groups: Sequence[Hashable] = (),
         logits: bool = False,
     ) -> None:
-        self.shape, self.regions, self.groups = shape, regions, list(groups)
+        self.shape, self.regions, self.groups, self.has_logits = shape, regions, list(groups), logits
         self.count = 0
         self._workspace = workspace
         shapes = {"mean": shape, "squares": shape, "entropy": (shape[0] if regions else 1, *shape[1:])}
         if 1 < len(set(groups)) < len(groups):
             shapes |= {"earlier_mean": shape, "between_squares": shape}
         if logits:
-            shapes["logits"] = (shape[0] + (not regions), *shape[1:])
+            shapes["logits"] = shape
         self._stores = dict(zip(shapes, workspace.allocate(list(shapes.values())), strict=True))
 
     def next_member(self) -> None:
+        """Begin a new member."""
         self.count += 1
 
     def add(self, rows: slice, foreground: Array, logits: Array | None = None) -> None:
-        """Add one slab of the current member."""
+        """Add one slab of the current member: its probabilities (labels, rows, y, x), and its logits (heads, ...)."""
         deviation = foreground - self._stores["mean"][:, rows]
         mean = self._increase("mean", rows, deviation / self.count)
         self._increase("squares", rows, deviation * (foreground - mean))
         self._increase("entropy", rows, entropy(self._workspace.xp, foreground, regions=self.regions))
-        if "logits" in self._stores:
-            self._increase("logits", rows, logits)
-        if "between_squares" in self._stores and self.groups[self.count - 1] not in self.groups[self.count :]:
+        if self.has_logits and logits is not None:
+            self._increase("logits", rows, logits if self.regions else logits[1:] - logits[:1])
+        if "between_squares" in self._stores and self._is_last_of_group():
             # A group of b members that moves the mean of the a before it by d adds a (a + b) d^2 / b (Chan's formula).
             before = self.groups.index(self.groups[self.count - 1])
             shift = mean - self._stores["earlier_mean"][:, rows]
             self._increase("between_squares", rows, shift * shift * (before * self.count / (self.count - before)))
             self._stores["earlier_mean"][:, rows] = mean
+
+    def _is_last_of_group(self) -> bool:
+        return self.groups[self.count - 1] not in self.groups[self.count :]
 
     def _increase(self, name: str, rows: slice, amount: Array) -> Array:
         values = self._stores[name][:, rows]
@@ -89,49 +108,68 @@ class RunningMoments:
         return values
 
     def finish(self) -> None:
-        """Move to the host, which frees the device for the next case. The methods below then give NumPy arrays."""
+        """Move the moments to the host, which frees the device for the next case."""
         self._stores.pop("earlier_mean", None)
         self._stores = {name: self._workspace.to_host(store) for name, store in self._stores.items()}
 
     def mean(self, labels: slice, rows: slice) -> np.ndarray:
+        """Return the mean of the members' probabilities."""
         return self._stores["mean"][labels, rows]
 
-    def probability(self, labels: slice, rows: slice) -> np.ndarray:
-        """The mean, or the activation of the mean logits if those were asked for."""
-        if "logits" not in self._stores:
-            return self.mean(labels, rows)
+    def mean_logit(self, labels: slice, rows: slice) -> np.ndarray:
+        """Return the mean of the members' logits. For exclusive labels, that of the background is subtracted."""
+        return self._stores["logits"][labels, rows] / self.count
+
+    def activated_mean_logit(self, labels: slice, rows: slice) -> np.ndarray:
+        """Return the probability that the mean logits give, which is how stock nnU-Net averages its folds."""
         if self.regions:
-            return activate(np, self._stores["logits"][labels, rows] / self.count, regions=True)
-        return activate(np, self._stores["logits"][:, rows] / self.count, regions=False)[1:][labels]
+            return activate(np, self.mean_logit(labels, rows), regions=True)
+        foreground = self.mean_logit(slice(None), rows)
+        heads = np.concatenate([np.zeros_like(foreground[:1]), foreground])
+        return activate(np, heads, regions=False)[1:][labels]
 
     def variance(self, labels: slice, rows: slice) -> np.ndarray:
+        """Return the variance of the members' probabilities, divided by their number."""
         return self._stores["squares"][labels, rows] / self.count
 
     def entropy(self, labels: slice, rows: slice) -> np.ndarray:
-        """Of the mean. `labels` matters only for regions."""
+        """Return the entropy of the mean probability, in nats. Exclusive labels share one, whatever `labels` says."""
         return entropy(np, self.mean(labels if self.regions else slice(None), rows), regions=self.regions)
 
     def mutual_information(self, labels: slice, rows: slice) -> np.ndarray:
+        """Return the entropy of the mean minus the mean of the members' entropies, with the shape of `entropy`."""
         mean_entropy = self._stores["entropy"][labels if self.regions else slice(None), rows] / self.count
         return np.maximum(self.entropy(labels, rows) - mean_entropy, 0)
 
     def between_fold_share(self) -> np.ndarray:
-        """For each label, the part of the variance that lies between groups. NaN without two groups or any variance."""
-        total, between = np.zeros((2, self.shape[0]))
-        if len(set(self.groups)) > 1:
-            for rows in Workspace().slabs(self.shape):
-                counted = self.mean(slice(None), rows) > SHARE_FLOOR
-                for sums, name in ((total, "squares"), (between, "between_squares")):
-                    squares = self._stores.get(name, self._stores["squares"])[:, rows]
-                    sums += [
-                        values[where].sum(dtype=np.float64) for values, where in zip(squares, counted, strict=True)
-                    ]
+        """Return each label's share of the variance that lies between groups; NaN without two groups or a variance."""
+        if len(set(self.groups)) < 2:
+            return np.full(self.shape[0], np.nan)
+        total = self._sum_where_likely("squares")
+        # Where each group has one member, all of the variance lies between groups.
+        between = self._sum_where_likely("between_squares") if "between_squares" in self._stores else total
         return np.minimum(between / np.where(total > 0, total, np.nan), 1)
+
+    def _sum_where_likely(self, name: str) -> np.ndarray:
+        """Sum a store, for each label, over the voxels whose mean probability exceeds `SHARE_FLOOR`."""
+        sums = np.zeros(self.shape[0])
+        for rows in Workspace().slabs(self.shape):
+            likely = self.mean(slice(None), rows) > SHARE_FLOOR
+            for label, values in enumerate(self._stores[name][:, rows]):
+                sums[label] += values[likely[label]].sum(dtype=np.float64)
+        return sums
 
 
 @dataclass(frozen=True)
 class Moments:
-    """Float32 maps over members. `mean` and `variance` have a member's shape; so have the other two for regions."""
+    """An ensemble's float32 maps, as `ensemble_moments` returns them.
+
+    Attributes:
+        mean: the mean of the members' probabilities, with the shape of a member.
+        variance: their variance, divided by their number, with the same shape.
+        entropy: the entropy of the mean in nats. It lacks the axis of the classes, unless these are regions.
+        mutual_information: that entropy minus the mean of the members' entropies, with the same shape.
+    """
 
     mean: np.ndarray
     variance: np.ndarray
@@ -140,43 +178,55 @@ class Moments:
 
 
 def ensemble_moments(members: Iterable[np.ndarray], *, regions: bool = False) -> Moments:
-    """Moments of members' probabilities, which may come from a generator.
+    """Compute the mean, the variance, the entropy and the mutual information of members' probabilities.
 
-    Each member is (classes, ...) with the background first, as nnU-Net saves it. With `regions`, every value is a
-    probability of its own and any shape will do, such as that of one lesion probability map.
+    Args:
+        members: at least two arrays (classes, ...) with the background first, as nnU-Net saves them. They are read one
+            at a time, so they may come from a generator.
+        regions: every value is a probability of its own, and any shape will do, such as that of one lesion map.
+
+    Returns:
+        The four maps.
 
     >>> moments = ensemble_moments([np.array([0.2]), np.array([0.6])], regions=True)
     >>> print(moments.mean.round(3), moments.variance.round(3))
     [0.4] [0.04]
     """
-    running, shape = None, None
+    # `RunningMoments` holds only the foreground, so a background gets one of its own, first in this list.
+    running: list[RunningMoments] = []
+    shape: tuple[int, ...] = ()
     for number, member in enumerate(members):
         values = np.asarray(member, np.float32)
-        if values.shape != (shape := shape or values.shape):
-            raise UserError(f"Member {number} has shape {values.shape}, but the first has {shape}.")
-        if not values.size or not 0 <= values.min() <= values.max() <= 1:
-            raise UserError(f"Member {number} is empty or has values outside [0, 1]. Pass probabilities, not logits.")
-        if not regions and (len(values) < 2 or np.abs(values.sum(axis=0) - 1).max() > 0.01):
-            raise UserError(
-                f"The classes of member {number} do not sum to 1. Put all classes, the background first, on the first "
-                "axis, or pass regions=True."
-            )
-        flat = values.reshape(1 if regions else len(values), -1)
-        if running is None:
-            # Result folders have no background map, so the background needs moments of its own here.
-            running = RunningMoments(flat.shape if regions else flat[1:].shape, Workspace(), regions=regions)
-            background = None if regions else RunningMoments(flat[:1].shape, Workspace(), regions=True)
-        parts = [(running, flat)] if background is None else [(background, flat[:1]), (running, flat[1:])]
-        for moments, part in parts:
+        if number == 0:
+            shape = values.shape
+        _check_member(values, number, shape, regions=regions)
+        parts = [values.reshape(1, -1)] if regions else np.split(values.reshape(len(values), -1), [1])
+        if number == 0:
+            running = [RunningMoments(part.shape, Workspace(), regions=regions) for part in parts]
+        for moments, part in zip(running, parts, strict=True):
             moments.next_member()
             for rows in Workspace().slabs(moments.shape):
                 moments.add(rows, part[:, rows])
-    if running is None or shape is None or running.count < 2:
+    if not running or running[0].count < 2:
         raise UserError("Variance and mutual information need at least two members.")
-    whole, entropy_shape = (slice(None), slice(None)), shape if regions else shape[1:]
+
+    foreground, everything = running[-1], (slice(None), slice(None))
+    entropy_shape = shape if regions else shape[1:]
     return Moments(
-        np.concatenate([moments.mean(*whole) for moments, _ in parts]).reshape(shape),
-        np.concatenate([moments.variance(*whole) for moments, _ in parts]).reshape(shape),
-        running.entropy(*whole).reshape(entropy_shape),
-        running.mutual_information(*whole).reshape(entropy_shape),
+        mean=np.concatenate([moments.mean(*everything) for moments in running]).reshape(shape),
+        variance=np.concatenate([moments.variance(*everything) for moments in running]).reshape(shape),
+        entropy=foreground.entropy(*everything).reshape(entropy_shape),
+        mutual_information=foreground.mutual_information(*everything).reshape(entropy_shape),
     )
+
+
+def _check_member(values: np.ndarray, number: int, shape: tuple[int, ...], *, regions: bool) -> None:
+    if values.shape != shape:
+        raise UserError(f"Member {number} has shape {values.shape}, but the first has {shape}.")
+    if not values.size or not 0 <= values.min() <= values.max() <= 1:
+        raise UserError(f"Member {number} is empty or has values outside [0, 1]. Pass probabilities, not logits.")
+    if not regions and (len(values) < 2 or np.abs(values.sum(axis=0) - 1).max() > 0.01):
+        raise UserError(
+            f"The classes of member {number} do not sum to 1. Put all classes, the background first, on the first "
+            "axis, or pass regions=True."
+        )

@@ -1,0 +1,56 @@
+"""Does `calibrate` do harm? Real predictions, with the fit on a few random patients."""
+
+import argparse
+from pathlib import Path
+
+from calibration_resampling import HEADER, Scored, markdown_rows, resample
+
+from nnunet_unc import open_result
+from nnunet_unc.evaluation.calibration_cases import CalibrationCases
+from nnunet_unc.evaluation.study import Study
+from nnunet_unc.io.cohort import Cohort
+from nnunet_unc.results.maps import MeanLogitProbability
+
+
+def read_test(arguments: argparse.Namespace, *, out_of_fold: bool) -> dict[str, Scored]:
+    """Return each label's summary of all test cases."""
+    study = Study.open(arguments.test[:1], arguments.test[1])
+    of_logits = open_result(arguments.test_logits) if arguments.test_logits else study.first
+    cases = {label: [] for label in study.labels}
+    for name in sorted(set(study.cases) - set(arguments.leave_out)):
+        case = study.first.case(name)
+        reference, _ = study.reference(name, case.grid)
+        from_mean_logits = MeanLogitProbability(of_logits.case(name))
+        for label in study.labels:
+            source = from_mean_logits(label) if out_of_fold else None
+            cases[label].append(Scored.of(case.probability(label), source, case.labels.mask(reference, label)))
+    return {label: Scored.total(scored) for label, scored in cases.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("result", type=Path, help="held-out or out-of-fold predictions to fit on")
+    add("reference", type=Path)
+    add("--test", nargs=2, type=Path, metavar=("RESULT", "REFERENCE"), help="by default the patients who are not drawn")
+    add("--test-logits", type=Path, help="the test cases with --average logits, if RESULT stores no mean logits")
+    add("--cases", type=Path, help="the table of patients")
+    add("--leave-out", nargs="+", default=[], help="test cases to leave out")
+    add("--repeats", type=int, default=40)
+    arguments = parser.parse_args()
+
+    study = Study.open([arguments.result], arguments.reference)
+    out_of_fold = study.first.run.settings.out_of_fold and arguments.test is not None
+    reader = CalibrationCases(study, Cohort.read(arguments.cases, study.cases).patients, out_of_fold)
+    summaries = [reader.summarise_probabilities(name, "dice") for name in study.cases]
+    test = read_test(arguments, out_of_fold=out_of_fold) if arguments.test else {}
+    print(HEADER)
+    for label in study.labels:
+        cases = [summary[label] for summary in summaries]
+        sizes = sorted({5, 10, 20, 50, len(set(reader.patients.values()))})
+        rows = resample(cases, test.get(label), out_of_fold=out_of_fold, sizes=sizes, repeats=arguments.repeats)
+        print(markdown_rows(label, rows), flush=True)
+
+
+if __name__ == "__main__":
+    main()
