@@ -165,7 +165,7 @@ def combine_members(
     Moments that do not fit in memory go to the folder `scratch`, or to the system's temporary folder if that is None.
     """
     labels, workspace = members[0].dataset.labels, Workspace(scratch)
-    prediction = Prediction(labels, Reorientation(grid.shape), workspace, average)
+    prediction = Prediction(labels, Reorientation(grid.shape), workspace, average, groups=[0] * len(members))
     for member in members:
         prediction.add_member(workspace.regroup(member.heads(case, grid), (labels.heads, *grid.shape)), logits=False)
     return prediction.finish()

@@ -13,6 +13,7 @@ from nnunet_unc.parallel import Progress, no_progress
 from nnunet_unc.results.decisions import read_decisions
 from nnunet_unc.results.opening import open_result
 from nnunet_unc.results.outputs import Outputs
+from nnunet_unc.results.recalibrated import as_applicable_to
 
 
 def apply(
@@ -60,7 +61,7 @@ def apply(
     if new_masks:
         result.require_probabilities()
 
-    fitted = Calibration.read(Path(calibration)) if calibration else settings.calibration
+    fitted = as_applicable_to(result, Calibration.read(Path(calibration))) if calibration else settings.calibration
     options = fitted.lesion_options if fitted and calibration else result.thresholds.options
     maps = settings.maps if result.run.command != "stock" else [*settings.maps, "lesions"]
     outputs = Outputs.choose(scheme, maps, result.labels, replace(options, **changes), fitted)
