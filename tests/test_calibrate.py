@@ -2,9 +2,11 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import fakes
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.special import expit, logit, softmax
 
@@ -12,6 +14,8 @@ import nnunet_unc
 from nnunet_unc.report import figures
 
 SHAPE = (12, 32, 32)
+STORED = Path(__file__).parent / "stored/format1"
+INTERVALS = ["volume_low_ml", "volume_high_ml", "lesions_low", "lesions_high"]
 
 
 def cohort(root, name, seeds, members=3):
@@ -82,6 +86,8 @@ def test_masks_and_lsu_are_those_of_the_raw_threshold(root, tmp_path):
 def test_bounds_are_claimed_only_for_the_same_ensemble(root, tmp_path, cli):
     rows = fakes.table(root / "applied/cases.csv")
     assert (rows["volume_low_ml"] < rows["volume_high_ml"]).all()
+    assert rows["lesions"].between(rows["lesions_low"], rows["lesions_high"]).all()
+    np.testing.assert_allclose((rows["volume_low_ml"] + rows["volume_high_ml"]) / 2, rows["volume_ml"], rtol=0.05)
     assert (fakes.load(root / "applied/generous/lesion/c10.nii.gz") >= fakes.load(root / "applied/c10.nii.gz")).all()
     members = sorted((root / "new_members").iterdir())
     assert "hold only if" in cli("combine", "-i", *members, "-o", tmp_path / "same", "--calibration", root / "cal.json")
@@ -100,8 +106,12 @@ def test_what_is_refused(root, tmp_path, cli):
     (tmp_path / "cases.csv").write_text("case,patient\n" + "".join(f"c{n},p{n // 2}\n" for n in range(10)))
     assert "there are 5" in cli(*fit, root / "fit", "--level", 0.9, "--cases", tmp_path / "cases.csv", status=2)
     assert "calibrated already" in cli(*fit, root / "applied", status=2)
+    assert "pass --held-out if" in cli(*fit, root / "fit", "--level", 0.8, status=2)
     assert "bounds are left out" in cli(*fit, root / "new", "--objective", "lesion_f1")
     assert "--overwrite" in cli(*fit, root / "new", status=2)
+    assert "different runs" in cli(*fit, root / "new", root / "fit", "--overwrite", status=2)
+    for an_input in (root / "truth/c0.nii.gz", root / "fit/run.json", root / "fit", tmp_path / "cases.csv"):
+        assert "is not replaced" in cli(*fit, root / "fit", "--overwrite", "-o", an_input, status=2)
     shutil.copy(root / "fit/run.json", tmp_path / "c.json")
     assert "is no calibration file" in cli(*fit, root / "new", "--overwrite", status=2)
 
@@ -194,3 +204,95 @@ def test_with_exclusive_classes_the_default_repairs_the_probability_and_keeps_th
         for probability in (heads["c0"][1], fakes.load(tmp_path / "new/probability/liver/c0.nii.gz"))
     )
     assert after < 0.6 * before
+
+    nnunet_unc.calibrate(stock, tmp_path / "truth", tmp_path / "c.json", method="platt", overwrite=True)
+    nnunet_unc.apply(stock, tmp_path / "platt", calibration=tmp_path / "c.json")
+    nnunet_unc.apply(tmp_path / "platt", tmp_path / "again", connectivity=26)
+    for folder in ("platt", "again"):
+        case = nnunet_unc.open_result(tmp_path / folder).case("c0")
+        np.testing.assert_array_equal(case.mask, fakes.load(stock / "c0.nii.gz"))
+        np.testing.assert_array_equal(case.raw_probability("liver"), heads["c0"][1])
+        assert (case.probability("liver")[case.mask == 1] < 0.4).any()
+
+
+def test_an_interval_goes_when_its_mask_is_changed(root, tmp_path):
+    shutil.copytree(root / "applied", tmp_path / "edited")
+    mask = fakes.load(tmp_path / "edited/c10.nii.gz")
+    mask[0] = 1
+    fakes.save(tmp_path / "edited/c10.nii.gz", mask)
+    assert np.isnan(nnunet_unc.open_result(tmp_path / "edited").case("c10").scores()["volume_low_ml"])
+    (tmp_path / "d.csv").write_text("case,label,kind,number,decision\nc11,lesion,lesion,1,reject\n")
+    nnunet_unc.apply(tmp_path / "edited", tmp_path / "out", decisions=tmp_path / "d.csv")
+    before, after = (fakes.table(folder / "cases.csv")[INTERVALS] for folder in (root / "applied", tmp_path / "out"))
+    assert after[:2].isna().all(axis=None)
+    pd.testing.assert_frame_equal(after[2:], before[2:], check_dtype=False)
+
+
+def test_the_output_announces_only_the_bounds_that_the_file_has(root, tmp_path, cli):
+    for seed in range(9):  # the tenth case has no reference
+        fakes.save(tmp_path / f"empty/c{seed}.nii.gz", np.zeros(SHAPE, np.uint8))
+    fit = ["calibrate", "-i", root / "fit", "--reference", tmp_path / "empty", "-o", tmp_path / "c.json"]
+    printed = cli(*fit)
+    assert "could not be checked" in printed and "bounds are left out" in printed and "bounds at" not in printed
+    assert "left out: c9" in printed and "Fitted on 9 patients" in printed
+    printed = cli(*fit, "--overwrite", "--held-out")
+    assert "could not be checked" not in printed and "The generous mask of lesion is left out" in printed
+    assert "conformal bounds at 0.9: intervals for non-empty masks\n" in printed
+
+
+def out_of_fold_file(path, labels, recalibration, **changes):
+    """A calibration of format 1, as an out-of-fold fit had it."""
+    values = {name: np.atleast_1d(value).tolist() for name, value in labels.items() if value}
+    model = {"doubt": "lsu", "size": "voxels", "coefficients": [-1, 1], "intercept": 0}
+    fit = {"recalibration": recalibration, "threshold": None if labels is fakes.CLASSES else 0.5, "lesion_model": model}
+    content = json.loads((STORED / "calibration.json").read_text())
+    content |= {"out_of_fold": True, "label_values": values, "labels": dict.fromkeys(values, fit), **changes}
+    path.write_text(json.dumps(content))
+    return path
+
+
+@pytest.mark.parametrize("labels", [fakes.LESION, fakes.CLASSES, fakes.REGIONS])
+def test_an_out_of_fold_fit_is_applied_to_the_mean_logits(labels, tmp_path):
+    heads = 2 if labels is fakes.LESION else 3
+    logits = np.array([[4 * fakes.noise(seed=10 * member + head) for head in range(heads)] for member in range(3)])
+    activate = expit if labels is fakes.REGIONS else lambda values: softmax(values, axis=-4)
+    members = fakes.make_members(tmp_path / "members", {"a": activate(logits)}, labels)
+    file = out_of_fold_file(tmp_path / "c.json", labels, {"method": "platt", "slope": 0.5, "intercept": -1}, members=3)
+    nnunet_unc.combine(members, tmp_path / "raw")
+    nnunet_unc.combine(members, tmp_path / "direct", calibration=file)
+    nnunet_unc.apply(tmp_path / "raw", tmp_path / "applied", calibration=file)
+    assert fakes.contents(tmp_path / "direct", fakes.HISTORY) == fakes.contents(tmp_path / "applied", fakes.HISTORY)
+
+    raw, case = (nnunet_unc.open_result(tmp_path / name).case("a") for name in ("raw", "applied"))
+    expected = expit(0.5 * logit(activate(logits.mean(axis=0).astype(float))) - 1)[case.labels.first_head :]
+    np.testing.assert_allclose([case.probability(label) for label in case.labels.names], expected, atol=1e-3)
+    np.testing.assert_array_equal(case.mask, raw.mask)
+    for label in case.labels.names:
+        np.testing.assert_array_equal(case.raw_probability(label), raw.probability(label))
+        assert "p_real" not in case.lesions(label)
+
+
+def test_a_result_without_mean_logits_keeps_its_probability(tmp_path, cli):
+    file = out_of_fold_file(tmp_path / "c.json", fakes.LESION, {"method": "temperature", "slope": 0.5})
+    assert "did not store" in cli("apply", "-i", STORED / "result", "-o", tmp_path / "out", "--calibration", file)
+    for name in ("probability/lesion/s0.nii.gz", "s0.nii.gz"):
+        np.testing.assert_array_equal(fakes.load(tmp_path / "out" / name), fakes.load(STORED / "result" / name))
+
+
+def test_a_models_validation_folders_are_one_out_of_fold_run(tmp_path, cli):
+    rng, model = np.random.default_rng(0), tmp_path / "model"
+    fakes.describe(model)
+    for fold in range(3):
+        logits = {f"c{fold}{number}": 3 * fakes.noise(seed=2 * fold + number) - 2 for number in range(2)}
+        fakes.make_stock_folder(model / f"fold_{fold}/validation", {case: expit(2 * z) for case, z in logits.items()})
+        for case, z in logits.items():
+            fakes.save(tmp_path / f"truth/{case}.nii.gz", (rng.random(z.shape) < expit(z)).astype(np.uint8))
+    fit = ["calibrate", "--reference", tmp_path / "truth", "-o"]
+    assert "6 patients, out of fold" in cli(*fit, tmp_path / "a.json", "-i", model, "--held-out")
+    cli(*fit, tmp_path / "b.json", "-i", *model.glob("fold_*/validation"))
+    assert (tmp_path / "a.json").read_text() == (tmp_path / "b.json").read_text()
+    fitted = nnunet_unc.Calibration.read(tmp_path / "a.json").labels["lesion"]
+    assert fitted.recalibration.slope == pytest.approx(0.5, rel=0.03) and not fitted.bounds and not fitted.lesion_model
+    for path in model.glob("*/*/*.npz"):
+        path.unlink()
+    assert "nnUNetv2_train --val --npz" in cli(*fit, tmp_path / "c.json", "-i", model, status=2)

@@ -1,5 +1,10 @@
 """Moments, and the probabilities that other tools get wrong."""
 
+import errno
+import gc
+import io
+import sys
+
 import fakes
 import numpy as np
 import pytest
@@ -10,6 +15,7 @@ from scipy.special import entr, expit, softmax
 import nnunet_unc
 from nnunet_unc import UserError, ensemble_moments
 from nnunet_unc.uncertainty import sparse_members as members
+from nnunet_unc.uncertainty import storage
 
 IMAGE = 100 + 20 * fakes.noise()[None]
 
@@ -141,3 +147,18 @@ def test_stored_steps_cut_exactly(step):
     )
     values = np.concatenate([near, np.random.default_rng(step).random(1000, np.float32)])
     np.testing.assert_array_equal(members.to_steps(values) >= step, values > threshold)
+
+
+def test_a_temporary_file_on_a_full_disk_goes_without_a_traceback(monkeypatch):
+    class FullDisk(io.BytesIO):
+        def write(self, data):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    files, unraisable = [io.BufferedRandom(FullDisk())], []
+    monkeypatch.setattr(storage.tempfile, "TemporaryFile", lambda dir: files[0])
+    monkeypatch.setattr(sys, "unraisablehook", unraisable.append)
+    array = storage.DiskArray((1, 1, 2, 2), None)
+    array[:, :] = np.ones((1, 1, 2, 2))  # stays in the buffer
+    del array
+    gc.collect()
+    assert files[0].closed and not unraisable

@@ -6,11 +6,11 @@ patients who are exchangeable with those of the calibration, and over the choice
 """
 
 import math
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 from pydantic import NonNegativeFloat
 
 from nnunet_unc.calibration.part import Part
@@ -29,15 +29,23 @@ def patients_needed(level: float) -> int:
 def conformal_quantile(scores: Sequence[float], patients: Sequence[str], level: float) -> float | None:
     """Return the limit that a share `level` of new scans' scores stay within, or None if there are too few patients.
 
-    A patient's scans are not independent. So the limit allows for one more patient, with as many scans as any of these
-    has, who exceeds it in all of them. With one scan each, that is the usual quantile of split conformal prediction.
-    Where it allows no score to be exceeded, the largest covers all scans of a new patient at the level.
+    With one scan a patient, this is the usual quantile of split conformal prediction. A patient's scans are not
+    independent, though, so the limit is the lower of two that allow for that:
+
+    - the one that still covers that share of all scans if one more patient, with as many scans as any of these has,
+      exceeds it in every scan;
+    - the one that covers every scan of a new patient with the probability `level`.
     """
-    scans = Counter(patients)
-    if len(scans) < patients_needed(level):
+    by_patient = pd.Series(scores, dtype=float).groupby(np.array(patients))
+    if len(by_patient) < patients_needed(level):
         return None
-    rank = math.ceil(round(level * (len(scores) + max(scans.values())), 9))
-    return float(sorted(scores)[min(rank, len(scores)) - 1])
+    return min(_quantile(scores, level, unseen=by_patient.size().max()), _quantile(by_patient.max(), level, unseen=1))
+
+
+def _quantile(scores: Iterable[float], level: float, unseen: int) -> float:
+    """Return the quantile of the scores together with `unseen` more, which are taken to be infinite."""
+    ordered = [*sorted(scores), *[math.inf] * unseen]
+    return float(ordered[math.ceil(round(level * len(ordered), 9)) - 1])
 
 
 def total_doubt(probability: np.ndarray) -> float:

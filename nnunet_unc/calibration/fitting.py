@@ -79,12 +79,16 @@ class MaskSummary:
 
     Attributes:
         lesions: the case's rows of lesions.csv, with the `outcome` of each.
+        scores: its row of cases.csv.
+        dice: the mask's Dice over the annotated voxels, or NaN if it and the reference are empty.
         size: for the intervals.
         risk: for the generous mask, or None if the reference is empty.
     """
 
     patient: str
     lesions: pd.DataFrame
+    scores: dict[str, float]
+    dice: float
     size: SizeError
     risk: RiskCurve | None
 

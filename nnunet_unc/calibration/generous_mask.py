@@ -50,6 +50,10 @@ class RiskCurve:
         max_background = MAX_BACKGROUND_SHARE * (probability.size - reference)
         return cls(missed / reference, (size > MAX_TIMES_REFERENCE * reference) | (background > max_background))
 
+    def missed_at(self, threshold: float) -> float:
+        """Return the share of the reference that is missed at a threshold that `fit_generous_threshold` gave."""
+        return float(self.missed[np.searchsorted(_THRESHOLDS, np.float32(threshold))])
+
 
 def _count_below(values: np.ndarray) -> np.ndarray:
     """Count the values that lie below each threshold."""
@@ -65,7 +69,7 @@ def fit_generous_threshold(curves: Sequence[RiskCurve], patients: Sequence[str],
     count, risk = len(set(patients)), 1 - level
     if count < patients_needed(level):
         raise NotFittedError(f"it needs {patients_needed(level)} patients who have the label, and there are {count}")
-    mean_loss = pd.DataFrame([curve.missed for curve in curves]).groupby(list(patients)).mean().mean().to_numpy()
+    mean_loss = pd.DataFrame([curve.missed for curve in curves]).groupby(np.array(patients)).mean().mean().to_numpy()
     controlled = (count * mean_loss + 1) / (count + 1) <= risk + 1e-12
     useful = np.mean([curve.too_large for curve in curves], axis=0) < 0.5
     if (controlled & useful).any():

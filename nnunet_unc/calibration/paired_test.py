@@ -9,6 +9,8 @@ from scipy.special import stdtrit
 FOLDS = 5
 MIN_PATIENTS = 3
 """The fewest patients that anything is chosen on."""
+MIN_PATIENTS_IF_FLEXIBLE = 10
+"""The fewest for a threshold or an isotonic map. A handful of patients who lean the same way can mislead those far."""
 
 
 def cross_validation_folds(patients: int) -> Iterator[np.ndarray]:
@@ -17,18 +19,19 @@ def cross_validation_folds(patients: int) -> Iterator[np.ndarray]:
         yield np.arange(patients) % FOLDS == fold
 
 
-def shows_gain(score: Callable[[np.ndarray], float], before: np.ndarray, after: np.ndarray) -> bool:
+def shows_gain(score: Callable[[np.ndarray], float], before: np.ndarray, after: np.ndarray, min_patients: int) -> bool:
     """Say whether the 95% interval of a cohort's gain lies above 0, by the paired jackknife with Student's t.
 
     Args:
         score: computes the cohort's score, where higher is better, from the sum of its patients' rows.
         before: for each patient, the counts that the score needs, with shape (patients, counts).
         after: the same with the change, which must have been fitted without the patient in question.
+        min_patients: there is no gain unless so many patients have any counts.
     """
     informative = before.any(axis=1) | after.any(axis=1)
     before, after = before[informative], after[informative]
     patients = len(before)
-    if patients < MIN_PATIENTS:
+    if patients < min_patients:
         return False
     total_before, total_after = before.sum(axis=0), after.sum(axis=0)
     gain = score(total_after) - score(total_before)

@@ -14,6 +14,7 @@ from nnunet_unc.calibration.thresholds import Thresholds
 from nnunet_unc.evaluation.study import Study
 from nnunet_unc.lesions.components import Components
 from nnunet_unc.metrics.detection import match_lesions
+from nnunet_unc.metrics.overlap import dice
 from nnunet_unc.results.maps import MeanLogitProbability, assess_label, make_mask
 from nnunet_unc.uncertainty.prediction import MEAN_LOGIT
 
@@ -59,6 +60,7 @@ class CalibrationCases:
         case, patient = self.study.first.case(name), self.patients[name]
         reference, annotated = self.study.reference(name, case.grid)
         mask, summaries = make_mask(case, case.grid, thresholds), {}
+        other_scores = case.case_scores(mask)
         for label in case.labels.names:
             probability, truth = case.probability(label), case.labels.mask(reference, label)
             assessment = assess_label(case, mask, label, case.grid, thresholds)
@@ -67,10 +69,14 @@ class CalibrationCases:
             predicted = assessment.lesions.components
             true_lesions = Components.of_mask(truth, thresholds.options.connectivity)
             size = MaskSize(len(predicted.indices), len(predicted), total_doubt(probability))
+            true_voxels = len(true_lesions.indices)
+            scored = predicted.indices if annotated is None else predicted.indices[annotated.ravel()[predicted.indices]]
             summaries[label] = MaskSummary(
                 patient=patient,
                 lesions=assessment.lesions.table.join(match_lesions(predicted, true_lesions, annotated).predicted),
-                size=SizeError(patient, size, int(np.count_nonzero(truth)), len(true_lesions)),
+                scores=assessment.case | other_scores[label],
+                dice=dice(len(scored), true_voxels, np.count_nonzero(truth.ravel()[scored])),
+                size=SizeError(patient, size, true_voxels, len(true_lesions)),
                 risk=RiskCurve.of(probability, truth),
             )
         return summaries
