@@ -255,6 +255,7 @@ def out_of_fold_file(path, labels, recalibration, **changes):
 def test_an_out_of_fold_fit_is_applied_to_the_mean_logits(labels, tmp_path):
     heads = 2 if labels is fakes.LESION else 3
     logits = np.array([[4 * fakes.noise(seed=10 * member + head) for head in range(heads)] for member in range(3)])
+    logits = logits.clip(-9, 9)  # beyond that, a float32 probability no longer tells its logit
     activate = expit if labels is fakes.REGIONS else lambda values: softmax(values, axis=-4)
     members = fakes.make_members(tmp_path / "members", {"a": activate(logits)}, labels)
     file = out_of_fold_file(tmp_path / "c.json", labels, {"method": "platt", "slope": 0.5, "intercept": -1}, members=3)

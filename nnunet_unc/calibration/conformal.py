@@ -10,7 +10,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 from pydantic import NonNegativeFloat
 
 from nnunet_unc.calibration.part import Part
@@ -36,10 +35,14 @@ def conformal_quantile(scores: Sequence[float], patients: Sequence[str], level: 
       exceeds it in every scan;
     - the one that covers every scan of a new patient with the probability `level`.
     """
-    by_patient = pd.Series(scores, dtype=float).groupby(np.array(patients))
+    by_patient: dict[str, list[float]] = {}
+    for score, patient in zip(scores, patients, strict=True):
+        by_patient.setdefault(patient, []).append(score)
     if len(by_patient) < patients_needed(level):
         return None
-    return min(_quantile(scores, level, unseen=by_patient.size().max()), _quantile(by_patient.max(), level, unseen=1))
+    over_scans = _quantile(scores, level, unseen=max(map(len, by_patient.values())))
+    over_patients = _quantile(map(max, by_patient.values()), level, unseen=1)
+    return min(over_scans, over_patients)
 
 
 def _quantile(scores: Iterable[float], level: float, unseen: int) -> float:
