@@ -6,83 +6,114 @@ from functools import cached_property
 import numpy as np
 
 Features = dict[str, np.ndarray]
+"""Features by name. Each has one value for every group."""
 
 
-def ratio(above: np.ndarray, below: np.ndarray, otherwise: float = np.nan) -> np.ndarray:
-    return np.divide(above, below, out=np.full(np.shape(below), otherwise, float), where=below != 0)
+def ratio(numerator: np.ndarray, denominator: np.ndarray, otherwise: float = np.nan) -> np.ndarray:
+    """Divide two arrays of one shape, and give `otherwise` where the denominator is 0."""
+    result = np.full(np.shape(denominator), otherwise, float)
+    return np.divide(numerator, denominator, out=result, where=denominator != 0)
 
 
 @dataclass(frozen=True)
 class Groups:
-    """`of` is each item's group, from 0 to `count` - 1. An empty group's mean is NaN."""
+    """Items, such as voxels, that each belong to one group, such as a lesion.
+
+    Unless a method says otherwise, it takes `values` of shape (items,) and returns shape (groups,).
+
+    Attributes:
+        of: (items,) the group of each item, from 0 to `count` - 1.
+        count: the number of groups. Some may be empty.
+    """
 
     of: np.ndarray
     count: int
 
     @cached_property
     def sizes(self) -> np.ndarray:
+        """The number of items in each group."""
         return np.bincount(self.of, minlength=self.count)
 
     @cached_property
     def starts(self) -> np.ndarray:
-        """Where each group starts, once the items are sorted by group."""
+        """The position of each group's first item, once the items are sorted by group."""
         return self.sizes.cumsum() - self.sizes
 
     def items_of(self, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Every item of each chosen group, as its group's place in `chosen` and its own. Items must be sorted."""
+        """List every item of each group in `chosen`, which may repeat groups. The items must be sorted by group.
+
+        Returns:
+            For each listed item, the position of its group in `chosen`, and its own position among all items.
+        """
         sizes = self.sizes[chosen]
         place = np.repeat(np.arange(len(chosen)), sizes)
-        return place, np.arange(len(place)) + (self.starts[chosen] - sizes.cumsum() + sizes)[place]
+        rank_in_group = np.arange(len(place)) - (sizes.cumsum() - sizes)[place]
+        return place, self.starts[chosen][place] + rank_in_group
 
     def sum(self, values: np.ndarray) -> np.ndarray:
+        """Return each group's sum."""
         return np.bincount(self.of, values, minlength=self.count)
 
     def mean(self, values: np.ndarray) -> np.ndarray:
+        """Return each group's mean, which is NaN for an empty group."""
         return ratio(self.sum(values), self.sizes)
 
     def max(self, values: np.ndarray) -> np.ndarray:
+        """Return each group's largest value, which is minus infinity for an empty group."""
         largest = np.full(self.count, -np.inf)
         np.maximum.at(largest, self.of, values.astype(float, copy=False))
         return largest
 
     def min(self, values: np.ndarray) -> np.ndarray:
+        """Return each group's smallest value, which is infinity for an empty group."""
         return -self.max(-values)
 
     def centred(self, values: np.ndarray) -> np.ndarray:
+        """Subtract its group's mean from each value. Returns (items,)."""
         return values - self.mean(values)[self.of]
 
     def variance(self, values: np.ndarray) -> np.ndarray:
+        """Return each group's variance, divided by the number of its items."""
         return self.mean(self.centred(values) ** 2)
 
     def histogram(self, values: np.ndarray) -> "Histogram":
-        """Of integers from 0 up."""
+        """Count `values`, which are integers from 0 up, within each group."""
         width = int(values.max(initial=0)) + 1
         keys = self.of.astype(np.int64) * width + values
-        if self.count * width <= 8 * len(keys):
+        if self.count * width <= 8 * len(keys):  # few enough bins to count them all, which is faster than sorting
             counts = np.bincount(keys)
-            counts = counts[distinct := np.flatnonzero(counts)]
+            filled = np.flatnonzero(counts)
+            counts = counts[filled]
         else:
-            distinct, counts = np.unique(keys, return_counts=True)
-        bins = Groups(distinct // width, self.count)
-        return Histogram(bins, distinct % width, counts / self.sizes[bins.of])
+            filled, counts = np.unique(keys, return_counts=True)
+        bins = Groups(filled // width, self.count)
+        return Histogram(bins, filled % width, counts / self.sizes[bins.of])
 
 
 @dataclass(frozen=True)
 class Histogram:
-    """Each group's filled bins, in ascending order: their value, and their share of the group."""
+    """A histogram for each group. Only the filled bins are held, sorted by group and then by value.
+
+    Attributes:
+        bins: the group of each bin.
+        values: (bins,) the value that each bin counts.
+        shares: (bins,) the share of its group's items that it holds.
+    """
 
     bins: Groups
     values: np.ndarray
     shares: np.ndarray
 
     def expect(self, values: np.ndarray) -> np.ndarray:
+        """Return each group's expectation of `values` (bins,)."""
         return self.bins.sum(self.shares * values)
 
     @property
     def entropy(self) -> np.ndarray:
-        """In bits."""
-        return 0 - self.expect(np.log2(self.shares))
+        """Each group's entropy in bits."""
+        return 0 - self.expect(np.log2(self.shares))  # a plain minus sign would give -0.0 for one bin
 
     @property
     def uniformity(self) -> np.ndarray:
+        """Each group's sum of squared shares."""
         return self.expect(self.shares)

@@ -8,7 +8,17 @@ from nnunet_unc.interpret.groups import Features, Groups, ratio
 
 
 def emphases(items: Groups, levels: np.ndarray, sizes: np.ndarray, names: Mapping[str, str]) -> Features:
-    """`names` gives a family's name for each formula that it has."""
+    """Compute one family's features.
+
+    Args:
+        items: the group that each run, zone or voxel belongs to.
+        levels: (items,) their grey levels, from 1.
+        sizes: (items,) their lengths, sizes or dependences, from 1.
+        names: the formula behind each of the family's features.
+
+    Returns:
+        The features under their `names`, each of shape (groups,).
+    """
     high, large = levels.astype(float) ** 2, sizes.astype(float) ** 2
     same_level, same_size = items.histogram(levels).uniformity, items.histogram(sizes).uniformity
     formulas = {

@@ -7,12 +7,14 @@ from nnunet_unc.interpret.radiomics.voxels import GreyLevels
 
 
 def firstorder(grey: GreyLevels, values: np.ndarray, voxel_volume: float) -> Features:
+    """Compute the 18 features for each lesion, from its grey levels and the intensities `values` (voxels,)."""
     lesions = grey.voxels.lesions
     ordered = values[np.lexsort((values, lesions.of))]
 
     def percentile(share: float) -> np.ndarray:
         rank = share * (lesions.sizes - 1)
-        low, high = (ordered[lesions.starts + end(rank).astype(int)] for end in (np.floor, np.ceil))
+        low = ordered[lesions.starts + np.floor(rank).astype(int)]
+        high = ordered[lesions.starts + np.ceil(rank).astype(int)]
         return low + (high - low) * (rank % 1)
 
     lowest, p10, p25, median, p75, p90, highest = map(percentile, (0, 0.1, 0.25, 0.5, 0.75, 0.9, 1))

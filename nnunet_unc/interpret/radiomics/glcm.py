@@ -9,13 +9,19 @@ _BATCH_VALUES = 2**22
 
 
 def glcm(grey: GreyLevels) -> Features:
+    """Compute the 24 features for each lesion, as means over its directions. A single voxel has none.
+
+    The symmetric matrix p(i, j) is never built. The features come from histograms, one for each lesion and direction:
+    `joint` is p(i, j), `marginal` is p(i), `sums` is that of i + j, and `gaps` is that of k = |i - j|.
+    """
     direction, first, second = grey.voxels.pairs
-    pairs, a, b = grey.voxels.by_direction(direction, first), grey.levels[first], grey.levels[second]
+    pairs = grey.voxels.by_direction(direction, first)
+    i, j = grey.levels[first], grey.levels[second]
     width = int(grey.levels.max(initial=0)) + 1
     both_ways = Groups(np.tile(pairs.of, 2), pairs.count)
-    joint = both_ways.histogram(np.concatenate([a * width + b, b * width + a]))
-    marginal = both_ways.histogram(np.concatenate([a, b]))
-    sums, gaps = pairs.histogram(a + b), pairs.histogram(np.abs(a - b))
+    joint = both_ways.histogram(np.concatenate([i * width + j, j * width + i]))
+    marginal = both_ways.histogram(np.concatenate([i, j]))
+    sums, gaps = pairs.histogram(i + j), pairs.histogram(np.abs(i - j))
 
     mean = marginal.expect(marginal.values)
     variance = marginal.expect((marginal.values - mean[marginal.bins.of]) ** 2)
@@ -56,7 +62,10 @@ def glcm(grey: GreyLevels) -> Features:
 
 
 def _maximal_correlation(joint: Histogram, marginal: Histogram, width: int) -> np.ndarray:
-    """The second largest absolute eigenvalue of p(i, j) / sqrt(p(i) p(j)). Matrices of one size form a batch."""
+    """Return, for each group, the second largest absolute eigenvalue of p(i, j) / sqrt(p(i) p(j)).
+
+    The values of `joint` are i * `width` + j. Matrices of one size are solved as a batch.
+    """
     group, sizes = joint.bins.of, marginal.bins.sizes
     keys = marginal.bins.of * width + marginal.values
     i, j = (np.searchsorted(keys, group * width + level) for level in np.divmod(joint.values, width))
@@ -65,7 +74,8 @@ def _maximal_correlation(joint: Histogram, marginal: Histogram, width: int) -> n
     result = np.zeros(joint.bins.count)
     for size in np.unique(sizes[sizes > 1]):
         alike, step = np.flatnonzero(sizes == size), max(1, _BATCH_VALUES // size**2)
-        for batch in (alike[start : start + step] for start in range(0, len(alike), step)):
+        for start in range(0, len(alike), step):
+            batch = alike[start : start + step]
             matrix, cells = joint.bins.items_of(batch)
             matrices = np.zeros((len(batch), size, size))
             matrices[matrix, rows[cells], columns[cells]] = entries[cells]

@@ -25,5 +25,7 @@ NAMES = {
 
 
 def gldm(grey: GreyLevels) -> Features:
-    dependence = 1 + np.bincount(np.concatenate(grey.equal_pairs[1:]), minlength=len(grey.levels))
+    """Compute the 14 features for each lesion."""
+    _, first, second = grey.equal_pairs
+    dependence = 1 + np.bincount(np.concatenate([first, second]), minlength=len(grey.levels))
     return emphases(grey.voxels.lesions, grey.levels, dependence, NAMES)

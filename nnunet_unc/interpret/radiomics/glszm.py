@@ -29,7 +29,10 @@ NAMES = {
 
 
 def glszm(grey: GreyLevels) -> Features:
-    lesions, (_, first, second) = grey.voxels.lesions, grey.equal_pairs
+    """Compute the 16 features for each lesion."""
+    lesions = grey.voxels.lesions
+    _, first, second = grey.equal_pairs
     links = coo_array((np.ones(len(first), bool), (first, second)), shape=(len(grey.levels),) * 2)
-    _, voxel, sizes = np.unique(connected_components(links, directed=False)[1], return_index=True, return_counts=True)
-    return emphases(Groups(lesions.of[voxel], lesions.count), grey.levels[voxel], sizes, NAMES)
+    _, zone_of_voxel = connected_components(links, directed=False)
+    _, first_voxel, sizes = np.unique(zone_of_voxel, return_index=True, return_counts=True)
+    return emphases(Groups(lesions.of[first_voxel], lesions.count), grey.levels[first_voxel], sizes, NAMES)

@@ -10,13 +10,18 @@ from skimage.measure import marching_cubes
 from nnunet_unc.interpret.groups import Groups
 from nnunet_unc.interpret.radiomics.voxels import DIRECTIONS, Voxels
 
-_FEW, _BLOCK = 20, 256
+_FEW_POINTS = 20
+_BLOCK_POINTS = 256
 _CORNERS = np.array([(0, 0, 0), (0, 0, 1), (0, 1, 1), (0, 1, 0), (1, 0, 0), (1, 0, 1), (1, 1, 1), (1, 1, 0)])
 
 
 @cache
 def _triangles() -> np.ndarray:
-    """(kind, triangle, vertex, axis), padded with points. Bit n of a kind says that corner n is in the lesion."""
+    """Triangulate each kind of cube. Bit n of a kind says that corner n is in the lesion.
+
+    Returns:
+        (kinds, triangles, vertices, axes). Where a kind has fewer triangles, the others have no area.
+    """
     table = np.zeros((256, 5, 3, 3))
     for kind in range(1, 128):
         cube = np.zeros((2, 2, 2))
@@ -28,7 +33,11 @@ def _triangles() -> np.ndarray:
 
 
 def _cells(voxels: Voxels, corners: np.ndarray) -> tuple[Groups, np.ndarray, np.ndarray]:
-    """The cubes or squares with a corner in a lesion: their lesion, their kind, and their first corner."""
+    """Find the cubes or squares that have one of their `corners` (corners, 3) in a lesion.
+
+    Returns:
+        Their lesions, their kinds (cells,), and the array indices of their first corners (cells, 3).
+    """
     span = int(voxels.padded.max(initial=0)) + 1
     keys = (voxels.lesions.of * span + voxels.padded)[None] - (corners @ voxels.strides)[:, None]
     _, first, cell = np.unique(keys.ravel(), return_index=True, return_inverse=True)
@@ -38,6 +47,7 @@ def _cells(voxels: Voxels, corners: np.ndarray) -> tuple[Groups, np.ndarray, np.
 
 
 def area_and_volume(voxels: Voxels, spacing: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the area and the volume of each lesion's mesh, in the unit of `spacing`."""
     cubes, kinds, origins = _cells(voxels, _CORNERS)
     a, b, c = np.moveaxis(_triangles() * spacing, 2, 0)
     normals = np.cross(b - a, c - a) / 2
@@ -48,7 +58,10 @@ def area_and_volume(voxels: Voxels, spacing: np.ndarray) -> tuple[np.ndarray, np
 
 
 def perimeter_and_area(voxels: Voxels, spacing: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Marching squares, for an image of one slice. Pixels that touch only at a corner get separate outlines."""
+    """Return the perimeter and the area of each lesion in an image of one slice, by marching squares.
+
+    Pixels that touch only at a corner get separate outlines.
+    """
     squares, kinds, _ = _cells(voxels, _CORNERS[:4])
     _, height, width = spacing
     cut = np.hypot(height, width) / 2
@@ -66,7 +79,11 @@ def perimeter_and_area(voxels: Voxels, spacing: np.ndarray) -> tuple[np.ndarray,
 
 
 def vertices(voxels: Voxels, axes: list[int]) -> tuple[Groups, np.ndarray]:
-    """The mesh's vertices (vertex, axis) in half voxels: the centres of the faces that lie open along `axes`."""
+    """Find the mesh's vertices, which are the centres of the voxel faces that lie open along `axes`.
+
+    Returns:
+        Their lesions, and their positions (vertices, 3) in half voxels.
+    """
     owners, points = [], []
     for axis, sign in itertools.product(axes, (-1, 1)):
         step = np.eye(3, dtype=int)[axis]
@@ -80,25 +97,36 @@ def vertices(voxels: Voxels, axes: list[int]) -> tuple[Groups, np.ndarray]:
 
 
 def diameters(groups: Groups, points: np.ndarray) -> np.ndarray:
-    """The largest distance between two points of each group."""
+    """Return the largest distance between two of the `points` (points, 3) of each group."""
 
-    def distances(origins: np.ndarray) -> np.ndarray:
+    def distances_from(origins: np.ndarray) -> np.ndarray:
         return np.linalg.norm(points - origins[groups.of], axis=1)
 
-    radii = distances(np.array([groups.max(axis) + groups.min(axis) for axis in points.T]).T / 2)
-    reach, outermost = groups.max(radii), np.zeros((groups.count, 3))
-    outermost[groups.of[radii == reach[groups.of]]] = points[radii == reach[groups.of]]
-    best = groups.max(distances(outermost))
+    box_centres = np.array([groups.max(axis) + groups.min(axis) for axis in points.T]).T / 2
+    radii = distances_from(box_centres)
+    largest_radius = groups.max(radii)[groups.of]
+    outermost = np.zeros((groups.count, 3))
+    outermost[groups.of[radii == largest_radius]] = points[radii == largest_radius]
+    lower_bound = groups.max(distances_from(outermost))
     # Two points are no farther apart than their radii add up to, which rules most of them out.
-    (left,) = np.nonzero(radii + reach[groups.of] > best[groups.of])
-    left = left[np.argsort(groups.of[left], kind="stable")]
-    kept, points = Groups(groups.of[left], groups.count), points[left]
-    farthest = np.zeros(len(left))
-    for start, size in zip(kept.starts[kept.sizes > _FEW], kept.sizes[kept.sizes > _FEW], strict=True):
-        own, blocks = points[start : start + size], range(0, size, _BLOCK)
-        farthest[start] = max(cdist(own[at : at + _BLOCK], own[at:], "sqeuclidean").max() for at in blocks)
-    group, (first,) = np.append(kept.of, -1), np.nonzero(kept.sizes[kept.of] <= _FEW)
-    for lag in range(1, _FEW):  # all small groups at once
-        first = first[group[first + lag] == group[first]]
+    remaining = np.flatnonzero(radii + largest_radius > lower_bound[groups.of])
+    remaining = remaining[np.argsort(groups.of[remaining], kind="stable")]
+    squared = _largest_squared_distance(Groups(groups.of[remaining], groups.count), points[remaining])
+    return np.sqrt(np.maximum(lower_bound**2, squared))
+
+
+def _largest_squared_distance(groups: Groups, points: np.ndarray) -> np.ndarray:
+    """Compare every two points of each group. The points are sorted by group."""
+    farthest = np.zeros(len(points))
+    is_large = groups.sizes > _FEW_POINTS
+    for start, size in zip(groups.starts[is_large], groups.sizes[is_large], strict=True):
+        members = points[start : start + size]
+        for block in range(0, size, _BLOCK_POINTS):
+            squared = cdist(members[block : block + _BLOCK_POINTS], members[block:], "sqeuclidean")
+            farthest[start] = max(farthest[start], squared.max())
+    # In all the small groups at once, compare each point with the one that comes `lag` places later.
+    group_of, first = np.append(groups.of, -1), np.flatnonzero(~is_large[groups.of])
+    for lag in range(1, _FEW_POINTS):
+        first = first[group_of[first + lag] == group_of[first]]
         farthest[first] = np.maximum(farthest[first], np.square(points[first] - points[first + lag]).sum(axis=1))
-    return np.sqrt(np.maximum(best**2, kept.max(farthest)))
+    return groups.max(farthest)

@@ -1,4 +1,4 @@
-"""Neighbouring grey tone difference. Level i has the share p, and its voxels differ from their neighbours by s."""
+"""Neighbouring grey tone difference: how far the voxels of each level lie from the mean of their neighbours."""
 
 import numpy as np
 
@@ -7,12 +7,19 @@ from nnunet_unc.interpret.radiomics.voxels import GreyLevels
 
 
 def ngtdm(grey: GreyLevels) -> Features:
-    lesions, (_, first, second) = grey.voxels.lesions, grey.voxels.pairs
+    """Compute the 5 features for each lesion.
+
+    The letters are PyRadiomics': level i has the share p, and its voxels' differences add up to s.
+    """
+    lesions = grey.voxels.lesions
+    _, first, second = grey.voxels.pairs
     neighbours = Groups(np.concatenate([first, second]), len(grey.levels))
-    differences = np.nan_to_num(np.abs(grey.levels - neighbours.mean(grey.levels[np.concatenate([second, first])])))
+    neighbours_mean = neighbours.mean(grey.levels[np.concatenate([second, first])])
+    differences = np.nan_to_num(np.abs(grey.levels - neighbours_mean))
     bins, i, p = grey.histogram.bins, grey.histogram.values, grey.histogram.shares
     width = i.max(initial=0) + 1
-    s = np.bincount(np.searchsorted(bins.of * width + i, lesions.of * width + grey.levels), differences, len(i))
+    bin_of_voxel = np.searchsorted(bins.of * width + i, lesions.of * width + grey.levels)
+    s = np.bincount(bin_of_voxel, weights=differences, minlength=len(i))
 
     a, b = bins.items_of(bins.of)  # every two levels of a lesion
     level_pairs, gap = Groups(bins.of[a], lesions.count), np.abs(i[a] - i[b])

@@ -8,18 +8,21 @@ from nnunet_unc.interpret.radiomics.voxels import Voxels
 
 
 def _axis_lengths(voxels: Voxels, spacing: np.ndarray) -> np.ndarray:
-    """Four standard deviations along each principal axis, from the least to the major."""
+    """Measure four standard deviations along each principal axis. Returns (3, lesions), from the least to the major."""
     offsets = [voxels.lesions.centred(axis) * step for axis, step in zip(voxels.coordinates, spacing, strict=True)]
     covariance = np.array([[voxels.lesions.mean(a * b) for a in offsets] for b in offsets])
     return 4 * np.sqrt(np.linalg.eigvalsh(covariance.T).clip(0)).T
 
 
 def shape(voxels: Voxels, spacing: np.ndarray) -> Features:
-    (area, volume), (least, minor, major) = mesh.area_and_volume(voxels, spacing), _axis_lengths(voxels, spacing)
+    """Compute the 14 features for each lesion of a 3D image. `spacing` is the voxel size along (z, y, x)."""
+    area, volume = mesh.area_and_volume(voxels, spacing)
+    least, minor, major = _axis_lengths(voxels, spacing)
     lesions, halves = mesh.vertices(voxels, [0, 1, 2])
     points = halves * spacing / 2
 
     def diameter_across(axis: int) -> np.ndarray:
+        """Return each lesion's largest diameter within one plane across `axis`."""
         span = halves[:, axis].max(initial=0) + 2
         planes, plane = np.unique(lesions.of * span + halves[:, axis] + 1, return_inverse=True)
         return Groups(planes // span, lesions.count).max(mesh.diameters(Groups(plane, len(planes)), points))
@@ -43,7 +46,9 @@ def shape(voxels: Voxels, spacing: np.ndarray) -> Features:
 
 
 def shape2d(voxels: Voxels, spacing: np.ndarray) -> Features:
-    (perimeter, area), (_, minor, major) = mesh.perimeter_and_area(voxels, spacing), _axis_lengths(voxels, spacing)
+    """Compute the 9 features for each lesion of an image of one slice. The first entry of `spacing` is not used."""
+    perimeter, area = mesh.perimeter_and_area(voxels, spacing)
+    _, minor, major = _axis_lengths(voxels, spacing)
     lesions, halves = mesh.vertices(voxels, [1, 2])
     return {
         "Elongation": ratio(minor, major),

@@ -18,37 +18,55 @@ from nnunet_unc.interpret.radiomics.shape import shape, shape2d
 from nnunet_unc.interpret.radiomics.voxels import GreyLevels, Voxels
 from nnunet_unc.lesions.components import Components
 
+_TEXTURES = {"glcm": glcm, "gldm": gldm, "glrlm": glrlm, "glszm": glszm, "ngtdm": ngtdm}
+
 
 def radiomics_table(
     lesions: Components, images: Mapping[str, np.ndarray], spacing: np.ndarray, bin_width: float
 ) -> pd.DataFrame:
-    """A row for each lesion. `images` maps the prefix of a channel's columns to its (z, y, x) voxels."""
+    """Compute PyRadiomics' default features for all lesions of one image.
+
+    Args:
+        lesions: the lesions.
+        images: each channel's (z, y, x) voxels, by the prefix of its columns.
+        spacing: (3,) the size of a voxel along (z, y, x).
+        bin_width: the width of a grey level.
+
+    Returns:
+        A row for each lesion number, with the shape features and then each channel's intensity and texture.
+    """
     voxels = Voxels(lesions)
-    families: dict[str, Features] = (
-        {"original_shape2D": shape2d(voxels, spacing)}
-        if lesions.shape[0] == 1
-        else {"original_shape": shape(voxels, spacing)}
-    )
+    families: dict[str, Features] = {}
+    if lesions.shape[0] == 1:
+        families["original_shape2D"] = shape2d(voxels, spacing)
+    else:
+        families["original_shape"] = shape(voxels, spacing)
     for prefix, image in images.items():
         values = image[*voxels.coordinates].astype(float)
         if not np.isfinite(values).all():
             raise UserError("The image holds NaN or infinite values within a lesion. Replace them.")
         grey = GreyLevels.of(voxels, values, bin_width)
         families[f"{prefix}original_firstorder"] = firstorder(grey, values, spacing.prod())
-        families |= {
-            f"{prefix}original_{family.__name__}": family(grey) for family in (glcm, gldm, glrlm, glszm, ngtdm)
-        }
-    columns = {f"{family}_{name}": values for family, own in families.items() for name, values in own.items()}
+        for family, compute in _TEXTURES.items():
+            families[f"{prefix}original_{family}"] = compute(grey)
+    columns = {f"{family}_{name}": features[name] for family, features in families.items() for name in features}
     return pd.DataFrame(np.column_stack(list(columns.values())), pd.RangeIndex(1, len(lesions) + 1), list(columns))
 
 
 def lesion_radiomics(
     image: np.ndarray, lesions: np.ndarray, *, spacing: Sequence[float] | None = None, bin_width: float = 25
 ) -> pd.DataFrame:
-    """PyRadiomics' default features under its own names, with a row for each positive number in `lesions`.
+    """Compute PyRadiomics' default features for every lesion of an image.
 
-    The arrays are (z, y, x) or (y, x), and `spacing` is in that order. The intensities are used as they are. An image
-    of one slice gets the shape2D features. What a tiny lesion does not define is NaN.
+    Args:
+        image: the intensities, (z, y, x) or (y, x). They are used as they are.
+        lesions: of the same shape, with each lesion's number in its voxels and 0 elsewhere.
+        spacing: the size of a voxel along the same axes, in millimetres. By default it is 1.
+        bin_width: the width of a grey level, in the unit of `image`. For z-scores, 0.1 suits.
+
+    Returns:
+        A row for each lesion number, and a column for each of the 107 features under PyRadiomics' name. An image of
+        one slice gets the shape2D features, and so 102. What a tiny lesion does not define is NaN.
 
     >>> lesions = np.array([[1, 1, 0, 0], [1, 1, 0, 7]])
     >>> lesion_radiomics(np.arange(8).reshape(2, 4), lesions)["original_firstorder_Mean"].to_dict()
@@ -67,6 +85,7 @@ def lesion_radiomics(
     numbers, ranks = np.unique(lesions.ravel()[indices], return_inverse=True)
     if not (np.isfinite(numbers).all() and (numbers > 0).all() and (numbers == numbers.astype(int)).all()):
         raise UserError("The lesions must be numbered with whole numbers from 1, and 0 elsewhere.")
-    components = Components((1, *image.shape)[-3:], indices, ranks + 1)
-    table = radiomics_table(components, {"": image.reshape(components.shape)}, np.r_[1, steps][-3:], bin_width)
+    if image.ndim == 2:
+        image, steps = image[None], np.insert(steps, 0, 1)
+    table = radiomics_table(Components(image.shape, indices, ranks + 1), {"": image}, steps, bin_width)
     return table.set_axis(pd.Index(numbers.astype(int), name="lesion"))
