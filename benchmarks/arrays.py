@@ -19,7 +19,7 @@ _RESCANNED = 3
 
 
 def _members(source: Path | int, count: int) -> list[np.ndarray]:
-    """Around a real mask, or around so many cubes."""
+    """Make members' probabilities around a real mask, or around so many cubes."""
     if isinstance(source, Path):
         return cohorts.members(cohorts.read_mask(source), count)
     mask = np.zeros((182, 218, 182), bool)
@@ -34,22 +34,25 @@ def _lesions(source: Path | int, count: int) -> Work:
 
 
 def _rescanning(source: Path) -> Work:
-    """LSU and the voxel means of a few lesions, each by passes over the whole volume."""
+    """Compute LSU and the voxel means of a few lesions, each by passes over the whole volume."""
     members, cube = np.array(_members(source, 10)), ndimage.generate_binary_structure(3, 2)
     maps = vars(nnunet_unc.ensemble_moments(members, regions=True))
-    lesions, own = ndimage.label(maps["mean"] > 0.5, cube)[0], [ndimage.label(m > 0.5, cube)[0] for m in members]
+    lesions = ndimage.label(maps["mean"] > 0.5, cube)[0]
+    member_lesions = [ndimage.label(member > 0.5, cube)[0] for member in members]
 
     def row(lesion: np.ndarray) -> list[float]:
         def best(numbers: np.ndarray) -> float:
             parts = (numbers == number for number in np.unique(numbers * lesion)[1:])
             return max(((part & lesion).sum() / (part | lesion).sum() for part in parts), default=0)
 
-        return [1 - np.mean([best(numbers) for numbers in own]), *(values[lesion].mean() for values in maps.values())]
+        lsu = 1 - np.mean([best(numbers) for numbers in member_lesions])
+        return [lsu, *(values[lesion].mean() for values in maps.values())]
 
     return lambda: len([row(lesions == number) for number in range(1, min(lesions.max(), _RESCANNED) + 1)])
 
 
 def lesions(data: Path) -> None:
+    """Time `lesion_uncertainty` on real masks, and as lesions and members grow in number."""
     for kind in ("ms", "stroke"):
         path = sorted((data / "masks" / kind).glob("*.nii.gz"))[0]
         ours, loop = call(_lesions, path, 10, repeats=3), call(_rescanning, path)
@@ -84,6 +87,7 @@ def _calibration(path: Path, ours: bool) -> Work:
 
 
 def calibration(data: Path) -> None:
+    """Time `reliability` and `ensemble_moments` on a brain."""
     path = sorted((data / "masks/ms").glob("*.nii.gz"))[0]
     ours, peer = (call(_calibration, path, side, repeats=5) for side in (True, False))
     show("reliability, 182x218x182", ours, "torchmetrics", peer)
@@ -117,6 +121,7 @@ def _radiomics(image_path: Path, mask_path: Path, ours: bool) -> Work:
 
 
 def radiomics(data: Path) -> None:
+    """Time `lesion_radiomics` on real lesions."""
     for dataset in ("Dataset501_MSFlair", "Dataset502_MSMNI"):
         for mask in sorted((data / "raw" / dataset / "labelsTr").iterdir())[:3:2]:
             image = mask.parent.with_name("imagesTr") / mask.name.replace(".nii", "_0000.nii")
@@ -127,15 +132,18 @@ def radiomics(data: Path) -> None:
 def _regression(ours: bool) -> Work:
     import pandas as pd
 
-    from nnunet_unc.interpret.regression import Sample, regress
+    from nnunet_unc.interpret.regression import regress
+    from nnunet_unc.interpret.sample import Sample
     from nnunet_unc.interpret.search import SearchGrid
+    from nnunet_unc.interpret.size import size_terms
     from nnunet_unc.parallel import default_workers
 
     rng = np.random.default_rng(0)
     causes = rng.normal(size=(1200, 15))  # real features are few causes in many guises
     x = pd.DataFrame(causes @ rng.normal(size=(15, 130)) + rng.normal(size=(1200, 130))).add_prefix("f")
     y = 0.3 + 0.05 * causes[:, :3].sum(axis=1) + 0.07 * rng.normal(size=1200)
-    sample = Sample(x.rename(columns={"f0": "iou_adj"}), y, (np.arange(1200) // 15).astype(str))
+    voxels, patients = np.ceil(np.exp(3 + causes[:, 0])), np.arange(1200) // 15
+    sample = Sample(x.rename(columns={"f0": "iou_adj"}), y, patients, size_terms(voxels, voxels / 1000))
     if ours:
         return lambda: regress(sample, None, "lesions", workers=default_workers()) and None
     from sklearn.feature_selection import RFE
@@ -153,6 +161,7 @@ def _regression(ours: bool) -> Work:
 
 
 def regression(data: Path) -> None:
+    """Time the regression of `explain` against a literal grid search, which is scaled from a few fits."""
     from nnunet_unc.parallel import default_workers
 
     literal = call(_regression, False) * (50 * 5 * 10 * 2 / default_workers())  # grid points, folds, seeds, sets; cores

@@ -1,16 +1,25 @@
 """`explain` from folders to its page."""
 
+import logging
+import re
 import shutil
+import subprocess
+import warnings
 
 import fakes
+import matplotlib
 import numpy as np
 import pandas as pd
 import pytest
 import SimpleITK as sitk
 
 import nnunet_unc
+from nnunet_unc.interpret.analyses import Analysis
+from nnunet_unc.interpret.cache import Cache
 from nnunet_unc.interpret.glossary import describe
+from nnunet_unc.interpret.location import by_structure
 from nnunet_unc.io.covariates import covariates
+from nnunet_unc.report import explanation_figures as figures
 
 SHAPE, AFFINE = (8, 30, 30), fakes.oblique((1, 1, 2))
 
@@ -59,7 +68,10 @@ def features(root, tmp_path, cli):
 
 def test_the_planted_cause_is_found(root):
     scores = fakes.table(root / "out/scores.csv").set_index(["feature_set", "split"])["r2"]
-    assert len(scores) == 6 and scores["no_iou", "cv"] > 0.9 and scores["no_iou"].min() > scores["only_iou"].max()
+    assert len(scores) == 10 and scores["no_iou", "cv"] > 0.9 and scores["no_iou"].min() > scores["only_iou"].max()
+    assert scores["size_and_features", "cv"] > 0.9 and scores["size"].max() < 0.1
+    trend = fakes.table(root / "out/trends.csv").iloc[0]
+    assert trend["family"] in ("intensity", "surroundings") and trend["coefficient"] < 0
     leading = fakes.table(root / "out/coefficients.csv").query("feature_set == 'no_iou'").iloc[0]
     assert leading["family"] in ("intensity", "surroundings") and leading["mean"] < 0
     table = fakes.table(root / "out/features.csv")
@@ -72,14 +84,51 @@ def test_the_planted_cause_is_found(root):
 
 def test_the_page(root, open_page):
     page = open_page(root / "out/report.html")
-    assert "unexplained" in page.inner_text("#summary") and "not causes" in page.inner_text("body")
-    assert page.locator("#scores tr").count() == 7
-    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 500)") == [True, True]
+    summary, text = page.inner_text("#summary"), page.inner_text("body")
+    assert text.index("LSU") == text.index("LSU (lesion structural uncertainty) is")
+    assert "too few patients" in summary and "is lower where" in summary and "not causes" in summary
+    assert "IoU" not in summary and "could not be checked" in text and "nnunet-unc review" in text
+    assert re.search(r"\d{4}-\d\d-\d\d.*Tr: 8 member", page.inner_text("#about"), re.DOTALL)
+    assert "and there are 6" in page.inner_text(".untested")
+    assert page.locator(".gain tr").count() == 3 and page.locator(".scores tr").count() == 7
+    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 500)") == [True] * 4
+    assert (
+        page.evaluate("[...document.querySelectorAll('nav a')].map(a => !!document.querySelector(a.hash))")
+        == [True] * 4
+    )
+
+
+@pytest.mark.skipif(not shutil.which("pdftotext"), reason="pdftotext is not installed")
+def test_printing_keeps_every_cell(root, open_page, tmp_path):
+    page = open_page(root / "out/report.html")
+    page.pdf(path=tmp_path / "page.pdf", format="A4")
+    printed = subprocess.run(["pdftotext", "-raw", tmp_path / "page.pdf", "-"], capture_output=True, check=True).stdout
+    rows = page.locator("tr").all_inner_texts()
+    assert len(rows) > 15
+    for row in rows:
+        assert "".join(row.split()) in "".join(printed.decode().split())
+
+
+def test_long_names_stay_within_the_figures():
+    names = [
+        f"Dataset501_MSFlair/nnUNetTrainerCheckpointSampling__nnUNetResEncUNetLPlans__3d_fullres/{n}" for n in "ab"
+    ]
+    feature = "T1_contrast_enhanced_wavelet-LLH_gldm_SmallDependenceHighGrayLevelEmphasis"
+    trends = pd.DataFrame({"feature": [feature], "family": "texture", "coefficient": 0.1})
+    structures = pd.DataFrame(
+        {"structure": [feature], "lesions": 1234, "patients": 100, "mean": 0.3, "low": 0, "high": 1}
+    )
+    for draw, table in ((figures.trend_bars, trends), (figures.structure_means, structures)):
+        with matplotlib.rc_context({"font.size": 9}):
+            figure = draw(dict.fromkeys(names, table), "mean mutual information")
+            figure.draw_without_rendering()
+        box = figure.get_tightbbox()
+        assert box.x0 >= 0 and box.x1 <= figure.get_figwidth() and box.y0 >= 0 and box.y1 <= figure.get_figheight()
 
 
 def test_every_feature_has_a_meaning():
     tables = [nnunet_unc.lesion_radiomics(np.ones(shape), np.ones(shape)) for shape in ((2, 2), (2, 2, 2))]
-    assert not [name for table in tables for name in table if "PyRadiomics" in describe(f"T1_a_{name}")[1]]
+    assert not [name for table in tables for name in table if "PyRadiomics" in describe(f"T1_a_{name}").meaning]
 
 
 def test_features_are_those_of_the_arrays(root, features):
@@ -105,6 +154,101 @@ def test_the_cache_serves_only_the_same_inputs(root, features, tmp_path, monkeyp
     fakes.save(images / "g_0000.nii.gz", 300 - fakes.load(images / "g_0000.nii.gz"), AFFINE)
     changed = features(images=images)["MR0_surroundings_ShellContrast"] < 0
     assert changed.tolist() == [True] * 9 + [False] * 9
+
+
+def test_the_cache_sees_every_input(tmp_path, monkeypatch):
+    """After each change, a warm cache must give what an empty one gives, and that must differ from before."""
+    monkeypatch.setattr("nnunet_unc.report.explanation.figure_files", lambda drawings, label: {})
+    brain = np.pad(np.ones((6, 26, 26), np.uint8), [[1], [2], [2]])
+    lesion = np.zeros((2, *SHAPE))
+    lesion[:, 3:6, 4:9, 4:8] = 1
+    members = fakes.make_members(tmp_path, {"a": lesion})
+    for member in members:
+        fakes.describe(member, dataset=fakes.dataset_json(channels=2))
+    nnunet_unc.combine(members, tmp_path / "result")
+
+    def write(name, voxels):
+        """As a header and a .raw file. The header stays the same whatever the voxels are."""
+        image = sitk.GetImageFromArray(voxels.astype(np.float32))
+        image.SetDirection(np.diag([-1.0, -1, 1]).ravel())
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        sitk.WriteImage(image, tmp_path / name)
+
+    def swap_channels():
+        write("images/a_0000.mhd", head(2))
+        write("images/a_0001.mhd", head(0))
+
+    def head(seed):
+        return brain * (100 + 10 * fakes.noise(SHAPE, seed))
+
+    def run(cache):
+        options = {"atlas": tmp_path / "atlas.mhd", "template": tmp_path / "template.mhd", "mask": tmp_path / "masks"}
+        with pytest.raises(nnunet_unc.UserError, match="No regression"):
+            nnunet_unc.explain(
+                tmp_path / "result", tmp_path / "images", tmp_path / "out", in_mni=True, cache=cache, **options
+            )
+        return [(tmp_path / "out" / name).read_text() for name in ("features.csv", "registration.csv")]
+
+    files = {"images/a_0000.mhd": head(0), "images/a_0001.mhd": head(1)}
+    for name, voxels in (files | dict.fromkeys(("masks/a.mhd", "atlas.mhd", "template.mhd"), brain)).items():
+        write(name, voxels)
+    changes = [
+        lambda: write("images/a_0001.mhd", head(2)),
+        swap_channels,
+        lambda: write("masks/a.mhd", brain * (np.arange(30) < 15)),
+        lambda: write("atlas.mhd", 2 * brain),
+        lambda: write("template.mhd", brain * (np.arange(30) < 20)),
+    ]
+    before = run(tmp_path / "cache")
+    for number, change in enumerate(changes):
+        change()
+        after = run(tmp_path / "cache")
+        assert after != before and after == run(tmp_path / f"empty{number}"), number
+        before = after
+    entries = set((tmp_path / "cache").glob("*.json"))
+    fakes.edit_json(
+        tmp_path / "result/plans.json", lambda plans: plans.update(image_reader_writer="SimpleITKIOWithReorient")
+    )
+    assert run(tmp_path / "cache") == before and len(set((tmp_path / "cache").glob("*.json")) - entries) == 2
+
+
+def test_a_damaged_cache_entry_is_computed_again(tmp_path):
+    cache = Cache.open(tmp_path)
+    assert cache.get("key", lambda: [0.25]) == [0.25] == cache.get("key", None)
+    (entry,) = tmp_path.glob("[!.]*.json")
+    whole = entry.read_bytes()
+    for damaged in (whole[:20], whole.replace(b"0.25", b"0.35"), b"null", b"{}", b"\xff\x00"):
+        entry.write_bytes(damaged)
+        assert cache.get("key", lambda: [0.25]) == [0.25] and entry.read_bytes() == whole
+
+
+def test_edited_masks_and_missing_references_are_named(root, features, tmp_path, open_page):
+    result, labels = (shutil.copytree(root / name, tmp_path / name) for name in ("Ts", "labels"))
+    mask = fakes.load(result / "g.nii.gz")
+    mask[1, 2:4, 2:4] = 1
+    fakes.save(result / "g.nii.gz", mask, AFFINE)
+    (labels / "h.nii.gz").unlink()
+    table = features("--reference", labels, result=result)
+    assert table.groupby("case")["iou_adj"].count().to_dict() == {"g": 9, "h": 0}
+    page = open_page(tmp_path / "out/report.html")
+    text = page.inner_text("body")
+    assert "edited by hand (g)" in text and "1 of 2 case(s) have no reference (h)" in text
+    assert page.locator("h2, h3").all_inner_texts() == ["What to do next", "Methods"]
+    assert "elastic net" not in text and "coefficient" not in text
+
+
+def test_a_failed_run_keeps_the_earlier_page(root, tmp_path, cli):
+    out, images = (
+        shutil.copytree(root / "out", tmp_path / "out"),
+        shutil.copytree(root / "imagesTs", tmp_path / "images"),
+    )
+    before = fakes.contents(out)
+    explain = ["explain", "--train", root / "Ts", "--images", images, "--atlas", "none", "-o", out]
+    (images / "g_0000.nii.gz").write_bytes(b"damaged")
+    assert "stays as it was" in cli(*explain, status=1)
+    assert "no reference for any case" in cli(*explain, "--reference", root / "membersTr/m0", status=2)
+    assert "is an input" in cli(*explain, "--atlas", "mni", "--transforms", out, status=2)
+    assert before.items() <= fakes.contents(out).items()
 
 
 def test_a_case_in_another_axis_order_gets_the_same_features(root, features, tmp_path):
@@ -151,6 +295,41 @@ def test_own_atlas_template_and_transforms(root, features, tmp_path):
     assert features(*template, "--in-mni", atlas=atlas, images=images)["structure"].isna().all()
 
 
+def test_a_structure_with_few_lesions_is_not_ranked():
+    structures = ["one"] + ["low"] * 5 + ["high"] * 6 + ["one patient"] * 8 + [""]
+    lesions = pd.DataFrame({"structure": structures, "patient": [*"abcdefghijkl", *"m" * 9]})
+    lesions["lsu"] = lesions["structure"].map({"one": 1, "low": 0.2, "high": 0.5}).fillna(0.9)
+    analysis = Analysis(
+        run="", label="", target="lsu", rows=None, regression=None, messages=[], answer=None,
+        structures=by_structure(lesions, "lsu"),
+    )  # fmt: skip
+    assert list(analysis.unranked_structures["structure"]) == ["one", "one patient"]
+    labels = figures.structure_means({"run": analysis.ranked_structures}, "LSU").axes[0].get_yticklabels()
+    assert [label.get_text() for label in labels] == ["high (6 lesions of 6 patients)", "low (5 lesions of 5 patients)"]
+
+
+def test_the_process_is_left_as_it_was(root, tmp_path):
+    pytest.importorskip("radiomics")
+    (tmp_path / "p.yaml").write_text("featureClass: {glcm: [Contrast]}\nsetting: {geometryTolerance: 0.01}\n")
+
+    def state():
+        itk, logger = sitk.ProcessObject, logging.getLogger("radiomics")
+        return (
+            list(warnings.filters),
+            (logger.level, list(logger.handlers)),
+            (itk.GetGlobalDefaultNumberOfThreads(), itk.GetGlobalWarningDisplay()),
+            (itk.GetGlobalDefaultCoordinateTolerance(), itk.GetGlobalDefaultDirectionTolerance()),
+            str(np.random.get_state()),  # noqa: NPY002
+        )
+
+    before = state()
+    with pytest.raises(nnunet_unc.UserError, match="No regression"):
+        nnunet_unc.explain(
+            root / "Ts", root / "imagesTs", tmp_path / "out", radiomics_params=tmp_path / "p.yaml", atlas="none"
+        )
+    assert state() == before
+
+
 def test_pyradiomics_with_a_parameter_file(features, tmp_path):
     pytest.importorskip("radiomics")
     (tmp_path / "p.yaml").write_text(
@@ -170,12 +349,12 @@ def test_runs_side_by_side_with_one_member_and_a_bad_case(root, tmp_path, cli):
 
 
 def test_case_scale(tmp_path, monkeypatch):
-    monkeypatch.setattr("nnunet_unc.interpret.regression.FEWEST_ROWS", 15)
+    monkeypatch.setattr("nnunet_unc.interpret.regression.MIN_ROWS", 15)
     make_cases(tmp_path, "Tr", [f"c{n:02d}" for n in range(15)], 2)
     nnunet_unc.explain(tmp_path / "Tr", tmp_path / "imagesTr", tmp_path / "out", atlas="none", scale="case", seeds=1)
     table, cases = fakes.table(tmp_path / "out/features.csv"), fakes.table(tmp_path / "Tr/cases.csv")
     np.testing.assert_allclose(table[["psu", "lesions", "lesion_volume"]], cases[["psu", "lesions", "volume_ml"]])
-    assert fakes.table(tmp_path / "out/scores.csv")["r2"].item() > 0.5
+    assert fakes.table(tmp_path / "out/scores.csv").query("feature_set == 'no_iou'")["r2"].item() > 0.5
 
 
 def test_what_is_refused(root, tmp_path, cli):
@@ -198,7 +377,8 @@ def test_what_is_refused(root, tmp_path, cli):
     shutil.copy(root / "imagesTr/e_0000.nii.gz", images / "g_0000.nii.gz")
     assert "e in --train and g in --test have the same image" in cli(*base, "--test", root / "Ts", status=2)
     assert "Choose --target from" in cli(*base, "--target", "doubt", status=2)
-    assert "did not make" in cli(*base, "--cache", images, status=2)
+    assert "is an input" in cli(*base, "--cache", images, status=2)
+    assert "did not make" in cli(*base, "--cache", root / "labels", status=2)
 
 
 def test_covariates():

@@ -12,13 +12,16 @@ from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
 
 from nnunet_unc.errors import UserError
-from nnunet_unc.interpret.atlas import Volume, apply_affine, mni_atlas, mni_template, read_atlas
+from nnunet_unc.interpret.atlas import mni_atlas, mni_template, read_atlas
 from nnunet_unc.interpret.brain import Brain, open_template
 from nnunet_unc.interpret.cache import Cache
 from nnunet_unc.interpret.locating import Locator
 from nnunet_unc.interpret.location import location_table
+from nnunet_unc.interpret.options import LocationOptions
 from nnunet_unc.interpret.registration import Fit, read_transform, register
+from nnunet_unc.interpret.space import apply_affine, values_at
 from nnunet_unc.interpret.surroundings import surroundings_table
+from nnunet_unc.io.volume import Volume
 from nnunet_unc.lesions.components import Components
 
 FSL = "<atlas><header><type>{}</type></header><label index='{}'>front</label><label index='{}'>back</label></atlas>"
@@ -28,14 +31,14 @@ KNOWN = nibabel.affines.from_matvec(nibabel.eulerangles.euler2mat(0.12, -0.08, 0
 def fitted(head):
     brain, template = Brain.of(head), open_template(mni_template())
     transform = register(brain, template)
-    return transform, Fit.of(brain, head.grid, template, transform).problem(ours=True)
+    return transform, Fit.of(brain, head.grid, template, transform).problem(strict=True)
 
 
 def test_a_known_transform_is_recovered_and_left_stays_left(tmp_path):
     """Thick slices, another contrast, a scalp, and an x axis that is stored from right to left."""
     source, affine = Volume.read(mni_template()), nibabel.affines.from_matvec(np.diag([-2, 2, 5]), [120, -110, -90])
     in_mni = apply_affine(np.linalg.solve(KNOWN, affine), np.indices((32, 120, 110))[::-1])
-    t1 = source.at(in_mni, 1)
+    t1 = values_at(source, in_mni, linear=True)
     depth = fakes.ndimage.distance_transform_edt(~fakes.ndimage.binary_fill_holes(t1 > 0), (5, 2, 2))
     flair = np.interp(t1, np.percentile(t1[t1 > 0], [0, 8, 35, 90]), [0, 20, 120, 90]) + 130 * (abs(depth - 12) < 4)
     head = Volume.read(fakes.save(tmp_path / "head.nii.gz", np.abs(flair + 3 * fakes.noise(t1.shape)), affine))
@@ -61,9 +64,9 @@ def test_a_users_transform_may_lack_the_scale_but_not_the_position():
     shifted = nibabel.affines.from_matvec(np.eye(3), [0, 20, 0])
     head = Volume(template.image.voxels, replace(template.image.grid, affine=smaller @ template.image.grid.affine))
     exact, rigid, wrong = (Fit.of_given(Brain.of(head), head.grid, template, t) for t in (smaller, np.eye(4), shifted))
-    assert exact.offset_mm is None and exact.problem(ours=True) is None
-    assert rigid.offset_mm < 2 and rigid.problem(ours=True) and rigid.problem(ours=False) is None
-    assert wrong.offset_mm == pytest.approx(20, abs=2) and "from where a registration" in wrong.problem(ours=False)
+    assert exact.offset_mm is None and exact.problem(strict=True) is None
+    assert rigid.offset_mm < 2 and rigid.problem(strict=True) and rigid.problem(strict=False) is None
+    assert wrong.offset_mm == pytest.approx(20, abs=2) and "from where a registration" in wrong.problem(strict=False)
 
 
 @pytest.mark.parametrize(
@@ -71,8 +74,8 @@ def test_a_users_transform_may_lack_the_scale_but_not_the_position():
     [("Dataset501_MSFlair/imagesTs/ms04_0000", False), ("Dataset502_MSMNI/imagesTr/lj19_0000", True)],
 )
 def test_real_heads_pass_for_mni_only_if_they_are(path, in_mni, real_data, tmp_path):
-    locator = Locator.choose(None, None, None, None, in_mni=True)
-    found = locator.locate("a", "", lambda: Volume.read(real_data / "raw" / f"{path}.nii.gz"), Cache.open(tmp_path))
+    locator = Locator.open(LocationOptions(in_mni=True))
+    found = locator.locate("a", lambda: Volume.read(real_data / "raw" / f"{path}.nii.gz"), "", Cache.open(tmp_path))
     (notice,) = locator.notices({"a": found})
     assert (found.problem is None) == in_mni and ("only loosely" if in_mni else "no location") in notice
 
@@ -89,7 +92,7 @@ def test_the_default_atlas_agrees_with_mcgills_lobes(real_data):
     indices = np.array(np.nonzero(theirs.labels.voxels))[:, ::50]
     renamed = [name.removeprefix("MNI ").replace(" Lobe", "").replace(" ", "_") for name in theirs.names]
     expected = np.array(["", *renamed])[theirs.labels.voxels[*indices]]
-    found = np.array(["", *ours.names])[ours.labels.at(apply_affine(theirs.labels.grid.affine, indices))]
+    found = np.array(["", *ours.names])[values_at(ours.labels, apply_affine(theirs.labels.grid.affine, indices))]
     assert (found == expected)[expected != "Brainstem"].mean() > 0.88
 
 

@@ -7,11 +7,12 @@ from nnunet_unc.cli.terminal import progress_bar
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags of `explain`. Each is named as the argument of `nnunet_unc.explain` that it sets."""
     add = parser.add_argument
     add("--train", required=True, nargs="+", metavar="DIR", help="results to fit on; several are set side by side")
     add("--test", nargs="+", metavar="DIR", help="results of other patients to score on, one for each --train")
     add("--images", required=True, nargs="+", metavar="DIR", help="the images of all those cases")
-    add("--reference", nargs="+", metavar="DIR", help="their reference masks, which add the adjusted IoU")
+    add("--reference", nargs="+", metavar="DIR", help="reference masks of some or all, which add the adjusted IoU")
     add("-o", dest="output", required=True, metavar="DIR", help="where report.html, its figures and its tables go")
     add("--cases", metavar="FILE", help="a CSV or .xlsx with the columns case and patient, and any covariates")
     add("--cache", metavar="DIR", help="where features are kept for later analyses (default: in the output folder)")
@@ -30,8 +31,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--bin-width", type=float, metavar="WIDTH", help="of the grey levels (default: 0.1, or 25 with --no-normalize)")
     add("--radiomics-params", metavar="FILE", help="run PyRadiomics with this file; needs the extra `pyradiomics`")
     add = parser.add_argument_group("location").add_argument
-    add("--atlas", default="mni", metavar="FILE", help="a label image, `none` for other organs, or `mni` (the default)")
-    add("--atlas-names", metavar="FILE", help="its table of index and name, or FSL's XML (default: the one beside it)")
+    add(
+        "--atlas",
+        default="mni",
+        metavar="FILE",
+        help="a label image, `none` for other organs, or `mni` (the default, which is under FreeSurfer's licence)",
+    )
+    add(
+        "--atlas-names",
+        metavar="FILE",
+        help="a table of index and name, or the label file of FSL, FreeSurfer or ITK-SNAP (default: the one beside it)",
+    )
     add("--template", metavar="FILE", help="a brain in that atlas' space, if it is not MNI")
     add("--in-mni", action="store_true", help="the images are in the atlas' space already")
     add("--transforms", metavar="DIR", help="each case's ITK or ANTs affine, with the template as the fixed image")
@@ -39,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Run `explain`, and print where its page is."""
     from nnunet_unc.workflows.explain import explain
 
     given = {

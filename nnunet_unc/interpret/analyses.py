@@ -2,96 +2,175 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from functools import partial
 
+import numpy as np
 import pandas as pd
 
 from nnunet_unc.errors import UserError
+from nnunet_unc.interpret.answers import Answer, answer
 from nnunet_unc.interpret.design_matrix import DesignMatrix
 from nnunet_unc.interpret.features import CaseFeatures, Extractor
 from nnunet_unc.interpret.galleries import Tile, galleries
+from nnunet_unc.interpret.glossary import describe_target
+from nnunet_unc.interpret.location import MIN_LESIONS_TO_RANK, by_structure
+from nnunet_unc.interpret.options import RegressionConfig
 from nnunet_unc.interpret.regression import MIN_TEST_ROWS, Regression, regress
 from nnunet_unc.interpret.train_test import TrainTestRuns
+from nnunet_unc.io.volume import Volume
 from nnunet_unc.parallel import Progress
 
-MAX_SEEDS = 100
-_TARGET_NAMES = {"lsu": "LSU", "psu": "PSU"}
+_SIZE_GROUPS = 8
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Analysis:
-    """One label of one run."""
+    """What `explain` found for one label of one run.
+
+    Attributes:
+        run, label: their names.
+        target: the column that is explained.
+        rows: the lesions or cases, of both splits.
+        regression: the fits, or None if none was possible.
+        messages: sentences that say what was done otherwise than asked. Without a regression, the last says why.
+        answer: what the regression says, in words, or None without one.
+        structures: its rows of structures.csv. There are none unless the rows are lesions with a location.
+        galleries: pictures of lesions along size and along the leading features.
+    """
 
     run: str
     label: str
     target: str
-    features: pd.DataFrame
-    measures: pd.DataFrame
+    rows: DesignMatrix
     regression: Regression | None
     messages: Sequence[str]
+    answer: Answer | None
+    structures: pd.DataFrame
     galleries: Mapping[str, Sequence[Tile]] = field(default_factory=dict)
 
     @property
     def target_name(self) -> str:
-        return _TARGET_NAMES.get(self.target, self.target.replace("_", " "))
+        """The target as a sentence names it, such as "LSU"."""
+        return describe_target(self.target).name
 
-    def table(self) -> pd.DataFrame:
-        beside = self.measures.filter([self.target, "structure", "patient", "split"]).drop(
-            columns=self.features.columns, errors="ignore"
+    @property
+    def n_incomplete(self) -> int:
+        """The number of rows in which some feature of the regression is undefined."""
+        return int(self.rows.features.dropna(axis=1, how="all").isna().any(axis=1).sum())
+
+    @property
+    def has_structures(self) -> bool:
+        """Whether any lesion has a location."""
+        return not self.structures.empty
+
+    @property
+    def ranked_structures(self) -> pd.DataFrame:
+        """The structures with enough lesions of more than one patient, from the highest mean down."""
+        table = self.structures
+        is_ranked = (table["lesions"] >= MIN_LESIONS_TO_RANK) & (table["patients"] > 1)
+        return table[is_ranked].sort_values("mean", ascending=False, kind="stable")
+
+    @property
+    def unranked_structures(self) -> pd.DataFrame:
+        """The other structures, in the order of their names."""
+        return self.structures.drop(self.ranked_structures.index)
+
+    def by_size(self) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """Return `voxels` and `target`: of each row that is not empty, and as means over groups of similar size."""
+        points = pd.DataFrame(
+            {"voxels": np.expm1(self.rows.size[:, 0]), "target": self.rows.measures[self.target].to_numpy(float)}
         )
-        table = pd.concat([self.features, beside], axis=1).copy().reset_index().assign(run=self.run)
+        points = points[points["voxels"] > 0].dropna()
+        group = np.ceil(_SIZE_GROUPS * points["voxels"].rank(pct=True)).to_numpy()
+        return points, points.groupby(group).agg({"voxels": "median", "target": "mean"})
+
+    def feature_table(self) -> pd.DataFrame:
+        """Return its rows of features.csv."""
+        features = self.rows.features
+        beside = self.rows.measures.filter([self.target, "structure", "patient", "split"])
+        table = pd.concat([features, beside.drop(columns=features.columns, errors="ignore")], axis=1)
+        table = table.copy().reset_index().assign(run=self.run)  # the copy joins pandas' many small blocks
         table.insert(1, "label", self.label)
         return table
 
 
-@dataclass(frozen=True)
-class RegressionConfig:
-    target: str | None
-    scale: Literal["lesion", "case"]
-    seeds: int
+@dataclass(frozen=True, kw_only=True)
+class Analyser:
+    """Regresses the target for each run and label.
+
+    Attributes:
+        config: what is regressed.
+        runs: the results.
+        patients: each case's patient.
+        covariates: a row of further features for each case.
+        extractor: what made the features. It reads the images for the galleries too.
+        workers: the number of processes or threads.
+    """
+
+    config: RegressionConfig
+    runs: TrainTestRuns
+    patients: Mapping[str, str]
+    covariates: pd.DataFrame
+    extractor: Extractor
     workers: int
 
-    def __post_init__(self) -> None:
-        if self.scale not in ("lesion", "case") or not 1 <= self.seeds <= MAX_SEEDS:
-            raise UserError(
-                f"The scale is lesion or case, with 1 to {MAX_SEEDS} seeds, not {self.scale!r} with {self.seeds}."
-            )
-
-    def analyse_all(
-        self,
-        found: Mapping[str, CaseFeatures],
-        splits: TrainTestRuns,
-        patients: Mapping[str, str],
-        covariates: pd.DataFrame,
-        extractor: Extractor,
-        progress: Progress,
-    ) -> list[Analysis]:
-        about = pd.DataFrame({"patient": patients, "split": splits.split_of})
-        gather = DesignMatrix.of_lesions if self.scale == "lesion" else DesignMatrix.of_cases
-        pairs = [(run, label) for label in splits.labels for run in splits.runs]
+    def __call__(self, cases: Mapping[str, CaseFeatures], progress: Progress) -> list[Analysis]:
+        """Return an analysis of these cases for each label and, within it, each run."""
+        cohort = pd.DataFrame({"patient": self.patients, "split": self.runs.split_of})
+        gather = DesignMatrix.of_lesions if self.config.scale == "lesion" else DesignMatrix.of_cases
+        pairs = [(run, label) for label in self.runs.labels for run in self.runs.runs]
         analyses: list[Analysis] = []
+
+        def report_progress(done: float, total: float) -> None:
+            progress(len(analyses) + done / total, len(pairs))
+
         for run, label in pairs:
-            rows = gather({case: own.described[run, label] for case, own in found.items()}, about, covariates)
-            analysis = self._analyse(run, label, rows, lambda n, of: progress(len(analyses) + n / of, len(pairs)))
-            if analysis.regression and self.scale == "lesion":
-                leading = list(analysis.regression.leading(20)["feature"])
-                tiles = galleries(rows, leading, analysis.target, label, splits.runs[run], extractor, self.workers)
+            rows = gather({name: case.lesions[run, label] for name, case in cases.items()}, cohort, self.covariates)
+            analysis = self._analyse(run, label, rows, report_progress)
+            if analysis.regression and self.config.scale == "lesion":
+                features = list(analysis.regression.trends["feature"])
+                read_case = partial(self._read_case, run=run, label=label)
+                tiles = galleries(rows, features, analysis.target, read_case, self.workers)
                 analysis = replace(analysis, galleries=tiles)
             analyses.append(analysis)
         return analyses
 
     def _analyse(self, run: str, label: str, rows: DesignMatrix, progress: Progress) -> Analysis:
-        default, what, messages = "lsu" if self.scale == "lesion" else "psu", f"{self.scale}s", []
-        if (target := rows.target(self.target, default)) != (self.target or default).casefold():
-            messages.append(f"One member has no {default.upper()}, so the mean entropy is explained in its place.")
-        test = rows.sample(target, "test") if (rows.measures["split"] == "test").any() else None
-        if test and (problem := test.shortfall(what, MIN_TEST_ROWS, 1)):
-            test = None
-            messages.append(f"No test score: in the test cases {problem}.")
+        rows_name, messages = f"{self.config.scale}s", []
+        target = rows.column_named(self.config.target) if self.config.target else self.config.default_target
+        if not self.config.target and len(rows.measures) and rows.measures[target].isna().all():
+            if len(self.runs.runs[run]["train"].run.members) > 1:
+                cause = f"Each case was predicted by one member only, which has no {target.upper()}"
+            else:
+                cause = f"One member has no {target.upper()}"
+            messages.append(f"{cause}, so the mean entropy is explained in its place.")
+            target = "mean_entropy"
+        test = None
+        if "test" in self.runs.runs[run]:
+            test = rows.sample(target, "test")
+            if problem := test.shortfall(rows_name, MIN_TEST_ROWS):
+                test = None
+                messages.append(f"No test score: in the test cases {problem}.")
+        train, regression = rows.sample(target, "train"), None
         try:
-            train = rows.sample(target, "train")
-            regression = regress(train, test, what, seeds=self.seeds, workers=self.workers, progress=progress)
+            regression = regress(
+                train, test, rows_name, seeds=self.config.seeds, workers=self.workers, progress=progress
+            )
+            messages += regression.messages
         except UserError as error:
-            regression = None
             messages.append(str(error))
-        return Analysis(run, label, target, rows.features, rows.measures, regression, messages)
+        return Analysis(
+            run=run,
+            label=label,
+            target=target,
+            rows=rows,
+            regression=regression,
+            messages=messages,
+            answer=answer(regression, describe_target(target).name, self.config.scale) if regression else None,
+            structures=by_structure(rows.measures, target),
+        )
+
+    def _read_case(self, name: str, *, run: str, label: str) -> tuple[Volume, np.ndarray]:
+        case = self.runs.results_of(name)[run].case(name)
+        image = self.extractor.files.read_channels(name, case.grid)[self.extractor.channel]
+        return image, case.assessment(label).lesions.components.volume()

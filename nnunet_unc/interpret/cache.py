@@ -1,14 +1,15 @@
 """Values that are slow to work out, kept as JSON under a hash of all that they depend on, the code included."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from nnunet_unc.code_version import code_version
 from nnunet_unc.errors import DamagedFileError
-from nnunet_unc.io.files import digest, read_json, write_json
+from nnunet_unc.io.files import StrPath, digest, read_json, sha256, write_json
+from nnunet_unc.io.formats import ImageFormat
+from nnunet_unc.io.grid import Grid
 from nnunet_unc.results.output_folder import OutputFolder
 
 
@@ -19,16 +20,35 @@ class Cache:
     folder: Path
 
     @classmethod
-    def open(cls, folder: Path) -> "Cache":
-        """Take a folder that is empty, or that is a cache already."""
-        with OutputFolder(folder, "explain --cache"):
+    def open(cls, folder: Path, inputs: Iterable[StrPath | None] = ()) -> "Cache":
+        """Take a folder that is empty or a cache already, and that is none of the command's `inputs`."""
+        with OutputFolder(folder, "explain --cache", inputs):
             return cls(folder)
 
     def get(self, key: Any, compute: Callable[[], Any]) -> Any:
-        """Return the JSON data that `compute` gave for the JSON data `key`, and call it if no whole entry is there."""
-        path = self.folder / f"{digest([code_version(), key])[:32]}.json"
-        if path.is_file():
-            with suppress(DamagedFileError):
-                return read_json(path)
-        write_json(path, compute())
-        return read_json(path)
+        """Return the JSON data that `compute` gave for the JSON data `key`, and call it if no sound entry is there."""
+        name = digest([code_version(), key])
+        path = self.folder / f"{name[:32]}.json"
+        try:
+            entry = read_json(path)
+        except DamagedFileError:  # it is missing, or cut short
+            entry = None
+        if isinstance(entry, dict) and "value" in entry and entry.get("checksum") == _checksum(name, entry["value"]):
+            return entry["value"]
+        value = compute()
+        write_json(path, {"checksum": _checksum(name, value), "value": value})
+        return value
+
+
+def _checksum(name: str, value: Any) -> str:
+    return digest([name, value])
+
+
+def image_checksums(path: Path, image_format: ImageFormat) -> list[str]:
+    """Return the checksums of an image file and of the files beside it that hold its voxels or its geometry."""
+    return [sha256(file) for file in (path, *image_format.companions(path))]
+
+
+def grid_key(grid: Grid) -> list[Any]:
+    """Return a grid's geometry as JSON data, for a key."""
+    return [[int(size) for size in grid.shape], grid.affine.tolist(), grid.spacing.tolist()]

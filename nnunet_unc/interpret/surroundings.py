@@ -15,34 +15,56 @@ SHELL_VOXELS = 3
 
 
 def surroundings_table(lesions: Components, images: Mapping[str, np.ndarray], spacing: np.ndarray) -> pd.DataFrame:
-    """The shell leaves out every lesion. `images` maps the prefix of a channel's columns to its voxels."""
+    """Describe each lesion by the shell of tissue around it, which leaves out every lesion, and by its next neighbour.
+
+    Args:
+        lesions: the lesions of one image.
+        images: each channel's (z, y, x) voxels, by the prefix of its columns.
+        spacing: (3,) the size of a voxel in millimetres.
+
+    Returns:
+        A row for each lesion number: the distance to the nearest other lesion in millimetres, and for each channel the
+        lesion's mean minus the shell's, and the shell's standard deviation. What does not exist is NaN.
+    """
     numbers = lesions.volume()
-    reach = SHELL_VOXELS * spacing[np.array(lesions.shape) > 1].min(initial=spacing.max()) * (1 + 1e-6)
+    finest = spacing[np.array(lesions.shape) > 1].min(initial=spacing.max())
+    reach = SHELL_VOXELS * finest * (1 + 1e-6)
+    margins = [math.floor(reach / step) for step in spacing]
     contrast, spread = np.full((2, len(images), len(lesions)), np.nan)
     for index, box in enumerate(ndimage.find_objects(numbers)):
-        margins = (math.floor(reach / step) for step in spacing)
-        crop = tuple(slice(max(part.start - m, 0), part.stop + m) for part, m in zip(box, margins, strict=True))
+        crop = tuple(
+            slice(max(part.start - margin, 0), part.stop + margin) for part, margin in zip(box, margins, strict=True)
+        )
         inside = numbers[crop] == index + 1
         shell = (ndimage.distance_transform_edt(~inside, spacing) <= reach) & (numbers[crop] == 0)
-        for channel, image in enumerate(images.values() if shell.any() else ()):
+        if not shell.any():
+            continue
+        for channel, image in enumerate(images.values()):
             around = image[crop][shell].astype(float)
             contrast[channel, index] = image[crop][inside].mean(dtype=float) - around.mean()
             spread[channel, index] = around.std()
-    columns = {"surroundings_NearestLesionDistance": _nearest_other(lesions, spacing)}
-    for prefix, *own in zip(images, contrast, spread, strict=True):
-        columns |= zip((f"{prefix}surroundings_ShellContrast", f"{prefix}surroundings_ShellSD"), own, strict=True)
+    columns = {"surroundings_NearestLesionDistance": _distance_to_nearest_other(lesions, spacing)}
+    for channel, prefix in enumerate(images):
+        columns[f"{prefix}surroundings_ShellContrast"] = contrast[channel]
+        columns[f"{prefix}surroundings_ShellSD"] = spread[channel]
     return pd.DataFrame(columns, pd.RangeIndex(1, len(lesions) + 1))
 
 
-def _nearest_other(lesions: Components, spacing: np.ndarray) -> np.ndarray:
-    """Between voxel centres. Any two lesions differ in some bit of their number, so a search for each bit finds all."""
-    # Only voxels at the end of a row of the lesion, along some axis, can be the nearest.
-    strides = np.cumprod([1, *lesions.shape[:0:-1]])[np.array(lesions.shape[::-1]) > 1]
-    steps = (np.isin(lesions.indices + sign * stride, lesions.indices) for stride in strides for sign in (1, -1))
-    edge = ~np.all([np.ones(len(lesions.indices), bool), *steps], axis=0)
-    points, which = lesions.coordinates().T[edge] * spacing, lesions.numbers[edge].astype(int) - 1
+def _distance_to_nearest_other(lesions: Components, spacing: np.ndarray) -> np.ndarray:
+    """Measure between voxel centres. Returns (lesions,), which is NaN for a lesion that is alone."""
+    # Only a voxel at the end of a row of its lesion, along some axis, can be the nearest.
+    strides = np.array([lesions.shape[1] * lesions.shape[2], lesions.shape[2], 1])
+    is_edge = np.zeros(len(lesions.indices), bool)
+    for stride in strides[np.array(lesions.shape) > 1]:
+        for step in (stride, -stride):
+            is_edge |= ~np.isin(lesions.indices + step, lesions.indices)
+    points, owners = lesions.coordinates().T[is_edge] * spacing, lesions.numbers[is_edge].astype(int) - 1
+
+    # Any two lesions differ in some bit of their index, so one search across each bit compares all pairs.
     nearest = np.full(len(lesions), np.inf)
     for bit in range(max(len(lesions) - 1, 0).bit_length()):
-        for side in (which >> bit & 1 == 0, which >> bit & 1 == 1):
-            np.minimum.at(nearest, which[side], KDTree(points[~side]).query(points[side])[0])
+        has_bit = owners & (1 << bit) != 0
+        for side in (has_bit, ~has_bit):
+            distances, _ = KDTree(points[~side]).query(points[side])
+            np.minimum.at(nearest, owners[side], distances)
     return np.where(np.isfinite(nearest), nearest, np.nan)

@@ -1,30 +1,28 @@
 """Explain lesion uncertainty by lesion features (Molchanova et al. 2024), from result folders to a page."""
 
 import logging
-import math
-from collections import Counter
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
 from nnunet_unc.errors import CasesFailedError, UserError
-from nnunet_unc.interpret.analyses import RegressionConfig
+from nnunet_unc.interpret.analyses import Analyser
 from nnunet_unc.interpret.cache import Cache
-from nnunet_unc.interpret.features import Extractor
+from nnunet_unc.interpret.explanation import Explanation, case_notices, name_some, registrations_of
+from nnunet_unc.interpret.features import Extractor, InputFiles, commonest_orientation
 from nnunet_unc.interpret.locating import Locator
-from nnunet_unc.interpret.radiomics.library import open_extractor
-from nnunet_unc.interpret.train_test import Folders, TrainTestRuns
+from nnunet_unc.interpret.options import AppearanceOptions, LocationOptions, RegressionConfig
+from nnunet_unc.interpret.radiomics.library import check_parameters
+from nnunet_unc.interpret.train_test import TrainTestRuns
 from nnunet_unc.io.cohort import Cohort
 from nnunet_unc.io.covariates import covariates
 from nnunet_unc.io.files import StrPath, as_list
-from nnunet_unc.io.grid import Grid, to_canonical
 from nnunet_unc.parallel import Processes, Progress, default_workers, executor, no_progress, run_cases, shared
-from nnunet_unc.report.explanation import explanation_files
+from nnunet_unc.report.explanation import PAGE, explanation_files
 from nnunet_unc.results.output_folder import OutputFolder
 
 logger = logging.getLogger(__name__)
-Z_BIN_WIDTH, RAW_BIN_WIDTH = 0.1, 25
+Folders = StrPath | Sequence[StrPath]
 
 
 def explain(
@@ -55,32 +53,43 @@ def explain(
     scheduler: str | None = None,
     progress: Progress = no_progress,
 ) -> Path:
-    """Regress uncertainty on features, write the page and its tables, and return the path of report.html.
-
-    If no regression is possible, the features and the page are written and `UserError` says why. A case that cannot be
-    read is left out of every run, and `CasesFailedError` is raised at the end.
+    """Regress uncertainty on size and on features, and write the page and its tables.
 
     Args:
-        train, test: result folders or stock probability folders. Several runs are paired in order.
-        images, reference, mask: one folder or several, which between them hold each case once.
+        train: result folders or stock probability folders to fit on. Several runs are set side by side.
+        images: one folder or several, which between them hold each case once.
+        output: the folder to write to.
+        test: results of other patients to score on, one for each run of `train`.
+        reference: folders of reference masks, which add the adjusted IoU. Some cases may lack one.
         cases: a table with the columns `case` and `patient`; any others are covariates.
         target: a column of lesions.csv, by default `lsu`; at case scale one of cases.csv, by default `psu`.
+        scale: whether a row is a lesion or a case.
+        seeds: how often the cross-validation is repeated with other folds.
         paper: leave out the surroundings and the covariates.
         normalize: z-score each channel within `mask`, or within the image's foreground.
         bin_width: of the grey levels; by default 0.1 for z-scores and 25 otherwise.
+        mask: folders of masks within which to z-score.
         radiomics_params: a parameter file with which PyRadiomics runs. It alone then says how intensities enter.
-        atlas: "mni", "none", or a label image. `atlas_names` is its table, and `template` the brain whose space it
-            is in, unless that is MNI.
-        in_mni, transforms: the images are in the atlas' space, or a folder holds each case's ITK affine.
-        channel: the one that is registered and shown.
+        atlas: "mni", "none", or a label image.
+        atlas_names: the file of that image's names, if it does not lie beside it.
+        template: a brain in that image's space, if that is not MNI.
+        in_mni: the images are in the atlas' space already.
+        transforms: a folder that holds each case's ITK affine, with the template as the fixed image.
+        channel: the number of the channel that is registered and shown.
         cache: where features are kept for later analyses; by default within `output`.
+        note: a line for the top of the page.
+        workers: the number of threads or processes; by default one for each core, up to 8.
         scheduler: the address of a Dask scheduler, whose workers extract the features.
+        progress: is told how much of the work is done.
+
+    Returns:
+        The path of report.html.
+
+    Raises:
+        UserError: if no regression is possible. The features and the page are written all the same.
+        CasesFailedError: at the end, if a case could not be read. It is left out of every run. If the other cases
+            allow no regression, an earlier page stays as it is.
     """
-    threads = default_workers(workers)
-    analyst = RegressionConfig(target, scale, seeds, threads)
-    _check_intensities(bin_width, normalize=normalize, masked=bool(mask), library=bool(radiomics_params))
-    if str(atlas).casefold() == "none" and (atlas_names or template or in_mni or transforms):
-        raise UserError("--atlas none leaves location out, so the other location options have no use. Leave them out.")
 
     def path(given: StrPath | None) -> Path | None:
         return shared(given, scheduler) if given else None
@@ -88,101 +97,106 @@ def explain(
     def folders(given: Folders | None) -> list[Path]:
         return [shared(folder, scheduler) for folder in as_list(given)]
 
-    output = shared(output, scheduler)
-    inputs = [
-        *as_list(train),
-        *as_list(test),
-        *as_list(images),
-        *as_list(reference),
-        *as_list(mask),
-        cases,
-        atlas_names,
-    ]
-    folder = OutputFolder(output, "explain", inputs)
-    splits = TrainTestRuns.open(folders(train), folders(test))
-    dataset = next(iter(splits.runs.values()))["train"].dataset
-    if not 0 <= channel < len(dataset.channels):
-        raise UserError(f"--channel counts the channels {list(dataset.channels)} from 0, so it cannot be {channel}.")
-    cohort = Cohort.read(path(cases), list(splits.split_of))
-    splits.require_apart(cohort.patients, "patient")
-    patient_features = covariates({} if paper else cohort.columns, cases)
-    if parameters := path(radiomics_params):
-        open_extractor(parameters)
-    failures: dict[str, str] = {}
-    grids = run_cases(lambda case: _grid(splits, case), list(splits.split_of), failures, threads)
-    _require_any(grids, failures)
-    locator = None
-    if str(atlas).casefold() != "none":
-        if not all(grid.physical and min(grid.shape) > 1 for grid in grids.values()):
-            raise UserError("An atlas needs 3D images with a position in millimetres. Pass --atlas none.")
-        own = None if str(atlas).casefold() == "mni" else path(atlas)
-        locator = Locator.choose(own, path(atlas_names), path(template), path(transforms), in_mni=in_mni)
-    normalize = normalize and not parameters
-    extractor = Extractor(
-        dataset,
-        splits.labels,
-        splits.find(folders(images), lambda folder: dataset.images(folder)[0]),
-        splits.find(folders(reference), dataset.masks) if reference else None,
-        splits.find(folders(mask), dataset.masks) if mask else None,
-        normalize,
-        bin_width or (Z_BIN_WIDTH if normalize else RAW_BIN_WIDTH),
-        parameters,
-        not paper,
-        locator,
-        channel,
-        Counter(replace(to_canonical(grid), full_shape=()) for grid in grids.values()).most_common(1)[0][0],
-        _open_cache(folder, path(cache)),
+    workers, output = default_workers(workers), shared(output, scheduler)
+    config = RegressionConfig(target=target, scale=scale, seeds=seeds)
+    appearance = AppearanceOptions(
+        normalize=normalize,
+        masked=bool(mask),
+        chosen_bin_width=bin_width,
+        parameters=path(radiomics_params),
+        surroundings=not paper,
     )
-    with executor(Processes(threads) if parameters else threads, scheduler) as pool:
-        found = run_cases(
-            lambda case: extractor(case, splits.folders(case)),
+    location = None
+    if str(atlas).casefold() != "none":
+        location = LocationOptions(
+            atlas=None if str(atlas).casefold() == "mni" else path(atlas),
+            names=path(atlas_names),
+            template=path(template),
+            in_mni=in_mni,
+            transforms=path(transforms),
+        )
+    elif atlas_names or template or in_mni or transforms:
+        raise UserError("--atlas none leaves location out, so the other location options have no use. Leave them out.")
+
+    runs = TrainTestRuns.open(folders(train), folders(test))
+    inputs = [*runs.input_folders, *folders(images), *folders(reference), *folders(mask), cases, radiomics_params]
+    inputs += location.files if location else []
+    folder = OutputFolder(output, "explain", inputs)
+    if not 0 <= channel < len(runs.dataset.channels):
+        raise UserError(
+            f"--channel counts the channels {list(runs.dataset.channels)} from 0, so it cannot be {channel}."
+        )
+    if appearance.parameters:
+        check_parameters(appearance.parameters)
+    cohort = Cohort.read(path(cases), list(runs.split_of))
+    runs.require_apart(cohort.patients, "patient")
+    patient_features = covariates({} if paper else cohort.columns, cases)
+
+    failures: dict[str, str] = {}
+    grids = run_cases(runs.grid, list(runs.split_of), failures, workers)
+    _require_any(grids, failures)
+    if location and not all(grid.physical and min(grid.shape) > 1 for grid in grids.values()):
+        raise UserError("An atlas needs 3D images with a position in millimetres. Pass --atlas none.")
+    extractor = Extractor(
+        files=InputFiles.find(runs, images=folders(images), references=folders(reference), masks=folders(mask)),
+        labels=runs.labels,
+        options=appearance,
+        locator=Locator.open(location) if location else None,
+        channel=channel,
+        orientation=commonest_orientation(grids.values()),
+        cache=_open_cache(folder, path(cache), inputs),
+    )
+    with executor(Processes(workers) if appearance.parameters else workers, scheduler) as pool:
+        features = run_cases(
+            lambda case: extractor(case, runs.results_of(case)),
             list(grids),
             failures,
             pool,
-            lambda n, of: progress(n, 2 * of),
+            progress=lambda done, total: progress(done, 2 * total),
         )
-    _require_any(found, failures)
-    splits.require_apart({case: own.checksums for case, own in found.items()}, "image")
+    _require_any(features, failures)
+    runs.require_apart({name: case.image_id for name, case in features.items()}, "image")
 
-    analyses = analyst.analyse_all(
-        found, splits, cohort.patients, patient_features, extractor, lambda n, of: progress(of + n, 2 * of)
+    analyser = Analyser(
+        config=config,
+        runs=runs,
+        patients=cohort.patients,
+        covariates=patient_features,
+        extractor=extractor,
+        workers=workers,
     )
-
-    registrations = {case: own.registration for case, own in found.items() if own.registration}
-    notices = [*splits.notices(list(found)), *(locator.notices(registrations) if locator else ())]
+    analyses = analyser(features, progress=lambda done, total: progress(total + done, 2 * total))
+    notices = list(case_notices(features, runs, extractor))
     if not cohort.named:
         notices.append("Each case was taken for a different patient. If some share one, name them with --cases.")
-    for notice in [*notices, *(f"{a.run}, {a.label}: {message}" for a in analyses for message in a.messages)]:
+    for notice in notices:
         logger.warning("%s", notice)
+    for analysis in analyses:
+        for message in analysis.messages:
+            logger.warning("%s, %s: %s", analysis.run, analysis.label, message)
     if failures:
-        notices.append(f"Left out, since they could not be read: {', '.join(sorted(failures))}.")
-    settings = {name: getattr(extractor, name) for name in ("normalize", "bin_width", "surroundings")}
-    settings |= {"scale": scale, "seeds": seeds, "masked": bool(mask), "parameters": parameters and parameters.name}
-    settings |= {"atlas": locator and Path(atlas).name, "registered": not (in_mni or transforms)}
-    with folder:
-        folder.publish(explanation_files(analyses, registrations, [note] * bool(note) + notices, settings))
+        notices.append(f"Left out, since they could not be read: {name_some(sorted(failures))}.")
+    explanation = Explanation(
+        analyses=analyses,
+        runs=runs,
+        registrations=registrations_of(features),
+        note=note,
+        notices=notices,
+        appearance=appearance,
+        location=location,
+        config=config,
+    )
+
+    if failures and not explanation.has_regression and (output / PAGE).is_file():
+        logger.warning("The cases that could be read allow no regression, so %s stays as it was.", output / PAGE)
+    else:
+        with folder:
+            folder.publish(explanation_files(explanation))
     if failures:
         raise CasesFailedError(failures)
-    if not any(analysis.regression for analysis in analyses):
+    if not explanation.has_regression:
         raise UserError(f"{analyses[0].messages[-1]} The features are in {output / 'features.csv'}.")
-    return output / "report.html"
-
-
-def _check_intensities(bin_width: float | None, *, normalize: bool, masked: bool, library: bool) -> None:
-    if bin_width is not None and not 0 < bin_width < math.inf:
-        raise UserError(f"--bin-width must be positive, not {bin_width}.")
-    if library and (bin_width or masked):
-        raise UserError(
-            "With --radiomics-params, that file says how intensities enter. Leave out --bin-width and --mask."
-        )
-    if masked and not normalize:
-        raise UserError("--mask is where intensities are normalised. Leave it out, or --no-normalize.")
-
-
-def _grid(splits: TrainTestRuns, case: str) -> Grid:
-    for folder in splits.folders(case).values():
-        folder.record(case)
-    return next(iter(splits.folders(case).values())).grid(case)
+    return output / PAGE
 
 
 def _require_any(done: Mapping[str, object], failures: Mapping[str, str]) -> None:
@@ -190,7 +204,7 @@ def _require_any(done: Mapping[str, object], failures: Mapping[str, str]) -> Non
         raise UserError(f"None of the {len(failures)} case(s) can be used. {min(failures)}: {failures[min(failures)]}")
 
 
-def _open_cache(output: OutputFolder, cache: Path | None) -> Cache:
+def _open_cache(output: OutputFolder, cache: Path | None, inputs: Sequence[StrPath | None]) -> Cache:
     """Mark the output folder first, since the cache may lie within it."""
     with output:
-        return Cache.open(cache or output.path / "cache")
+        return Cache.open(cache or output.path / "cache", inputs)

@@ -4,8 +4,10 @@ import logging
 import math
 import threading
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -20,63 +22,104 @@ _MARGIN = 12  # voxels around a crop for the wavelets and for resampling; a LoG 
 _TOO_SMALL = ("mask only contains", "too few dimensions", "too small", "not present in mask", "Resegmentation")
 _WHOLE_IMAGE = {"Square", "SquareRoot", "Logarithm", "Exponential"}
 """These filters scale by the image's maximum, so a crop would change them."""
-_parsing = threading.Lock()  # the library checks parameters with one global YAML parser
+_LOCK = threading.Lock()
 
 
-def open_extractor(parameters: Path) -> Any:
-    try:
-        import yaml
-        from radiomics.featureextractor import RadiomicsFeatureExtractor
-    except ImportError:
-        raise UserError(
-            "--radiomics-params needs PyRadiomics. Install nnunet-unc with the extra `pyradiomics`, which needs a C "
-            "compiler."
-        ) from None
-    logging.getLogger("radiomics").setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", category=RuntimeWarning, module="radiomics")  # tiny lesions' features become NaN
-    with wrap_read_errors(parameters, "Correct it to follow PyRadiomics' parameter format."), _parsing:
-        extractor = RadiomicsFeatureExtractor(dict(yaml.safe_load(parameters.read_bytes())))
+@contextmanager
+def _pyradiomics() -> Iterator[ModuleType]:
+    """Yield the library, silenced, and afterwards put back the process-wide settings that it or we changed.
+
+    One thread at a time may use it, since those settings and its YAML parser are shared. It holds the GIL anyway.
+    """
+    itk, logger = sitk.ProcessObject, logging.getLogger("radiomics")
+    with _LOCK, warnings.catch_warnings(), ExitStack() as restore:
+        restore.callback(itk.SetGlobalDefaultCoordinateTolerance, itk.GetGlobalDefaultCoordinateTolerance())
+        restore.callback(itk.SetGlobalDefaultDirectionTolerance, itk.GetGlobalDefaultDirectionTolerance())
+        try:
+            import radiomics.featureextractor
+        except ImportError:
+            raise UserError(
+                "--radiomics-params needs PyRadiomics. Install nnunet-unc with the extra `pyradiomics`, which needs a "
+                "C compiler."
+            ) from None
+        restore.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.ERROR)
+        warnings.filterwarnings("ignore", category=RuntimeWarning)  # the features of tiny lesions become NaN
+        yield radiomics
+
+
+def _open_extractor(radiomics: ModuleType, parameters: Path) -> Any:
+    import yaml
+
+    with wrap_read_errors(parameters, "Correct it to follow PyRadiomics' parameter format."):
+        extractor = radiomics.featureextractor.RadiomicsFeatureExtractor(dict(yaml.safe_load(parameters.read_bytes())))
     extractor.addProvenance(False)
     return extractor
 
 
-def _widened(part: slice, margin: int, size: int) -> slice:
-    """Wavelets wrap around the image's edge, so near it the whole axis is kept."""
-    start, stop = part.start - margin, part.stop + margin
-    return slice(start, stop) if start >= 0 and stop <= size else slice(None)
+def check_parameters(parameters: Path) -> None:
+    """Raise `UserError` unless PyRadiomics is installed and accepts this parameter file."""
+    with _pyradiomics() as radiomics:
+        _open_extractor(radiomics, parameters)
+
+
+def library_version() -> str:
+    """Return the version of the installed PyRadiomics."""
+    with _pyradiomics() as radiomics:
+        return str(radiomics.__version__)
 
 
 def library_table(
     lesions: Components, images: Mapping[str, np.ndarray], spacing: np.ndarray, parameters: Path
 ) -> pd.DataFrame:
-    """As `radiomics_table`. A lesion that the library refuses as too small keeps its row, with NaN."""
-    from radiomics import imageoperations
+    """Do what `radiomics_table` does, with PyRadiomics and the parameter file `parameters`.
 
-    extractor, flat = open_extractor(parameters), lesions.shape[0] == 1
+    A lesion that the library refuses as too small keeps its row, with NaN.
+    """
+    numbers = lesions.volume()
+    rows: dict[int, dict[str, float]] = {number: {} for number in range(1, len(lesions) + 1)}
 
-    def itk(array: np.ndarray) -> sitk.Image:
-        image = sitk.GetImageFromArray(array[0] if flat else array)
-        image.SetSpacing(spacing[::-1][: 3 - flat].tolist())
+    def to_itk(array: np.ndarray) -> sitk.Image:
+        image = sitk.GetImageFromArray(array[0] if lesions.shape[0] == 1 else array)
+        image.SetSpacing(spacing[::-1][: image.GetDimension()].tolist())
         return image
 
+    with _pyradiomics() as radiomics:
+        extractor = _open_extractor(radiomics, parameters)
+        normalize = extractor.settings.get("normalize")
+        extractor.settings |= {"normalize": False, "label": 1}
+        crops = _crops(numbers, spacing, extractor)
+        for prefix, image in images.items():
+            if normalize:  # over the whole image, not over each crop
+                normalized = radiomics.imageoperations.normalizeImage(to_itk(image), **extractor.settings)
+                image = sitk.GetArrayFromImage(normalized).reshape(image.shape)
+            for number, crop in enumerate(crops, 1):
+                mask = (numbers[crop] == number).astype(np.uint8)
+                for name, value in _execute(extractor, to_itk(image[crop]), to_itk(mask)).items():
+                    rows[number][name if "_shape" in name else prefix + name] = float(value)
+    return pd.DataFrame(list(rows.values()), list(rows), dtype=float)
+
+
+def _execute(extractor: Any, image: sitk.Image, mask: sitk.Image) -> Mapping[str, Any]:
+    try:
+        return extractor.execute(image, mask)
+    except ValueError as error:
+        if any(sign in str(error) for sign in _TOO_SMALL):
+            return {}
+        raise
+
+
+def _crops(numbers: np.ndarray, spacing: np.ndarray, extractor: Any) -> list[tuple[slice, ...]]:
+    """Find a box around each lesion in which the extractor's filters give what they give on the whole image."""
+    boxes = ndimage.find_objects(numbers)
+    if _WHOLE_IMAGE & set(extractor.enabledImagetypes) or extractor.settings.get("resampledPixelSpacing"):
+        return [(slice(None),) * 3] * len(boxes)
     sigma = max(extractor.enabledImagetypes.get("LoG", {}).get("sigma", extractor.settings.get("sigma", [0])))
     margins = [_MARGIN + math.ceil(5 * sigma / step) for step in spacing]
-    numbers, normalize = lesions.volume(), extractor.settings.get("normalize")
-    extractor.settings |= {"normalize": False, "label": 1}
-    rows: dict[int, dict[str, float]] = {number: {} for number in range(1, len(lesions) + 1)}
-    for prefix, image in images.items():
-        if normalize:  # over the whole image, not over each crop
-            normalized = imageoperations.normalizeImage(itk(image), **extractor.settings)
-            image = sitk.GetArrayFromImage(normalized).reshape(image.shape)
-        for number, box in enumerate(ndimage.find_objects(numbers), 1):
-            crop = tuple(map(_widened, box, margins, lesions.shape))
-            if _WHOLE_IMAGE & set(extractor.enabledImagetypes) or extractor.settings.get("resampledPixelSpacing"):
-                crop = (slice(None),) * 3
-            try:
-                found = extractor.execute(itk(image[crop]), itk((numbers[crop] == number).astype(np.uint8)))
-            except ValueError as error:
-                if not any(sign in str(error) for sign in _TOO_SMALL):
-                    raise
-                continue
-            rows[number] |= {("" if "_shape" in name else prefix) + name: float(value) for name, value in found.items()}
-    return pd.DataFrame(list(rows.values()), list(rows), dtype=float)
+    return [tuple(map(_widened, box, margins, numbers.shape)) for box in boxes]
+
+
+def _widened(part: slice, margin: int, size: int) -> slice:
+    """Add a margin. Wavelets wrap around the image's edge, so near it the whole axis is kept."""
+    start, stop = part.start - margin, part.stop + margin
+    return slice(start, stop) if start >= 0 and stop <= size else slice(None)
