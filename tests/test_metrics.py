@@ -2,8 +2,12 @@
 
 import itertools
 import math
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.stats
 import statsmodels.api as sm
@@ -14,11 +18,20 @@ from sklearn.calibration import calibration_curve
 from sklearn.metrics import brier_score_loss, log_loss, roc_auc_score
 
 from nnunet_unc import UserError, reliability
-from nnunet_unc.calibration.scoring import ProbabilityScore, equal_count_starts
+from nnunet_unc.calibration.perfect_model import perfect_case_mce
+from nnunet_unc.calibration.scoring import (
+    FINE_EDGES,
+    ProbabilityScore,
+    count_edges_below,
+    equal_count_starts,
+    logistic_fit,
+)
 from nnunet_unc.metrics.detection import detection_scores
-from nnunet_unc.metrics.intervals import Estimate
+from nnunet_unc.metrics.intervals import Estimate, Jackknife, MedianEstimate, quantile
+from nnunet_unc.metrics.measures import MEASURES
 from nnunet_unc.metrics.overlap import dice, normalised_dice
 from nnunet_unc.metrics.retention import Retention
+from nnunet_unc.uncertainty.fold_agreement import agreement_with_others, fold_dice, outlying_folds
 
 
 def simulated(seed, size=4000, slope=0.6, shift=-0.3):
@@ -127,20 +140,97 @@ def test_the_interval_of_a_mean_is_the_t_interval():
     assert math.isnan(Estimate(values[:9].mean(), (values[:9].sum() - values[:9]) / 8).low)
 
 
-@pytest.mark.parametrize("patients", [10, 30])
-def test_intervals_cover_when_patients_differ(patients):
-    """Each patient has a calibration and a lesion load of their own, so voxels are far from independent."""
-    rng = np.random.default_rng(patients)
-    population = [
-        reliability(*simulated(seed, int(rng.lognormal(7.5, 0.5)), 0.5, rng.normal(-0.4, 0.5))) for seed in range(2000)
-    ]
-    truth, covered = sum(population[1:], population[0]), []
-    for _ in range(400):
-        sample = [population[index] for index in rng.integers(len(population), size=patients)]
-        total = sum(sample[1:], sample[0])
-        others = [total - part for part in sample]
-        estimates = {
-            m: Estimate(getattr(total, m), np.array([getattr(o, m) for o in others])) for m in ("ece", "ace", "mce")
-        }
-        covered.append([e.low <= getattr(truth, metric) <= e.high for metric, e in estimates.items()])
-    assert np.mean(covered, axis=0).min() >= 0.9, np.mean(covered, axis=0)
+def test_shares_and_medians_of_independent_cases_get_the_exact_intervals():
+    jackknife, covered = Jackknife(range(20)), MEASURES["volume_coverage"]
+    for successes in (0, 20):
+        values = np.arange(20) < successes
+        share = covered.estimate_share(jackknife.means(values), jackknife.sums(np.ones(20)))
+        assert (share.low, share.high) == pytest.approx(tuple(scipy.stats.binomtest(successes, 20).proportion_ci()))
+    values = np.append(np.arange(14.0), [math.inf] * 6)
+    median = MedianEstimate.of(values, jackknife)
+    assert (median.value, median.low, median.high) == (9.5, 5, math.inf)  # the 6th and the 15th of 20
+    twice = MedianEstimate.of(values.repeat(2), Jackknife(np.arange(20).repeat(2)))
+    assert (twice.low, twice.high) == (median.low, median.high)
+    assert [quantile(np.array([1, 2, math.inf]), level) for level in (0.25, 0.5, 0.75)] == [1.5, 2, math.inf]
+
+
+@pytest.fixture(scope="module")
+def coverage_study():
+    return SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "studies/interval_coverage.py")))
+
+
+def test_every_interval_covers_with_ten_patients(coverage_study):
+    """This is a quick part of the study. So few cohorts can only show a coverage that is clearly below 92%."""
+    rng, tables = np.random.default_rng(0), []
+    for scenario in coverage_study.SCENARIOS.values():
+        tables.append(coverage_study.coverage(coverage_study.simulated_population(scenario, 150, rng), 10, 15, rng))
+    rows = pd.concat(tables).eval("covered = printed * coverage")
+    totals = rows.groupby(["kind", "measure"])[["covered", "printed"]].sum()
+    assert {("paired", "mce"), ("value", "avd_ml"), ("value", "dice_median")} <= set(totals.index)
+    assert scipy.stats.binom.cdf(totals["covered"].round(), totals["printed"], 0.92).min() > 0.02
+    assert totals["covered"].sum() > 0.96 * totals["printed"].sum()
+
+
+def test_skewed_means_are_covered():
+    jackknife, volumes = Jackknife(range(10)), np.random.default_rng(0).lognormal(0, 1.2, (1000, 10))
+    estimates = [MEASURES["avd_ml"].estimate(jackknife.means(cohort)) for cohort in volumes]
+    truth = math.exp(1.2**2 / 2)
+    assert np.mean([abs(each.value - truth) <= each.margin for each in estimates]) < 0.85, "the plain t interval"
+    assert np.mean([each.low <= truth <= each.high for each in estimates]) > 0.92
+
+
+def test_the_mce_of_a_perfect_model_allows_for_dependent_voxels(coverage_study):
+    rng = np.random.default_rng(0)
+    population = coverage_study.simulated_population(coverage_study.SCENARIOS["calibrated, many lesions"], 200, rng)
+    mce, expected, *alarms = coverage_study.perfect_model_check(population, 10, 200, rng)
+    assert mce > 0.08 and expected == pytest.approx(mce, rel=0.2) and max(alarms) <= 0.05
+
+
+def test_the_mce_of_a_perfect_case():
+    rng = np.random.default_rng(0)
+    p = rng.random(300)
+    histograms = [reliability(p, rng.random(300) < p) for _ in range(300)]
+    assert perfect_case_mce(histograms[0]) == pytest.approx(np.mean([each.mce for each in histograms]), rel=0.07)
+
+
+def test_histograms_add_up_only_with_equal_bins():
+    p, y = simulated(0)
+    total = sum(reliability(p[start::3], y[start::3]) for start in range(3))
+    assert total.counts.tolist() == reliability(p, y).counts.tolist()
+    assert total.ece == pytest.approx(reliability(p, y).ece)
+    for bins in (1, 5):
+        with pytest.raises(UserError, match=f"{bins} and 10 bins"):
+            total + reliability(p, y, bins=bins)
+
+
+def test_fine_bins_equal_searchsorted():
+    anywhere = (2 ** np.random.default_rng(0).uniform(-30, -1, 10_000)).astype(np.float32)
+    beside_edges = [np.nextafter(FINE_EDGES, 0), FINE_EDGES, np.nextafter(FINE_EDGES, 1)]
+    values = np.concatenate([anywhere, *beside_edges, np.float32([0, -0.0, 1e-45, 0.5])])
+    np.testing.assert_array_equal(count_edges_below(values), np.searchsorted(FINE_EDGES, values, side="right"))
+
+
+@pytest.mark.parametrize(("slope", "shift"), [(0.02, -9), (8, 3), (-1, 0)])
+def test_far_logistic_fits_equal_statsmodels(slope, shift):
+    p, y = simulated(0, 200_000, slope, shift)
+    fine = ProbabilityScore.of(p, y, 10).fine
+    filled = fine.apply(lambda values: values[fine.counts > 0])
+    x, outcomes = logit(filled.predicted), np.c_[filled.positives, filled.counts - filled.positives]
+    for columns in ([x, np.ones_like(x)], [x]):
+        expected = sm.GLM(outcomes, np.column_stack(columns), sm.families.Binomial()).fit().params
+        assert logistic_fit(fine, intercept=len(columns) == 2)[: len(columns)] == pytest.approx(expected, abs=1e-4)
+
+
+def test_only_folds_far_from_the_rest_are_outliers():
+    rng, folds = np.random.default_rng(0), list("abcde")
+
+    def named(quality):
+        scores = np.array(quality) * rng.uniform(0.9, 1, (8, 5))
+        dice = np.where(np.eye(5, dtype=bool), 1, scores[:, :, None] * scores[:, None])
+        return [fold.name for fold in outlying_folds(np.concatenate([dice, np.ones((50, 5, 5))]), folds)]
+
+    assert named([0.9, 0.85, 0.9, 0.95, 0.9]) == named([0.5] * 5) == []
+    assert named([0.9, 0.9, 0.5, 0.9, 0.9]) == ["c"]
+    assert named([0.9, 0.2, 0.9, 0, 0.9]) == ["d", "b"]
+    between = fold_dice(np.array([[1, 0.9, 0.2], [0.9, 1, 0.4], [0.2, 0.4, 1]]), ["x", "x", "w"])
+    assert agreement_with_others(between) == pytest.approx([0.3, 0.3])

@@ -13,6 +13,8 @@ from nnunet_unc.metrics.additive import ratio
 
 MIN_PATIENTS = 3
 """With fewer, nothing can be said about how patients differ."""
+RARE_PATIENT_MARGIN = 1.5
+"""The factor on the simulated 95th percentile, since the patients at hand may lack the rare one with a huge error."""
 _COHORT_DRAWS, _CASE_DRAWS = 1000, 200
 
 
@@ -31,7 +33,7 @@ def perfect_cohort_errors(samples: Reliability) -> dict[str, tuple[float, float]
         samples: (samples, bins) the histogram of each sample of a `Jackknife`.
 
     Returns:
-        For `ece`, `mce` and `ace`, the mean and the 95th percentile. They are NaN with too few patients.
+        For `ece`, `mce` and `ace`, the mean and a value that is seldom exceeded. Too few patients give NaN.
     """
     cohort = samples.apply(lambda values: values[0])
     n_groups = len(samples.counts) - 1
@@ -49,7 +51,7 @@ def perfect_cohort_errors(samples: Reliability) -> dict[str, tuple[float, float]
     freedom = n_informative - 1
     student = np.sqrt(freedom / chdtri(freedom, (np.arange(_COHORT_DRAWS) + 0.5) / _COHORT_DRAWS))
     return {
-        name: (float(errors.mean()), min(float(np.quantile(errors * student, 0.95)), 1))
+        name: (float(errors.mean()), min(RARE_PATIENT_MARGIN * float(np.quantile(errors * student, 0.95)), 1))
         for name, errors in calibration_errors(np.abs(noise), cohort.counts).items()
     }
 

@@ -26,18 +26,31 @@ Subset = tuple[int, int]
 
 
 @dataclass(frozen=True)
+class SubsetScore:
+    """The mean probability of some members against the reference.
+
+    Attributes:
+        dice: that of its mask.
+        histogram: ten bins over all voxels.
+        squared_error: the sum over all voxels that the Brier score comes from.
+    """
+
+    dice: float
+    histogram: Reliability
+    squared_error: float
+
+
+@dataclass(frozen=True)
 class MemberScores:
     """The scores of one label in a case that has several members.
 
     Attributes:
-        subset_dice: the Dice of each subset's mean probability.
-        subset_histograms: its histogram over all voxels, in ten bins.
+        subsets: the score of each subset of the members.
         fold_dice: for each fold, the mean Dice of its members against the reference.
         fold_agreement: (folds, folds) the mean Dice between those folds.
     """
 
-    subset_dice: dict[Subset, float]
-    subset_histograms: dict[Subset, Reliability]
+    subsets: dict[Subset, SubsetScore]
     fold_dice: dict[str, float]
     fold_agreement: np.ndarray
 
@@ -67,14 +80,14 @@ def choose_subsets(folds: Sequence[str]) -> dict[Subset, list[int]]:
 def score_members(case: CaseResult, label: str, reference: LabelReference) -> MemberScores:
     """Score the folds and the subsets of a case that has several members. One member is held at a time."""
     with case.sparse_members() as stored:
-        subset_dice, subset_histograms = _score_subsets(case, stored, label, reference)
+        subsets = _score_subsets(case, stored, label, reference)
         member_dice, between_members = _score_single_members(case, stored, label, reference)
     folds = case.training_runs()
     by_fold = {}
     for fold in dict.fromkeys(folds):
         defined = member_dice[np.equal(folds, fold) & ~np.isnan(member_dice)]
         by_fold[fold] = float(ratio(defined.sum(), len(defined)))
-    return MemberScores(subset_dice, subset_histograms, by_fold, fold_dice(between_members, folds))
+    return MemberScores(subsets, by_fold, fold_dice(between_members, folds))
 
 
 def _score_single_members(
@@ -95,8 +108,8 @@ def _score_single_members(
 
 def _score_subsets(
     case: CaseResult, stored: MemberReader, label: str, reference: LabelReference
-) -> tuple[dict[Subset, float], dict[Subset, Reliability]]:
-    """Return the Dice and the histogram of each subset's mean probability."""
+) -> dict[Subset, SubsetScore]:
+    """Score each subset's mean probability."""
     index, subsets = case.labels.index(label), choose_subsets(case.training_runs())
     in_any = reference.mask.flatten()
     for member in range(case.members):
@@ -116,11 +129,12 @@ def _score_subsets(
     if reference.annotated is not None:
         counted, n_annotated = reference.annotated.ravel()[voxels], int(np.count_nonzero(reference.annotated))
     truth = reference.mask.ravel()[voxels][counted]
-    scores, histograms = {}, {}
+    scores = {}
     for subset, members in subsets.items():
         probability = half_steps[subset][counted] / (2 * STEPS * len(members))
         mask = probability > case.thresholds.members[index]
-        scores[subset] = dice(np.count_nonzero(mask), np.count_nonzero(truth), np.count_nonzero(mask & truth))
-        histograms[subset] = reliability(probability, truth)
-        histograms[subset].counts[0] += n_annotated - len(truth)
-    return scores, histograms
+        overlap = dice(np.count_nonzero(mask), np.count_nonzero(truth), np.count_nonzero(mask & truth))
+        histogram = reliability(probability, truth)
+        histogram.counts[0] += n_annotated - len(truth)
+        scores[subset] = SubsetScore(overlap, histogram, float(np.square(probability - truth).sum()))
+    return scores

@@ -1,7 +1,5 @@
 """The report's one pass over a case: every run and every label, with one label's maps held at a time."""
 
-from collections import defaultdict
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -16,6 +14,7 @@ from nnunet_unc.parallel import record_failure
 from nnunet_unc.results.case import CaseResult
 from nnunet_unc.results.provenance import Provenance
 from nnunet_unc.results.result import Result
+from nnunet_unc.results.stock import is_validation_folder
 
 
 @dataclass
@@ -24,7 +23,7 @@ class RunCase:
 
     Attributes:
         scores: its score for each label.
-        pairs: for each label, the baseline's score and this run's, both on the union of their candidates.
+        pairs: by baseline and label, the baseline's score and this run's, both on the union of their candidates.
         provenance: whether the run's members had seen the case.
         edited: whether its mask was edited by hand.
         calibrated_on: whether the run's calibration was fitted on it.
@@ -34,7 +33,7 @@ class RunCase:
     edited: bool
     calibrated_on: bool
     scores: dict[str, CaseScore] = field(default_factory=dict)
-    pairs: dict[str, tuple[CaseScore, CaseScore]] = field(default_factory=dict)
+    pairs: dict[tuple[str, str], tuple[CaseScore, CaseScore]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -54,20 +53,16 @@ def score_case(files: ReferenceFiles, options: ScoringOptions, name: str) -> tup
         By the name of the run, the scores where it succeeded, and the cause where it failed.
     """
     study = files.study
-    failures: dict[str, dict[str, str]] = defaultdict(dict)
-
-    def guarded(run: str) -> AbstractContextManager[None]:
-        return record_failure(name, failures[run])
-
-    opened: dict[str, tuple[CaseResult, Reference]] = {}
+    failures: dict[str, dict[str, str]] = {run: {} for run in study.runs}
     references: dict[tuple[tuple[int, ...], bytes], Reference] = {}
-    results = {}
+    opened: dict[str, tuple[CaseResult, Reference]] = {}
+    results: dict[str, RunCase] = {}
     for run, result in study.runs.items():
         if name in result.cases:
-            with guarded(run):
+            with record_failure(name, failures[run]):
                 case = result.case(name)
                 geometry = case.grid.shape, case.grid.affine.tobytes()
-                if geometry not in references:
+                if geometry not in references:  # runs mostly share one grid
                     references[geometry] = files.read(name, case.grid)
                 calibration = result.run.settings.calibration
                 calibrated_on = calibration is not None and calibration.was_fitted_on(name, case.record.inputs.files)
@@ -75,21 +70,18 @@ def score_case(files: ReferenceFiles, options: ScoringOptions, name: str) -> tup
                 opened[run] = case, references[geometry]
 
     for label in study.labels:
-        baseline = None
+        scored = {}
         for run in study.runs_with(label):
-            if run not in opened or failures[run]:
-                continue
-            with guarded(run):
-                case, reference = opened[run]
-                scored = _score(study.runs[run], case, label, reference.of_label(label), options)
-                results[run].scores[label] = scored.score
-                if run == study.runs_with(label)[0]:
-                    baseline = scored
-                elif baseline:
-                    results[run].pairs[label] = (
-                        _paired(baseline, scored, label, options),
-                        _paired(scored, baseline, label, options),
-                    )
+            if run in opened and not failures[run]:
+                with record_failure(name, failures[run]):
+                    case, reference = opened[run]
+                    scored[run] = _score(study.runs[run], case, label, reference.of_label(label), options)
+                    results[run].scores[label] = scored[run].score
+        for baseline, run in study.pairs(label):
+            if baseline in scored and run in scored:
+                before = _paired(scored[baseline], scored[run], label, options)
+                after = _paired(scored[run], scored[baseline], label, options)
+                results[run].pairs[baseline, label] = before, after
     causes = {run: failed[name] for run, failed in failures.items() if failed}
     return {run: result for run, result in results.items() if run not in causes}, causes
 
@@ -102,8 +94,8 @@ def _score(
         candidates = case.raw_probability(label) >= np.float32(CANDIDATE_FLOOR)
         voxels = score_voxels(case, label, reference, candidates, options.bins)
     fold = case.training_runs()[0]
-    if len(result.input_folders) > 2:  # the model's folder and its fold_N/validation folders
-        fold = result.mask_path(case.name).resolve().parents[1].name
+    if is_validation_folder(result.mask_path(case.name).parent):
+        fold = result.mask_path(case.name).parent.resolve().parent.name
     score = score_label(case, label, reference, voxels, tolerance_mm=options.tolerance_mm, fold=fold)
     return _ScoredLabel(case, reference, candidates, score)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from nnunet_unc.calibration.perfect_model import perfect_cohort_errors
 from nnunet_unc.calibration.reliability import Reliability, calibration_errors
-from nnunet_unc.evaluation.case_members import MemberScores
+from nnunet_unc.evaluation.case_members import MemberScores, SubsetScore
 from nnunet_unc.evaluation.case_score import CaseScore
 from nnunet_unc.metrics.additive import ratio
 from nnunet_unc.metrics.intervals import Estimate, Jackknife
@@ -16,34 +16,38 @@ from nnunet_unc.uncertainty.fold_agreement import OutlyingFold, agreement_with_o
 
 
 def ensemble_sizes(cases: Sequence[CaseScore], jackknife: Jackknife) -> dict[int, dict[str, Estimate]]:
-    """Estimate Dice, ACE and MCE for each number of members, as means over the subsets that all cases have."""
+    """Estimate Dice and calibration for each number of members, as means over the subsets that all cases have."""
     members = [case.members for case in cases if case.members]
     if len(members) < len(cases):
         return {}
-    subsets = [subset for subset in members[0].subset_dice if all(subset in case.subset_dice for case in members)]
-    estimates = {}
-    for size in sorted({size for size, _ in subsets}):
-        of_size = [subset for subset in subsets if subset[0] == size]
-        dice = np.array([[case.subset_dice[subset] for subset in of_size] for case in members])
-        mean_dice = ratio(jackknife.sums(np.nansum(dice, axis=1)), jackknife.sums(np.isfinite(dice).sum(axis=1)))
-        estimates[size] = dict[str, Estimate](dice=MEASURES["dice"].estimate(mean_dice))
+    by_size: dict[int, list[list[SubsetScore]]] = {}
+    for subset in members[0].subsets:
+        if all(subset in case.subsets for case in members):
+            by_size.setdefault(subset[0], []).append([case.subsets[subset] for case in members])
+    estimates: dict[int, dict[str, Estimate]] = {}
+    for size, subsets in by_size.items():
+        dice = np.array([[case.dice for case in subset] for subset in subsets])
+        mean_dice = ratio(jackknife.sums(np.nansum(dice, axis=0)), jackknife.sums(np.isfinite(dice).sum(axis=0)))
+        estimates[size] = {"dice": MEASURES["dice"].estimate(mean_dice)}
         if Need.PROBABILITIES in cases[0].available:
-            histograms = [Reliability.stack([case.subset_histograms[subset] for case in members]) for subset in of_size]
-            estimates[size] |= _mean_errors([histogram.apply(jackknife.sums) for histogram in histograms])
+            estimates[size] |= _mean_calibration(subsets, jackknife)
     return estimates
 
 
-def _mean_errors(histograms: Sequence[Reliability]) -> dict[str, Estimate]:
-    """Average the ACE and the MCE over subsets, each of which has a histogram (samples, bins)."""
+def _mean_calibration(subsets: Sequence[Sequence[SubsetScore]], jackknife: Jackknife) -> dict[str, Estimate]:
+    """Average the ACE, the MCE and the Brier score over subsets, each of which has a score for each case."""
+    histograms = [Reliability.stack([case.histogram for case in subset]).apply(jackknife.sums) for subset in subsets]
+    squared_errors = np.mean([[case.squared_error for case in subset] for subset in subsets], axis=0)
+    brier = ratio(jackknife.sums(squared_errors), histograms[0].counts.sum(axis=1))
     errors = [calibration_errors(histogram.gaps, histogram.counts) for histogram in histograms]
     by_chance = [perfect_cohort_errors(histogram) for histogram in histograms]
     return {
         name: MEASURES[name].estimate(
             np.mean([subset[name] for subset in errors], axis=0),
-            bias=(0, np.mean([subset[name][0] for subset in by_chance])),
+            noise=float(np.mean([subset[name][0] for subset in by_chance])),
         )
         for name in ("ace", "mce")
-    }
+    } | {"brier": MEASURES["brier"].estimate(brier)}
 
 
 def fold_scores(cases: Sequence[CaseScore], jackknife: Jackknife) -> dict[str, dict[str, Estimate]]:

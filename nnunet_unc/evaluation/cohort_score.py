@@ -126,7 +126,7 @@ class CohortScore:
 
     @cached_property
     def members(self) -> dict[int, dict[str, Estimate]]:
-        """For each number of members: `dice` and, with probabilities, `ace` and `mce`. One member gives nothing."""
+        """For each number of members: `dice`, and with probabilities `ace`, `mce` and `brier`. One member has none."""
         return cohort_members.ensemble_sizes(self._scores, self._jackknife)
 
     @cached_property

@@ -55,11 +55,11 @@ class RegionCalibration:
 def error_estimates(histograms: Reliability) -> dict[str, Estimate]:
     """Estimate ECE, MCE and ACE, and what a perfect model would get, from each sample's histogram (samples, bins).
 
-    Noise raises each error by at most that of the perfect model, so the interval reaches further down by as much.
+    On average, noise moves each error by at most that of the perfect model, so the interval is wider by as much.
     """
     errors, estimates = calibration_errors(histograms.gaps, histograms.counts), dict[str, Estimate]()
     for name, (mean, high) in perfect_cohort_errors(histograms).items():
-        estimates[name] = MEASURES[name].estimate(errors[name], bias=(0, mean))
+        estimates[name] = MEASURES[name].estimate(errors[name], noise=mean)
         estimates[f"{name}_perfect"] = Estimate.exact(mean)
         estimates[f"{name}_perfect_high"] = Estimate.exact(high)
     return estimates

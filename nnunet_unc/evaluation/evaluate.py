@@ -24,7 +24,7 @@ class LabelEvaluation:
     Attributes:
         label: its name.
         scores: those of each run that has the label, on all the cases that this run could score.
-        comparisons: each later run minus the first, if they share any case.
+        comparisons: the differences of the `Study.pairs` that share any case.
         subgroups: the runs' scores in each subgroup, by the column of the cases table and its value.
     """
 
@@ -82,9 +82,7 @@ def evaluate(
             raise UserError(f"None of the {len(causes)} case(s) of {run} could be scored. {case}: {causes[case]}")
 
     subgroups = _subgroup_cases(cohort)
-    labels = [
-        _evaluate_label(label, study.runs_with(label), scored, cohort, subgroups, options) for label in study.labels
-    ]
+    labels = [_evaluate_label(label, study, scored, cohort, subgroups, options) for label in study.labels]
     return Evaluation(
         study=study,
         cohort=cohort,
@@ -112,7 +110,7 @@ def _subgroup_cases(cohort: Cohort) -> dict[tuple[str, str], list[str]]:
 
 def _evaluate_label(
     label: str,
-    runs: Sequence[str],
+    study: Study,
     scored: Mapping[str, Mapping[str, RunCase]],
     cohort: Cohort,
     subgroups: Mapping[tuple[str, str], Sequence[str]],
@@ -120,17 +118,18 @@ def _evaluate_label(
 ) -> LabelEvaluation:
     def score_runs(cases: Sequence[str]) -> list[CohortScore]:
         scores = []
-        for run in runs:
+        for run in study.runs_with(label):
             if chosen := {case: scored[run][case].scores[label] for case in cases if case in scored[run]}:
                 scores.append(CohortScore(run, label, chosen, cohort.patients, options))
         return scores
 
     comparisons = []
-    for run in runs[1:]:
-        if pairs := {case: result.pairs[label] for case, result in scored[run].items() if case in scored[runs[0]]}:
+    for baseline, run in study.pairs(label):
+        shared = [case for case in scored[run] if case in scored[baseline]]
+        if pairs := {case: scored[run][case].pairs[baseline, label] for case in shared}:
             comparisons.append(
                 Comparison(
-                    baseline=runs[0], run=run, label=label, pairs=pairs, patients=cohort.patients, options=options
+                    baseline=baseline, run=run, label=label, pairs=pairs, patients=cohort.patients, options=options
                 )
             )
     by_subgroup = {key: scores for key, cases in subgroups.items() if (scores := score_runs(cases))}

@@ -1,5 +1,6 @@
 """Runs and their reference masks, as `report` and `calibrate` read them."""
 
+import itertools
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from nnunet_unc.results.opening import open_runs
 from nnunet_unc.results.result import Result
 
 logger = logging.getLogger(__name__)
+MAX_RUNS_IN_ALL_PAIRS = 5
 _NAMES_IN_A_LOG = 10
 
 
@@ -57,12 +59,19 @@ class Study:
 
     @property
     def first(self) -> Result:
-        """The run that the others are compared with."""
+        """The run that was named first."""
         return next(iter(self.runs.values()))
 
     def runs_with(self, label: str) -> list[str]:
-        """Name the runs that have a label. The first of them is its baseline."""
+        """Name the runs that have a label."""
         return [name for name, run in self.runs.items() if label in run.labels]
+
+    def pairs(self, label: str) -> list[tuple[str, str]]:
+        """List the baseline and the later run of each comparison: all pairs, or with many runs those of the first."""
+        runs = self.runs_with(label)
+        if len(runs) > MAX_RUNS_IN_ALL_PAIRS:
+            return [(runs[0], run) for run in runs[1:]]
+        return list(itertools.combinations(runs, 2))
 
     def reference(self, case: str, grid: Grid) -> tuple[np.ndarray, np.ndarray | None]:
         """Read the reference of one of `cases`, as `read_reference` does."""

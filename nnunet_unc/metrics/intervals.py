@@ -18,7 +18,11 @@ MIN_PATIENTS = 10
 """With fewer, intervals cover far less than they claim, and are left empty."""
 MAX_GROUPS = 100
 """Beyond so many patients, they are left out a group at a time."""
-_TAIL = 0.025
+LIGHT_TAIL, MEDIUM_TAIL, HEAVY_TAIL = 16, 40, 120
+"""Tail weights that were set by simulation. The light one suits scores in which patients count alike. The heavy one
+suits those that a few large lesions dominate, such as volumes and sums over voxels."""
+_ALPHA = 0.025
+"""The chance that the truth lies beyond one end."""
 
 
 def patient_groups(patients: Sequence[str], groups: int = MAX_GROUPS) -> np.ndarray:
@@ -92,7 +96,7 @@ class Estimate:
     @property
     def margin(self) -> float:
         """Half the width of the t interval."""
-        return float(stdtrit(self.n_informative - 1, 1 - _TAIL) * self.standard_error)
+        return float(stdtrit(self.n_informative - 1, 1 - _ALPHA) * self.standard_error)
 
     @property
     def p_value(self) -> float:
@@ -121,25 +125,30 @@ class Estimate:
 
 @dataclass(frozen=True, kw_only=True)
 class SkewedEstimate(Estimate):
-    """The t interval, with each end moved out by as much as the most extreme patient moves the value that way.
+    """The t interval, widened for the rare patients who matter most, and whom a small cohort often lacks.
 
-    A small sample of a skewed measure often lacks the rare patients who matter most. This allows for one more.
+    Each end moves out by as much as the most extreme patient moves the value that way. With n patients, its distance
+    from the value is then multiplied by sqrt(1 + tail / n).
 
     Attributes:
-        bias: the least and the most by which noise can raise the value on average, as it does a calibration error.
+        tails: the weights of the lower and of the upper tail, from 0 to `HEAVY_TAIL`.
+        noise: a further allowance at both ends. A calibration error needs it, since it adds up gaps without their sign.
         min_patients: with fewer patients who bear on the value, there is no interval.
     """
 
-    bias: tuple[float, float] = (0, 0)
+    tails: tuple[float, float] = (0, 0)
+    noise: float = 0
     min_patients: float = MIN_PATIENTS
 
     def __sub__(self, other: Estimate) -> Estimate:
         if not isinstance(other, SkewedEstimate):
             return Estimate.exact(self.value - other.value)
+        tail = max(*self.tails, *other.tails)  # Rare patients mostly enlarge a difference, but may also reverse it.
         return SkewedEstimate(
             self.value - other.value,
             self.replicates - other.replicates,
-            bias=(self.bias[0] - other.bias[1], self.bias[1] - other.bias[0]),
+            tails=(tail, tail / 2) if self.value < other.value else (tail / 2, tail),
+            noise=self.noise + other.noise,
             min_patients=max(self.min_patients, other.min_patients),
         )
 
@@ -147,20 +156,9 @@ class SkewedEstimate(Estimate):
         if self.n_informative < self.min_patients:
             return math.nan, math.nan
         pulls = self.value - self.replicates
-        low = self.value - self.margin + min(pulls.min(), 0) - self.bias[1]
-        high = self.value + self.margin + max(pulls.max(), 0) - self.bias[0]
-        return low, high
-
-
-@dataclass(frozen=True, kw_only=True)
-class PositiveEstimate(SkewedEstimate):
-    """For a measure with a long upper tail, such as a volume. The upper end is found on the scale of logarithms."""
-
-    def _ends(self) -> tuple[float, float]:
-        low, high = super()._ends()
-        if math.isnan(low) or self.value <= 0:
-            return math.nan, math.nan
-        return low, self.value * math.exp((high - self.value) / self.value)
+        below = (self.margin - pulls.min(initial=0)) * math.sqrt(1 + self.tails[0] / self.n_informative)
+        above = (self.margin + pulls.max(initial=0)) * math.sqrt(1 + self.tails[1] / self.n_informative)
+        return self.value - below - self.noise, self.value + above + self.noise
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -227,10 +225,10 @@ def share_interval(share: float, replicates: np.ndarray, trials: float, patients
     effective = float(patients)
     if 0 < share < 1:
         variance = max(jackknife_variance(replicates), share * (1 - share) / trials)
-        effective = share * (1 - share) / variance * (ndtri(_TAIL) / stdtrit(patients - 1, _TAIL)) ** 2
+        effective = share * (1 - share) / variance * (ndtri(_ALPHA) / stdtrit(patients - 1, _ALPHA)) ** 2
     successes, failures = effective * share, effective * (1 - share)
-    low = betaincinv(successes, failures + 1, _TAIL) if share > 0 else 0
-    high = betaincinv(successes + 1, failures, 1 - _TAIL) if share < 1 else 1
+    low = betaincinv(successes, failures + 1, _ALPHA) if share > 0 else 0
+    high = betaincinv(successes + 1, failures, 1 - _ALPHA) if share < 1 else 1
     return float(low), float(high)
 
 

@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
 from nnunet_unc.metrics.case_scores import CaseComparison, MemberOverlaps
-from nnunet_unc.metrics.intervals import MIN_PATIENTS, ShareEstimate, SkewedEstimate
+from nnunet_unc.metrics.intervals import LIGHT_TAIL, MIN_PATIENTS, ShareEstimate, SkewedEstimate
 
 UNIT_RANGE = (0.0, 1.0)
 NON_NEGATIVE = (0.0, math.inf)
@@ -89,8 +89,9 @@ class Measure:
         unit: "ml", "mm", "voxels" or none. A cohort gets the measures in ml and mm, or else those in voxels.
         style: how a page prints it: with two decimals, with three or more, in per cent, or as a whole number.
         summary: how a case score becomes the cohort's.
-        interval: the kind of its 95% interval, or None if it gets none.
-        min_patients: the fewest patients with whom that interval covers.
+        tail: how far its interval allows for rare patients; see `SkewedEstimate`.
+        tail_side: the side on which those lie. By default it is the worse side, or both if neither is worse.
+        min_patients: the fewest patients with whom its interval covers, or infinity if it gets none.
         doubt: the scales at which it is tried as a guide to errors, each with the sign that makes it grow with doubt.
         from_members: the function that computes it for a result's cases.csv.
         from_reference: the function that computes it for the report's cases.csv.
@@ -107,30 +108,42 @@ class Measure:
     unit: Literal["", "ml", "mm", "voxels"] = ""
     style: Literal["number", "fine", "percent", "count"] = "fine"
     summary: Summary = Summary.NONE
-    interval: type[SkewedEstimate] | None = SkewedEstimate
-    min_patients: int = MIN_PATIENTS
+    tail: float = LIGHT_TAIL
+    tail_side: Literal["low", "high", "both"] | None = None
+    min_patients: float = MIN_PATIENTS
     doubt: Mapping[Scale, int] = field(default_factory=dict, hash=False)
     from_members: Callable[[MemberOverlaps], float] | None = None
     from_reference: Callable[[CaseComparison], float] | None = None
 
-    def estimate(self, samples: np.ndarray, **details: Any) -> SkewedEstimate:
+    def estimate(self, samples: np.ndarray, noise: float = 0) -> SkewedEstimate:
         """Give the measure its interval.
 
         Args:
             samples: (samples,) its value in each sample of a `Jackknife`.
-            details: further fields of its kind of interval.
+            noise: see `SkewedEstimate`.
         """
-        kind, min_patients = (self.interval, self.min_patients) if self.interval else (SkewedEstimate, math.inf)
-        return kind(float(samples[0]), samples[1:], self.limits, min_patients=min_patients, **details)
+        side = self.tail_side or {Direction.HIGHER: "low", Direction.LOWER: "high"}.get(self.direction, "both")
+        return SkewedEstimate(
+            float(samples[0]),
+            samples[1:],
+            self.limits,
+            tails=self._tails(side),
+            noise=noise,
+            min_patients=self.min_patients,
+        )
 
     def estimate_share(self, samples: np.ndarray, trials: np.ndarray) -> SkewedEstimate:
         """Give a share its interval. `trials` (samples,) is the number of items that it is a share of."""
-        patients = int(np.count_nonzero(trials[1:] < trials[0]))
+        towards_the_middle = "low" if samples[0] > 0.5 else "high"
         return ShareEstimate(
             float(samples[0]),
             samples[1:],
             self.limits,
+            tails=self._tails(self.tail_side or towards_the_middle),
             min_patients=self.min_patients,
             trials=float(trials[0]),
-            patients=patients,
+            patients=int(np.count_nonzero(trials[1:] < trials[0])),
         )
+
+    def _tails(self, side: str) -> tuple[float, float]:
+        return {"low": (self.tail, 0), "high": (0, self.tail), "both": (self.tail, self.tail)}[side]

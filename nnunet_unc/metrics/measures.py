@@ -4,6 +4,7 @@ A new case score is a function in `case_scores.py` and a row here.
 """
 
 import difflib
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -11,18 +12,18 @@ from typing import Any
 
 from nnunet_unc.metrics import case_scores
 from nnunet_unc.metrics.case_scores import CaseComparison
-from nnunet_unc.metrics.intervals import PositiveEstimate
+from nnunet_unc.metrics.intervals import HEAVY_TAIL, LIGHT_TAIL, MEDIUM_TAIL
 from nnunet_unc.metrics.measure import NON_NEGATIVE, UNLIMITED, Direction, Measure, Need, Scale, Summary
 
 SIZE_BASELINES = {Scale.LESION: "voxels", Scale.CASE: "volume_voxels"}
 """The measure of size that every other guide to errors is compared with."""
 
-_calibration = partial(Measure, scale=Scale.VOXEL, needs=Need.PROBABILITIES, direction=Direction.LOWER)
+_calibration = partial(Measure, scale=Scale.VOXEL, needs=Need.PROBABILITIES, direction=Direction.LOWER, tail=HEAVY_TAIL)
 _detection = partial(Measure, scale=Scale.LESION, direction=Direction.HIGHER)
-_count = partial(Measure, limits=NON_NEGATIVE, style="count", interval=None)
+_count = partial(Measure, limits=NON_NEGATIVE, style="count")
 _coverage = partial(Measure, needs=Need.BOUNDS, style="percent", summary=Summary.SHARE)
 _p_real = partial(Measure, scale=Scale.LESION, needs=Need.P_REAL)
-_raters = partial(Measure, needs=Need.RATERS, summary=Summary.MEAN)
+_raters = partial(Measure, needs=Need.RATERS, summary=Summary.MEAN, tail=MEDIUM_TAIL)
 
 
 def _volumes(
@@ -45,7 +46,7 @@ _hd95 = partial(
     limits=NON_NEGATIVE,
     style="number",
     summary=Summary.DISTRIBUTION,
-    interval=None,
+    tail=HEAVY_TAIL,
 )
 
 _ROWS = (
@@ -55,12 +56,12 @@ _ROWS = (
         "ECE",
         "The gap between the probability and the share that is right, averaged over voxels.",
         style="percent",
-        interval=PositiveEstimate,
     ),
     _calibration(
         "mce",
         "MCE",
         "The largest gap, in any bin, between the probability and the share that is right.",
+        tail=MEDIUM_TAIL,
         style="percent",
     ),
     _calibration(
@@ -73,14 +74,12 @@ _ROWS = (
         "brier",
         "Brier score",
         "The mean squared difference between the probability and the reference.",
-        interval=PositiveEstimate,
     ),
     _calibration(
         "nll",
         "Log loss",
         "The mean of minus the logarithm of the probability given to the right answer.",
         limits=NON_NEGATIVE,
-        interval=PositiveEstimate,
     ),
     _calibration(
         "slope",
@@ -88,6 +87,7 @@ _ROWS = (
         "How steeply the true log-odds rise with the predicted ones; below 1 is overconfident.",
         direction=Direction.TARGET,
         target=1,
+        tail_side="low",
         limits=UNLIMITED,
         style="number",
     ),
@@ -104,7 +104,6 @@ _ROWS = (
         "Reference outside",
         "The share of the reference's voxels that are no candidates.",
         style="percent",
-        interval=PositiveEstimate,
     ),
     _count(
         "mce_voxels",
@@ -183,13 +182,14 @@ _ROWS = (
         case_scores.absolute_volume_difference,
         direction=Direction.LOWER,
         summary=Summary.DISTRIBUTION,
-        interval=PositiveEstimate,
+        tail=HEAVY_TAIL,
     ),
     *_volumes(
         "volume_difference",
         "Volume bias",
         "The predicted volume minus the reference's.",
         case_scores.volume_difference,
+        tail=MEDIUM_TAIL,
         direction=Direction.TARGET,
         limits=UNLIMITED,
         summary=Summary.MEAN,
@@ -204,6 +204,7 @@ _ROWS = (
         "volume_icc",
         "Volume ICC",
         "The intraclass correlation of predicted and reference volumes, which a bias lowers too.",
+        min_patients=math.inf,
         direction=Direction.HIGHER,
         limits=(-1, 1),
     ),
@@ -236,12 +237,13 @@ _ROWS = (
         direction=Direction.LOWER,
         limits=NON_NEGATIVE,
         style="number",
-        interval=PositiveEstimate,
     ),
     _detection(
         "froc_sensitivity",
         "FROC sensitivity",
         "The share of reference lesions with a partner, averaged over limits of 1/8 to 8 false lesions a scan.",
+        tail=MEDIUM_TAIL,
+        tail_side="both",
     ),
     Measure(
         "scan_sensitivity",
@@ -445,6 +447,7 @@ _ROWS = (
         "Share in the reference",
         "The share of a bin's voxels that have the label in the reference.",
         Scale.VOXEL,
+        tail=HEAVY_TAIL,
         needs=Need.PROBABILITIES,
         style="percent",
     ),
@@ -490,7 +493,7 @@ def _summary_rows(row: Measure) -> Iterator[Measure]:
 
 def _perfect_model_rows(row: Measure) -> Iterator[Measure]:
     """Derive the rows that say how large a calibration error is by chance alone."""
-    chance = partial(replace, row, direction=Direction.NONE, interval=None)
+    chance = partial(replace, row, direction=Direction.NONE)
     yield chance(
         name=f"{row.name}_perfect",
         title=f"{row.title} of a perfect model",
@@ -499,13 +502,15 @@ def _perfect_model_rows(row: Measure) -> Iterator[Measure]:
     yield chance(
         name=f"{row.name}_perfect_high",
         title=f"{row.title} of a perfect model, at most",
-        definition=f"The {row.title} that a perfectly calibrated model would exceed in one such cohort of twenty.",
+        definition=f"The {row.title} that a perfectly calibrated model would seldom exceed on so many patients.",
     )
 
 
 def _retention_rows(scale: Scale) -> Iterator[Measure]:
     """Derive the area under each retention curve, and its paired difference from that of size."""
-    area = partial(Measure, scale=scale, direction=Direction.LOWER)
+    tail = {Scale.VOXEL: HEAVY_TAIL, Scale.LESION: LIGHT_TAIL, Scale.CASE: MEDIUM_TAIL}[scale]
+    tail_side = "high" if scale == Scale.VOXEL else "both"
+    area = partial(Measure, scale=scale, direction=Direction.LOWER, tail=tail, tail_side=tail_side)
     yield area(f"retention_{scale}_ideal", "Ideal", "The area under the retention curve if the errors were known.")
     for row in doubt_measures(scale):
         name = f"retention_{scale}_{row.name}"
@@ -546,6 +551,7 @@ def _table() -> _Table:
             "The retention area of LSU minus that of mean entropy; below 0 LSU finds false lesions better.",
             Scale.LESION,
             Direction.LOWER,
+            tail_side="both",
             limits=(-1, 1),
             needs=Need.MEMBERS,
         )

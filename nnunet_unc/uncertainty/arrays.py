@@ -19,7 +19,14 @@ from nnunet_unc.uncertainty.moments import ensemble_moments
 
 @dataclass(frozen=True)
 class LesionUncertainty:
-    """Tables with the columns of lesions.csv, indexed by the numbers that the two maps hold."""
+    """The lesions of an ensemble's mask, and how well its members agree on them.
+
+    Attributes:
+        lesions: the columns of lesions.csv, indexed by the numbers in `lesion_map`.
+        candidates: the same for what only some members found, indexed by the numbers in `candidate_map`.
+        case: the columns of cases.csv, by name.
+        lesion_map, candidate_map: images with the members' shape that hold each voxel's number, and 0 elsewhere.
+    """
 
     lesions: pd.DataFrame
     candidates: pd.DataFrame
@@ -37,11 +44,18 @@ def lesion_uncertainty(
     reference: np.ndarray | None = None,
     affine: np.ndarray | None = None,
 ) -> LesionUncertainty:
-    """LSU and the measures beside it, from each member's 2D or 3D probability map of one label.
+    """Compute the lesion structural uncertainty (LSU) and the measures beside it, for one label.
 
-    Members are read one at a time, several times over, so a memory map or any lazy sequence will do. `reference` adds
-    `iou_adj`, `iou_max` and `outcome`. `affine` maps an index of the arrays to RAS millimetres (nibabel's, for arrays
-    from nibabel); without it volumes and positions stay empty.
+    Args:
+        members: each member's 2D or 3D probability map. They are read one at a time, several times over, so a memory
+            map or any lazy sequence will do.
+        threshold, connectivity, min_lesion_voxels: see `LesionOptions`.
+        reference: a binary mask of the same shape, which adds the columns `iou_adj`, `iou_max` and `outcome`.
+        affine: (4, 4) maps an index of the arrays to RAS millimetres, as nibabel's does for arrays from nibabel.
+            Without it, volumes and positions stay empty.
+
+    Returns:
+        The tables and the numbered maps.
 
     >>> members = np.array([[[0.9, 0.9, 0.9, 0.9]], [[0.9, 0.9, 0.2, 0.2]]])
     >>> float(lesion_uncertainty(members).lesions.loc[1, "lsu"])  # 1 - (4/4 + 2/4) / 2
@@ -50,43 +64,69 @@ def lesion_uncertainty(
     options = LesionOptions(threshold, connectivity, min_lesion_voxels)
     if not hasattr(members, "__len__") or len(members) < 2:
         raise UserError("Lesion uncertainty needs a sequence of at least two members.")
-    given = np.shape(members[0])
-    if len(given) not in (2, 3) or (affine is not None and (len(given), np.shape(affine)) != (3, (4, 4))):
-        raise UserError(f"Each member must be 2D or 3D, not {given}, and an affine is 4 x 4 and for 3D.")
-    grid = Grid((1, *given)[-3:], np.eye(4) if affine is None else np.asarray(affine), affine is not None, Path())
+    shape = np.shape(members[0])
+    grid = _grid(shape, affine)
+    voxels = _voxels_of_any_member(
+        members, shape, threshold
+    )  # the mean can pass the threshold only where a member does
 
-    def flat_members() -> Iterator[np.ndarray]:
-        return (np.asarray(members[number], np.float32).ravel() for number in range(len(members)))
-
-    in_any = np.zeros(np.prod(given), bool)
-    for number, member in enumerate(flat_members()):
-        if np.shape(members[number]) != given or not 0 <= member.min() <= member.max() <= 1:
-            raise UserError(f"Member {number} must have the shape {given} and probabilities in [0, 1].")
-        in_any |= member > np.float32(threshold)
-    in_any[0] = True  # never empty
-    voxels = np.flatnonzero(in_any)  # the mean can pass the threshold only where a member does
+    def member_probabilities() -> Iterator[np.ndarray]:
+        return (np.asarray(members[number], np.float32).ravel()[voxels] for number in range(len(members)))
 
     def components(probabilities: np.ndarray) -> Components:
         return remove_small_components(voxels[probabilities > np.float32(threshold)], grid.shape, options)
 
-    moments = ensemble_moments((member[voxels] for member in flat_members()), regions=True)
-    found = assess(
-        components(moments.mean), lambda: (components(m[voxels]) for m in flat_members()), grid, options.connectivity
+    moments = ensemble_moments(member_probabilities(), regions=True)
+    assessment = assess(
+        components(moments.mean), lambda: map(components, member_probabilities()), grid, options.connectivity
     )
-    for findings in (found.lesions, found.candidates):
+    maps = {
+        "mean_probability": moments.mean,
+        "mean_variance": moments.variance,
+        "mean_entropy": moments.entropy,
+        "mean_mutual_information": moments.mutual_information,
+    }
+    for findings in (assessment.lesions, assessment.candidates):
         positions = np.searchsorted(voxels, findings.components.indices)
-        for kind, values in vars(moments).items():
-            findings.table["mean_probability" if kind == "mean" else f"mean_{kind}"] = findings.components.means(
-                values[positions]
-            )
-    lesions = found.lesions.table
+        for column, values in maps.items():
+            findings.table[column] = findings.components.means(values[positions])
+
+    lesions = assessment.lesions.table
     if reference is not None:
-        if np.shape(reference) != given:
-            raise UserError(f"The reference has shape {np.shape(reference)}, but the members have {given}.")
+        if np.shape(reference) != shape:
+            raise UserError(f"The reference has shape {np.shape(reference)}, but the members have {shape}.")
         truth = LabelScheme(("lesion",), ((1,),)).validated(np.asarray(reference), Path("The reference"))
-        actual = Components.of_mask(truth.reshape(grid.shape) > 0, options.connectivity)
-        lesions = lesions.join(match_lesions(found.lesions.components, actual).predicted)
-    maps = (findings.components.volume().reshape(given) for findings in (found.lesions, found.candidates))
+        reference_lesions = Components.of_mask(truth.reshape(grid.shape) > 0, options.connectivity)
+        lesions = lesions.join(match_lesions(assessment.lesions.components, reference_lesions).predicted)
     return LesionUncertainty(
-        lesions.rename_axis("lesion"), found.candidates.table.rename_axis("candidate"), found.case, *maps
+        lesions=lesions.rename_axis("lesion"),
+        candidates=assessment.candidates.table.rename_axis("candidate"),
+        case=assessment.case,
+        lesion_map=assessment.lesions.components.volume().reshape(shape),
+        candidate_map=assessment.candidates.components.volume().reshape(shape),
     )
+
+
+def _grid(shape: tuple[int, ...], affine: np.ndarray | None) -> Grid:
+    """Return the geometry of the members, on which a 2D map is one slice."""
+    if len(shape) not in (2, 3):
+        raise UserError(f"Each member must be 2D or 3D, not {shape}.")
+    if affine is None:
+        return Grid((1, *shape)[-3:], np.eye(4), False, Path())
+    if len(shape) != 3 or np.shape(affine) != (4, 4):
+        raise UserError(f"An affine is 4 x 4 and for 3D members, not {np.shape(affine)} for {shape}.")
+    return Grid(shape, np.asarray(affine), True, Path())
+
+
+def _voxels_of_any_member(
+    members: Sequence[np.ndarray] | np.ndarray, shape: tuple[int, ...], threshold: float
+) -> np.ndarray:
+    """Check the members, and return the flat indices at which any exceeds the threshold. There is at least one."""
+    in_any = np.zeros(shape, bool)
+    in_any.flat[0] = True
+    for number in range(len(members)):
+        member = np.asarray(members[number], np.float32)
+        if member.shape != shape or not 0 <= member.min() <= member.max() <= 1:
+            raise UserError(f"Member {number} must have the shape {shape} and probabilities in [0, 1].")
+        in_any |= member > np.float32(threshold)
+    return np.flatnonzero(in_any)

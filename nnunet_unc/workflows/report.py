@@ -42,7 +42,7 @@ def write_report(
 ) -> Path:
     """Report on the calibration and the accuracy of runs, and return the path of report.html.
 
-    Each run is scored on its cases that have a reference, and compared with the first run on the cases that both have.
+    Each run is scored on its cases that have a reference, and compared with earlier runs on the cases that both have.
     A case that cannot be scored is named on the page; the report is written, and then `CasesFailedError` is raised.
 
     Args:
