@@ -95,12 +95,12 @@ def _score_single_members(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return each member's Dice against the reference (members,), and the Dice between members (members, members)."""
     in_any, scores = np.zeros(reference.mask.size, bool), []
-    reference_voxels = np.count_nonzero(reference.mask)
+    reference_voxels = int(np.count_nonzero(reference.mask))
     for member in range(case.members):
         mask = member_mask(case, stored, member, label)
         in_any[mask] = True
         annotated = indices_within(mask, reference.annotated)
-        scores.append(dice(len(annotated), reference_voxels, np.count_nonzero(reference.mask.ravel()[mask])))
+        scores.append(dice(len(annotated), reference_voxels, int(np.count_nonzero(reference.mask.ravel()[mask]))))
     support = np.flatnonzero(in_any)
     packed = [pack_mask(member_mask(case, stored, member, label), support) for member in range(case.members)]
     return np.array(scores), dice_matrix(packed)
@@ -133,7 +133,7 @@ def _score_subsets(
     for subset, members in subsets.items():
         probability = half_steps[subset][counted] / (2 * STEPS * len(members))
         mask = probability > case.thresholds.members[index]
-        overlap = dice(np.count_nonzero(mask), np.count_nonzero(truth), np.count_nonzero(mask & truth))
+        overlap = dice(mask.sum(), truth.sum(), (mask & truth).sum())
         histogram = reliability(probability, truth)
         histogram.counts[0] += n_annotated - len(truth)
         scores[subset] = SubsetScore(overlap, histogram, float(np.square(probability - truth).sum()))

@@ -78,9 +78,9 @@ def score_label(
         if measure.from_reference and measure.needs in available:
             scores[measure.name] = measure.from_reference(comparison)
     scores |= detection_scores(
-        hits=np.count_nonzero(lesions["outcome"] == TRUE_POSITIVE),
-        predicted=np.count_nonzero(lesions["outcome"] != IGNORED),
-        found=np.count_nonzero(reference_lesions["found"]),
+        hits=int(np.count_nonzero(lesions["outcome"] == TRUE_POSITIVE)),
+        predicted=int(np.count_nonzero(lesions["outcome"] != IGNORED)),
+        found=int(np.count_nonzero(reference_lesions["found"])),
         reference=comparison.reference_lesions,
     )
     scores["mean_entropy"] = assessment.mean_entropy

@@ -58,7 +58,7 @@ class CohortLesions:
     Attributes:
         predicted, reference: the two tables.
         is_true: (predicted lesions,) whether each is a true positive.
-        kept: (samples, predicted lesions) which of them are in each sample of the jackknife.
+        errors: (predicted lesions,) 0 for a true positive, and 1 for any other.
     """
 
     def __init__(self, cases: Sequence[CaseScore], jackknife: Jackknife) -> None:
@@ -67,7 +67,7 @@ class CohortLesions:
         self.predicted = {name: values[scored] for name, values in predicted.items()}
         self.reference = join_tables([case.reference_lesions for case in cases])
         self.is_true = self.predicted["outcome"] == TRUE_POSITIVE
-        self.kept = jackknife.kept[:, self.predicted["case"]]
+        self.errors = np.where(self.is_true, 0.0, 1.0)
         self._jackknife, self._n_cases = jackknife, len(cases)
         self._n_scans = jackknife.kept.sum(axis=1)
         self._n_predicted, self._n_reference = self._sums(self.predicted), self._sums(self.reference)
@@ -119,28 +119,33 @@ class CohortLesions:
         if not rankings or not self._n_predicted[0] or not self._n_reference[0]:
             return None
         confidence = -MEASURES[rankings[0]].doubt[Scale.LESION] * self.predicted[rankings[0]]
-        curves = [
-            froc_curve(confidence[kept], self.predicted["matched"][kept], n_reference=n_reference, n_scans=n_scans)
-            for kept, n_reference, n_scans in zip(self.kept, self._n_reference, self._n_scans.clip(1), strict=True)
-        ]
-        samples = np.array([[curve.sensitivity_at(rate) for rate in FALSE_LESION_RATES] for curve in curves])
+        matched, n_scans = self.predicted["matched"], self._n_scans.clip(1)
+        samples = np.empty((len(n_scans), len(FALSE_LESION_RATES)))
+        for row, kept in enumerate(self._jackknife.samples(self.predicted["case"])):
+            curve = froc_curve(
+                confidence[kept], matched[kept], n_reference=self._n_reference[row], n_scans=n_scans[row]
+            )
+            samples[row] = [curve.sensitivity_at(rate) for rate in FALSE_LESION_RATES]
         measure = MEASURES["froc_sensitivity"]
         sensitivities = [measure.estimate_share(at_rate, self._n_reference) for at_rate in samples.T]
         return Froc(
             ranked_by=rankings[0],
-            curve=curves[0],
+            curve=froc_curve(confidence, matched, n_reference=self._n_reference[0], n_scans=n_scans[0]),
             sensitivities=dict(zip(FALSE_LESION_RATES, sensitivities, strict=True)),
             mean_sensitivity=measure.estimate_share(samples.mean(axis=1), self._n_reference),
         )
 
     def p_real_scores(self) -> dict[str, Estimate]:
-        """Score `p_real` as a forecast of which lesions are true positives."""
-        p_real = self.predicted["p_real"]
-        error = p_real - self.is_true.astype(float)
-        means = {"p_real_brier": error**2, "p_real_mean": p_real, "p_real_bias": error}
-        estimates: dict[str, Estimate] = {
-            name: MEASURES[name].estimate(ratio(self._sums(self.predicted, values), self._n_predicted))
-            for name, values in means.items()
+        """Score `p_real` as a forecast of which lesions are true positives. Those of an edited mask have none."""
+        known = ~np.isnan(self.predicted["p_real"])
+        p_real, is_false = self.predicted["p_real"][known], self.errors[known]
+        table = {"case": self.predicted["case"][known]}
+        excess = p_real - (1 - is_false)
+        rankings = Retention.of_samples(-p_real, is_false, self._jackknife.samples(table["case"]))
+        samples = {
+            "p_real_auroc": np.array([ranking.auroc for ranking in rankings]),
+            "p_real_brier": ratio(self._sums(table, excess**2), self._sums(table)),
+            "p_real_mean": ratio(self._sums(table, p_real), self._sums(table)),
+            "p_real_bias": ratio(self._sums(table, excess), self._sums(table)),
         }
-        ranking = Retention.of(-p_real, np.where(self.is_true, 0.0, 1.0), self.kept)
-        return {"p_real_auroc": MEASURES["p_real_auroc"].estimate(ranking.auroc), **estimates}
+        return {name: MEASURES[name].estimate(values) for name, values in samples.items()}

@@ -7,10 +7,11 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from nnunet_unc.evaluation import cohort_cases, cohort_members, cohort_retention, cohort_voxels
+from nnunet_unc.evaluation import cohort_cases, cohort_members, cohort_voxels
 from nnunet_unc.evaluation.case_score import CaseScore
 from nnunet_unc.evaluation.case_voxels import ALL, CANDIDATES, REGIONS, UNION_OF
 from nnunet_unc.evaluation.cohort_lesions import CohortLesions, Froc, join_tables
+from nnunet_unc.evaluation.cohort_retention import Ranking, area_estimates, rank_items, rank_voxels
 from nnunet_unc.evaluation.cohort_voxels import RegionCalibration
 from nnunet_unc.evaluation.options import ScoringOptions
 from nnunet_unc.metrics.detection import MISSED
@@ -72,14 +73,14 @@ class CohortScore:
             for name, estimate in calibration.estimates.items()
         }
         metrics |= {(ALL, name): estimate for name, estimate in (self._of_cases() | self._of_lesions()).items()}
-        for scale, curves in self._retention_samples().items():
+        for scale, rankings in self._rankings.items():
             region = self._candidates if scale == Scale.VOXEL else ALL
-            metrics |= {(region, name): area for name, area in cohort_retention.area_estimates(scale, curves).items()}
+            metrics |= {(region, name): area for name, area in area_estimates(scale, rankings).items()}
         return metrics
 
     def _of_cases(self) -> dict[str, Estimate]:
         other_units = ("voxels",) if self.unit == "ml" else ("ml", "mm")
-        estimates = {}
+        estimates: dict[str, Estimate] = {}
         for measure in MEASURES.values():
             is_reported = measure.needs in self.available and measure.unit not in other_units
             if measure.summary != Summary.NONE and is_reported and measure.name in self._columns:
@@ -95,23 +96,22 @@ class CohortScore:
             estimates |= self._lesions.p_real_scores()
         return estimates
 
-    def _retention_samples(self) -> dict[Scale, dict[str, Retention]]:
-        lesions, jackknife = self._lesions, self._jackknife
-        is_false = np.where(lesions.is_true, 0.0, 1.0)
+    @cached_property
+    def _rankings(self) -> dict[Scale, dict[str, Ranking]]:
+        lesions, jackknife = self._lesions.predicted, self._jackknife
+        case_errors, positions = 1 - self._columns["dice"], np.arange(len(self.cases))
         return {
-            Scale.VOXEL: cohort_retention.voxel_curves([case.voxels for case in self._scores], jackknife),
-            Scale.LESION: cohort_retention.item_curves(Scale.LESION, lesions.predicted, is_false, lesions.kept),
-            Scale.CASE: cohort_retention.item_curves(
-                Scale.CASE, self._columns, 1 - self._columns["dice"], jackknife.kept
-            ),
+            Scale.VOXEL: rank_voxels([case.voxels for case in self._scores], jackknife),
+            Scale.LESION: rank_items(Scale.LESION, lesions, self._lesions.errors, lesions["case"], jackknife),
+            Scale.CASE: rank_items(Scale.CASE, self._columns, case_errors, positions, jackknife),
         }
 
-    @cached_property
+    @property
     def retention(self) -> dict[Scale, dict[str, Retention]]:
         """For each scale, the retention curve of each measure that all its items have, and then the "ideal" one."""
         return {
-            scale: {name: curve.apply(lambda samples: samples[0].copy()) for name, curve in curves.items()}
-            for scale, curves in self._retention_samples().items()
+            scale: {name: ranking.curve for name, ranking in rankings.items()}
+            for scale, rankings in self._rankings.items()
         }
 
     @cached_property

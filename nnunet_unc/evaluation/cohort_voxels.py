@@ -1,6 +1,7 @@
 """A cohort's calibration: the sums over its cases' voxels, pooled in each region."""
 
 from collections.abc import Sequence
+from typing import SupportsFloat
 
 import numpy as np
 
@@ -73,11 +74,11 @@ def reference_outside(candidates: ProbabilityScore, everywhere: ProbabilityScore
 
 def case_calibration(voxels: VoxelScores, options: ScoringOptions) -> dict[str, float]:
     """Return one case's columns of calibration. Those of a region other than `all` end in its name."""
-    columns = {}
+    columns: dict[str, float] = {}
     for region, score in voxels.regions.items():
         starts = options.bin_starts(score.fine)
         histogram = score.histogram(starts)
-        metrics = {
+        metrics: dict[str, SupportsFloat] = {
             **score.metrics(starts),
             "mce_voxels": histogram.mce_voxels,
             "mce_perfect": perfect_case_mce(histogram),

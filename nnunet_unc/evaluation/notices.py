@@ -65,6 +65,11 @@ def about_runs(study: Study, scored: Mapping[str, Mapping[str, RunCase]]) -> Ite
                 edited,
                 serious=True,
             )
+        if study.runs[run].run.settings.reviewed:
+            yield Notice(
+                f"{run}: a reader's decisions changed its masks, so their accuracy is not the model's alone.",
+                serious=True,
+            )
         if unknown := [name for name, case in cases.items() if case.provenance == Provenance.UNKNOWN]:
             yield Notice(
                 f"{run}: whether the model was trained on {len(unknown)} of these cases could not be checked; if it "
@@ -87,6 +92,8 @@ def _settings(result: Result) -> dict[str, Any]:
     if result.run.command == "stock":
         return {"connectivity": settings.connectivity, "min_lesion_voxels": settings.min_lesion_voxels}
     recorded = settings.model_dump(exclude=_NOT_COMPARED) | {"calibrated": settings.calibration is not None}
+    if result.run.precision:
+        recorded["precision"] = result.run.precision
     recorded["members"] = len(result.run.members)
     recorded["threshold"] = None if result.dataset.labels.several_classes else _distinct(result.thresholds.members)
     return recorded

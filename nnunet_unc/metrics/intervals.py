@@ -5,7 +5,7 @@ differ in how they allow for skew and for limits. studies/interval_coverage.py m
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -46,6 +46,10 @@ class Jackknife:
         self.kept = groups != left_out[:, None]
         self._weights = self.kept.astype(float)
 
+    def samples(self, cases: np.ndarray) -> Iterator[np.ndarray]:
+        """Given the case (items,) that each item belongs to, yield the booleans (items,) that choose each sample's."""
+        return (kept[cases] for kept in self.kept)
+
     def sums(self, values: np.ndarray) -> np.ndarray:
         """Sum `values` (cases,) or (cases, columns) over each sample. Returns (samples,) or (samples, columns)."""
         return self._weights @ values
@@ -71,7 +75,7 @@ class Estimate:
     limits: tuple[float, float] = (-math.inf, math.inf)
 
     @staticmethod
-    def exact(value: float) -> "Estimate":
+    def exact(value: float | np.integer) -> "Estimate":
         """Wrap a number that has no interval, such as a count."""
         return Estimate(float(value), np.zeros(0))
 
@@ -196,7 +200,7 @@ class MedianEstimate(Estimate):
         """Estimate the median of `values` (cases,), leaving out NaN. The values may be infinite."""
         known = ~np.isnan(values)
         median, counts = quantile(values[known], 0.5), jackknife.sums(known)
-        patients = np.count_nonzero(counts[1:] < counts[0])
+        patients = int(np.count_nonzero(counts[1:] < counts[0]))
         if patients < MIN_PATIENTS:
             return cls(median, np.zeros(0), ends=(math.nan, math.nan))
         below = np.select([values < median, values == median, known], [1, 0.5, 0], np.nan)

@@ -11,6 +11,7 @@ import numpy as np
 from nnunet_unc.metrics.case_scores import CaseComparison, MemberOverlaps
 from nnunet_unc.metrics.intervals import LIGHT_TAIL, MIN_PATIENTS, ShareEstimate, SkewedEstimate
 
+Side = Literal["low", "high", "both"]
 UNIT_RANGE = (0.0, 1.0)
 NON_NEGATIVE = (0.0, math.inf)
 UNLIMITED = (-math.inf, math.inf)
@@ -109,7 +110,7 @@ class Measure:
     style: Literal["number", "fine", "percent", "count"] = "fine"
     summary: Summary = Summary.NONE
     tail: float = LIGHT_TAIL
-    tail_side: Literal["low", "high", "both"] | None = None
+    tail_side: Side | None = None
     min_patients: float = MIN_PATIENTS
     doubt: Mapping[Scale, int] = field(default_factory=dict, hash=False)
     from_members: Callable[[MemberOverlaps], float] | None = None

@@ -13,7 +13,7 @@ from typing import Any
 from nnunet_unc.metrics import case_scores
 from nnunet_unc.metrics.case_scores import CaseComparison
 from nnunet_unc.metrics.intervals import HEAVY_TAIL, LIGHT_TAIL, MEDIUM_TAIL
-from nnunet_unc.metrics.measure import NON_NEGATIVE, UNLIMITED, Direction, Measure, Need, Scale, Summary
+from nnunet_unc.metrics.measure import NON_NEGATIVE, UNLIMITED, Direction, Measure, Need, Scale, Side, Summary
 
 SIZE_BASELINES = {Scale.LESION: "voxels", Scale.CASE: "volume_voxels"}
 """The measure of size that every other guide to errors is compared with."""
@@ -30,11 +30,11 @@ def _volumes(
     name: str, title: str, definition: str, voxels: Callable[[CaseComparison], float] | None = None, **fields: Any
 ) -> tuple[Measure, Measure]:
     """Make the rows NAME_ml and NAME_voxels. `voxels` computes a case's score in voxels, if it is a case score."""
-    row = partial(Measure, title=title, definition=definition, style="number", **{"limits": NON_NEGATIVE} | fields)
+    row = replace(Measure(name, title, definition, limits=NON_NEGATIVE, style="number"), **fields)
     in_ml = None if voxels is None else lambda case: voxels(case) * case.grid.voxel_ml
     return (
-        row(f"{name}_ml", unit="ml", from_reference=in_ml, doubt={}),
-        row(f"{name}_voxels", unit="voxels", from_reference=voxels),
+        replace(row, name=f"{name}_ml", unit="ml", from_reference=in_ml, doubt={}),
+        replace(row, name=f"{name}_voxels", unit="voxels", from_reference=voxels),
     )
 
 
@@ -509,7 +509,7 @@ def _perfect_model_rows(row: Measure) -> Iterator[Measure]:
 def _retention_rows(scale: Scale) -> Iterator[Measure]:
     """Derive the area under each retention curve, and its paired difference from that of size."""
     tail = {Scale.VOXEL: HEAVY_TAIL, Scale.LESION: LIGHT_TAIL, Scale.CASE: MEDIUM_TAIL}[scale]
-    tail_side = "high" if scale == Scale.VOXEL else "both"
+    tail_side: Side = "high" if scale == Scale.VOXEL else "both"
     area = partial(Measure, scale=scale, direction=Direction.LOWER, tail=tail, tail_side=tail_side)
     yield area(f"retention_{scale}_ideal", "Ideal", "The area under the retention curve if the errors were known.")
     for row in doubt_measures(scale):

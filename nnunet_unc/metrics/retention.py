@@ -1,5 +1,6 @@
 """Error retention: if the most uncertain items are handed to a reader, what share of the errors is left?"""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,15 +25,18 @@ class Retention(Additive):
     errors: np.ndarray
 
     @classmethod
-    def of(cls, uncertainty: np.ndarray, errors: np.ndarray, kept: np.ndarray | None = None) -> "Retention":
-        """Rank items by their `uncertainty` (items,). Each has one of the `errors` (items,), from 0 to 1.
+    def of(cls, uncertainty: np.ndarray, errors: np.ndarray) -> "Retention":
+        """Rank items by their `uncertainty` (items,). Each has one of the `errors` (items,), from 0 to 1."""
+        return next(cls.of_samples(uncertainty, errors, [np.ones(len(errors), bool)]))
 
-        With the booleans `kept` (samples, items), there is a curve for each sample of the items.
-        """
-        order = np.argsort(uncertainty)
-        starts = np.unique(uncertainty[order].round(9), return_index=True)[1]  # rounding noise must not break a tie
-        weights = np.ones(len(order)) if kept is None else kept[:, order].astype(float)
-        return cls(np.add.reduceat(weights, starts, axis=-1), np.add.reduceat(weights * errors[order], starts, axis=-1))
+    @classmethod
+    def of_samples(
+        cls, uncertainty: np.ndarray, errors: np.ndarray, samples: Iterable[np.ndarray]
+    ) -> Iterator["Retention"]:
+        """Do `of` for each of the `samples`, which are booleans (items,) that choose items. They are sorted once."""
+        levels = np.unique(uncertainty.round(9), return_inverse=True)[1]  # rounding noise must not break a tie
+        for kept in samples:
+            yield cls(np.bincount(levels[kept]), np.bincount(levels[kept], errors[kept]))
 
     @classmethod
     def of_voxels(cls, uncertainty: np.ndarray, wrong: np.ndarray, top: float) -> "Retention":
