@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from calibration_resampling import HEADER, Scored, markdown_rows, resample
+from calibration_resampling import HEADER, Scored, data_parser, markdown_rows, resample
 
 from nnunet_unc import open_result
 from nnunet_unc.evaluation.calibration_cases import CalibrationCases
@@ -28,15 +28,9 @@ def read_test(arguments: argparse.Namespace, *, out_of_fold: bool) -> dict[str, 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
-    add("result", type=Path, help="held-out or out-of-fold predictions to fit on")
-    add("reference", type=Path)
-    add("--test", nargs=2, type=Path, metavar=("RESULT", "REFERENCE"), help="by default the patients who are not drawn")
-    add("--test-logits", type=Path, help="the test cases with --average logits, if RESULT stores no mean logits")
-    add("--cases", type=Path, help="the table of patients")
-    add("--leave-out", nargs="+", default=[], help="test cases to leave out")
-    add("--repeats", type=int, default=40)
+    parser = data_parser(__doc__)
+    parser.add_argument("--test-logits", type=Path, help="the test cases with --average logits, for older results")
+    parser.add_argument("--leave-out", nargs="+", default=[], help="test cases to leave out")
     arguments = parser.parse_args()
 
     study = Study.open([arguments.result], arguments.reference)

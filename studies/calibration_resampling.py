@@ -3,8 +3,10 @@
 Each case is reduced once to the summaries that `calibrate` itself fits on, so a repetition reads no voxels.
 """
 
+import argparse
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -19,6 +21,18 @@ from nnunet_unc.lesions.masks import LesionOptions
 
 UNCHANGED = LabelCalibration(recalibration=Recalibration(), threshold=DEFAULT_THRESHOLD)
 SIZES = (5, 10, 20, 50)
+
+
+def data_parser(description: str) -> argparse.ArgumentParser:
+    """Return a parser with the arguments of a study on real predictions."""
+    parser = argparse.ArgumentParser(description=description)
+    add = parser.add_argument
+    add("result", type=Path, help="the predictions to fit on")
+    add("reference", type=Path)
+    add("--test", nargs=2, type=Path, metavar=("RESULT", "REFERENCE"), help="by default the patients who are not drawn")
+    add("--cases", type=Path, help="the table of patients")
+    add("--repeats", type=int, default=100)
+    return parser
 
 
 @dataclass(frozen=True)

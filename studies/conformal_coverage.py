@@ -3,14 +3,13 @@
 The threshold stays at 0.5. Each case is read once.
 """
 
-import argparse
 import logging
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from calibration_resampling import UNCHANGED
+from calibration_resampling import UNCHANGED, data_parser
 
 from nnunet_unc.calibration.fitted import Bounds
 from nnunet_unc.calibration.fitting import LabelFit, MaskSummary, fit_bounds
@@ -53,14 +52,8 @@ def score(bounds: Bounds, cases: Sequence[MaskSummary]) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
-    add("result", type=Path, help="held-out predictions to fit on")
-    add("reference", type=Path)
-    add("--test", nargs=2, type=Path, metavar=("RESULT", "REFERENCE"), help="by default the patients who are not drawn")
-    add("--cases", type=Path, help="the table of patients")
-    add("--repeats", type=int, default=100)
-    add("--level", type=float, default=0.9)
+    parser = data_parser(__doc__)
+    parser.add_argument("--level", type=float, default=0.9)
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)  # each repetition would say which bounds it leaves out
     summaries = read(arguments.result, arguments.reference, arguments.cases)

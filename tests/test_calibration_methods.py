@@ -76,8 +76,8 @@ def test_the_log_loss_of_a_histogram_is_that_of_its_voxels():
 def test_the_paired_test_of_a_mean_is_the_paired_t_test(count, gain, seed):
     before, noise = np.random.default_rng(seed).normal(size=(2, count))
     after, ones = before + gain + noise, np.ones(count)
-    expected = stats.ttest_rel(after, before, alternative="greater").pvalue < 0.025
-    assert shows_gain(lambda sums: sums[0] / sums[1], np.c_[before, ones], np.c_[after, ones], 3) == expected
+    expected = stats.ttest_rel(after, before, alternative="greater").pvalue < (0.0005 if count < 10 else 0.025)
+    assert shows_gain(lambda sums: sums[0] / sums[1], np.c_[before, ones], np.c_[after, ones]) == expected
 
 
 def dice_counts(dice):
@@ -91,7 +91,6 @@ def peaked(count):
 
 def test_a_threshold_moves_only_on_a_clear_gain():
     assert threshold_search.choose_threshold(peaked(10), "dice")[0] == 0.3
-    assert threshold_search.choose_threshold(peaked(9), "dice")[0] == 0.5
     lucky = 0.7 - np.abs(THRESHOLDS - 0.5) / 100 + np.zeros((10, 1))
     lucky[0, 3] = 1
     assert threshold_search.choose_threshold(dice_counts(lucky), "dice")[0] == 0.5

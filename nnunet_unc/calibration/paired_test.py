@@ -9,8 +9,7 @@ from scipy.special import stdtrit
 FOLDS = 5
 MIN_PATIENTS = 3
 """The fewest patients that anything is chosen on."""
-MIN_PATIENTS_IF_FLEXIBLE = 10
-"""The fewest for a threshold or an isotonic map. A handful of patients who lean the same way can mislead those far."""
+_FEW_PATIENTS = 10
 
 
 def cross_validation_folds(patients: int) -> Iterator[np.ndarray]:
@@ -19,22 +18,25 @@ def cross_validation_folds(patients: int) -> Iterator[np.ndarray]:
         yield np.arange(patients) % FOLDS == fold
 
 
-def shows_gain(score: Callable[[np.ndarray], float], before: np.ndarray, after: np.ndarray, min_patients: int) -> bool:
+def shows_gain(score: Callable[[np.ndarray], float], before: np.ndarray, after: np.ndarray) -> bool:
     """Say whether the 95% interval of a cohort's gain lies above 0, by the paired jackknife with Student's t.
+
+    Below ten patients it takes the 99.9% interval. The gains are skewed, since rare patients carry most of the errors,
+    and a handful of ordinary ones would otherwise pass far more often than the level says.
 
     Args:
         score: computes the cohort's score, where higher is better, from the sum of its patients' rows.
         before: for each patient, the counts that the score needs, with shape (patients, counts).
         after: the same with the change, which must have been fitted without the patient in question.
-        min_patients: there is no gain unless so many patients have any counts.
     """
     informative = before.any(axis=1) | after.any(axis=1)
     before, after = before[informative], after[informative]
     patients = len(before)
-    if patients < min_patients:
+    if patients < MIN_PATIENTS:
         return False
     total_before, total_after = before.sum(axis=0), after.sum(axis=0)
     gain = score(total_after) - score(total_before)
     replicates = [score(total_after - new) - score(total_before - old) for old, new in zip(before, after, strict=True)]
     standard_error = math.sqrt((patients - 1) * np.var(replicates))
-    return bool(gain > stdtrit(patients - 1, 0.975) * standard_error)
+    confidence = 0.999 if patients < _FEW_PATIENTS else 0.95
+    return bool(gain > stdtrit(patients - 1, (1 + confidence) / 2) * standard_error)

@@ -8,12 +8,7 @@ import numpy as np
 from pydantic import PositiveFloat, model_validator
 from scipy.special import expit, log_expit, logit
 
-from nnunet_unc.calibration.paired_test import (
-    MIN_PATIENTS,
-    MIN_PATIENTS_IF_FLEXIBLE,
-    cross_validation_folds,
-    shows_gain,
-)
+from nnunet_unc.calibration.paired_test import cross_validation_folds, shows_gain
 from nnunet_unc.calibration.part import Part
 from nnunet_unc.calibration.reliability import CANDIDATE_FLOOR, Reliability
 from nnunet_unc.calibration.scoring import EPSILON, ProbabilityScore, bin_logits, logistic_fit
@@ -168,9 +163,8 @@ def choose_method(patients: Histograms) -> tuple[Method, dict[str, float]]:
         scores[f"candidates_nll_{method}"] = _mean_loss(losses[method]["candidates"].sum(axis=0))
 
     def qualifies(method: Method) -> bool:
-        min_patients = MIN_PATIENTS_IF_FLEXIBLE if method == "isotonic" else MIN_PATIENTS
         return all(
-            shows_gain(lambda sums: -_mean_loss(sums), losses["none"][region], losses[method][region], min_patients)
+            shows_gain(lambda sums: -_mean_loss(sums), losses["none"][region], losses[method][region])
             for region in _REGIONS
         )
 

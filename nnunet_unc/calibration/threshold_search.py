@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from nnunet_unc.calibration.paired_test import MIN_PATIENTS_IF_FLEXIBLE, cross_validation_folds, shows_gain
+from nnunet_unc.calibration.paired_test import cross_validation_folds, shows_gain
 from nnunet_unc.lesions.components import Components
 from nnunet_unc.lesions.masks import LesionOptions, remove_small_components
 from nnunet_unc.metrics.detection import IGNORED, TRUE_POSITIVE, detection_scores, match_lesions
@@ -94,7 +94,7 @@ def choose_threshold(counts: np.ndarray, objective: Objective) -> tuple[float, d
     for held_out in cross_validation_folds(len(counts)):
         tuned[held_out] = counts[held_out, THRESHOLDS.index(best_threshold(counts[~held_out], objective))]
 
-    gains = shows_gain(lambda sums: cohort_score(sums, objective), default, tuned, MIN_PATIENTS_IF_FLEXIBLE)
+    gains = shows_gain(lambda sums: cohort_score(sums, objective), default, tuned)
     # A mean Dice also rises when cases without a lesion turn empty and so drop out of it. That must not be paid for by
     # the cases that have a lesion, which are the only ones that add to the sum.
     if objective == "dice" and tuned[:, 0].sum() < default[:, 0].sum():
