@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--bins", type=int, default=10, metavar="N", help="probability bins (default: %(default)s)")
     add("--binning", choices=["width", "count"], default="width", help="what the bins have equal (default: width)")
     add("--images", metavar="DIR", help="the images for the example rows (default: where they were when predicted)")
+    add("--detail", nargs="+", default=[], metavar="LABEL", help="the labels with figures (default: the 4 worst)")
     add("--note", metavar="TEXT", help="a line for the top of the page")
     options.add_workers(parser, cluster=True)
 
@@ -39,6 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
             bins=arguments.bins,
             binning=arguments.binning,
             images=arguments.images,
+            detail=arguments.detail,
             note=arguments.note,
             workers=arguments.np,
             scheduler=arguments.scheduler,

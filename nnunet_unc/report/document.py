@@ -1,51 +1,151 @@
-"""The report's page and figures as files."""
+"""The report's page and its figures, as files."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import date
 from functools import partial
+from pathlib import Path
 
-from nnunet_unc.evaluation.evaluate import Evaluation
+from matplotlib.figure import Figure
+
+from nnunet_unc.calibration.perfect_model import RARE_PATIENT_MARGIN
+from nnunet_unc.evaluation import verdicts
+from nnunet_unc.evaluation.cohort_score import CohortScore
+from nnunet_unc.evaluation.evaluate import Evaluation, LabelEvaluation
 from nnunet_unc.evaluation.examples import ExampleRow
 from nnunet_unc.metrics.intervals import MAX_GROUPS, MIN_PATIENTS
+from nnunet_unc.metrics.measure import Measure
+from nnunet_unc.metrics.measures import MEASURES
 from nnunet_unc.report import figures
+from nnunet_unc.report.answers import Answer, answers
 from nnunet_unc.report.examples import example_rows
+from nnunet_unc.report.next_steps import next_step
+from nnunet_unc.report.overview import calibration_tally, overview_tables
+from nnunet_unc.report.page_tables import LabelTables, Table, Topic
 from nnunet_unc.report.pages import render_page
+from nnunet_unc.report.plots import RunPlots
+from nnunet_unc.results.result import Result
 
-_FEW_VOXELS = 100
-"""A share of so few voxels is uncertain by about 0.1, even if they were independent."""
+
+@dataclass(frozen=True)
+class _LabelPart:
+    """The part of the page about one label: its scores, each run's answers, and the tables of each of its topics."""
+
+    label: str
+    scores: Sequence[CohortScore]
+    answers: Mapping[str, Sequence[Answer]]
+    tables: Mapping[Topic, Sequence[Table]]
+
+
+@dataclass
+class _Glossary:
+    """Lets a page define each measure once, where it first appears."""
+
+    _defined: set[str] = field(default_factory=set)
+
+    def __call__(self, names: Iterable[str | None]) -> list[Measure]:
+        """Return those of the named measures that have not been defined yet."""
+        new = [MEASURES[name] for name in dict.fromkeys(names) if name and name not in self._defined]
+        self._defined.update(measure.name for measure in new)
+        return new
 
 
 def page_files(
-    evaluation: Evaluation, examples: Mapping[str, Sequence[ExampleRow]], note: str | None
+    evaluation: Evaluation,
+    examples: Mapping[str, Sequence[ExampleRow]],
+    *,
+    reference: Path,
+    cases: Path | None,
+    note: str | None,
 ) -> dict[str, bytes]:
-    """Return report.html and its figures by file name. `examples` holds the example rows of some labels."""
+    """Return report.html and its figures by file name.
+
+    Args:
+        evaluation: all the numbers.
+        examples: the example rows, which may be none, of each label that gets its own tables and figures.
+        reference, cases: the folder of references and the table of cases, for the commands that the page suggests.
+        note: a line for the top of the page.
+    """
+    runs, labels = evaluation.study.runs, verdicts.worst_first(evaluation.labels)
     files: dict[str, bytes] = {}
-    for section in evaluation.labels:
-        drawings = {
-            "bland_altman": partial(figures.bland_altman, section.scores),
-            "retention": partial(figures.retention_curves, section.scores),
-        }
-        if calibrated := [score for score in section.scores if score.calibration]:
-            drawings["calibration"] = partial(figures.calibration_curves, calibrated, evaluation.options.binning)
-        if any(score.members for score in section.scores):
-            drawings["members"] = partial(figures.ensemble_size, section.scores)
-        if examples.get(section.label):
-            drawings["examples"] = partial(example_rows, examples[section.label])
-        files |= figures.figure_files(drawings, section.label)
+    parts = []
+    for label in labels:
+        if label.label in examples:
+            part = _label_part(label, runs, has_examples=bool(examples[label.label]))
+            drawings = _drawings(part, examples[label.label], evaluation.options.binning)
+            files |= figures.figure_files(drawings, label.label)
+            parts.append(part)
+    scores = {run: [score for label in labels for score in label.scores if score.run == run] for run in runs}
+    summary, overview = parts[0].answers, []
+    if len(labels) > 1:
+        summary = {run: [calibration_tally(scores[run], runs[run])] for run in runs}
+        overview = overview_tables(labels, runs)
     files["report.html"] = render_page(
         "report.html",
-        sections=evaluation.labels,
-        picture=partial(figures.picture, files),
-        runs={name: run.run.model_dump() for name, run in evaluation.study.runs.items()},
+        evaluation=evaluation,
+        scores=scores,
+        dataset=_dataset_name(runs),
+        models={name: _model_names(result) for name, result in runs.items()},
+        reference=reference.absolute(),
+        today=date.today(),
         note=note,
-        notices=evaluation.notices,
-        cases=len(evaluation.cases),
-        patients=evaluation.n_patients,
-        patients_named=evaluation.cohort.named,
-        bins=evaluation.options.bins,
-        binning=evaluation.options.binning,
-        measure_names=figures.MEASURE_NAMES,
-        few_voxels=_FEW_VOXELS,
+        summary=summary,
+        next_steps={run: next_step(runs[run], scores[run], reference=reference, cases=cases) for run in runs},
+        overview=overview,
+        parts=parts,
+        picture=partial(figures.picture, files),
+        measures=MEASURES,
+        define_in_answers=_Glossary(),
+        define_in_tables=_Glossary(),
         min_patients=MIN_PATIENTS,
+        chance_margin=RARE_PATIENT_MARGIN,
         max_groups=MAX_GROUPS,
     )
     return files
+
+
+def _label_part(label: LabelEvaluation, runs: Mapping[str, Result], *, has_examples: bool) -> _LabelPart:
+    tables = LabelTables(label).by_topic()
+    if has_examples:
+        tables[Topic.EXAMPLES] = []
+    by_run = {score.run: list(answers(score, runs[score.run].run, label.comparisons)) for score in label.scores}
+    return _LabelPart(label.label, label.scores, by_run, tables)
+
+
+def _drawings(part: _LabelPart, examples: Sequence[ExampleRow], binning: str) -> dict[str, Callable[[], Figure]]:
+    """Choose the figures that a label has the numbers for."""
+    plots = RunPlots(part.scores)
+    drawings: dict[str, Callable[[], Figure]] = {"bland_altman": plots.bland_altman}
+    if Topic.CALIBRATION in part.tables:
+        drawings["calibration"] = partial(plots.calibration, binning)
+    if any(score.froc for score in part.scores):
+        drawings["froc"] = plots.froc
+    if Topic.ERRORS in part.tables:
+        drawings["retention"] = plots.retention
+    if any(score.members for score in part.scores):
+        drawings["members"] = plots.members
+    if examples:
+        drawings["examples"] = partial(example_rows, examples)
+    return drawings
+
+
+def _dataset_name(runs: Mapping[str, Result]) -> str:
+    """Name the datasets that the models were trained on, as far as their plans.json or dataset.json say."""
+    datasets = [result.dataset for result in runs.values()]
+    names = [(dataset.plans or {}).get("dataset_name") or dataset.description.get("name") for dataset in datasets]
+    return " and ".join(dict.fromkeys(str(name) for name in names if name))
+
+
+def _model_names(result: Result) -> list[str]:
+    """Name the model folders of a run's checkpoints, or the folders that it was combined from.
+
+    A stock folder does not record its model. It gets the name of its plans, unless it is the model's own folder.
+    """
+    if result.run.command == "stock" and result.input_folders[-1].resolve().parent.name.startswith("fold_"):
+        return [result.input_folders[-1].resolve().parents[1].name]
+    if result.run.command == "stock":
+        plans_name = (result.dataset.plans or {}).get("plans_name")
+        return [f"a model of {plans_name}" if plans_name else "an unrecorded model"]
+    members = result.run.members
+    names = [Path(member.name).name if member.fold is None else member.name.split("/")[0] for member in members]
+    return list(dict.fromkeys(names))

@@ -1,36 +1,20 @@
-"""The report's figures, drawn without pyplot so that no screen and no global state is involved."""
+"""What the figures of all pages share. They are drawn without pyplot, so that no screen is involved."""
 
 import io
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+import re
+import textwrap
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import matplotlib as mpl
-import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, NullFormatter
 
-from nnunet_unc.evaluation.case_voxels import REGIONS
-from nnunet_unc.evaluation.cohort_score import CohortScore
-from nnunet_unc.metrics.intervals import Estimate
+from nnunet_unc.io.tables import printable
 from nnunet_unc.results.layout import file_name
 
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")  # Okabe and Ito's
-_MARKERS = "osD^v<>P"
-_GUIDE: dict[str, Any] = {"linestyle": "--", "color": "0.55", "linewidth": 1}
-_MEASURES = ["entropy", "lsu", "variance", "mutual_information", "probability", "voxels", "p_real"]
-_SAME_COLOUR = {"psu": "lsu", "pairwise_dice": "variance", "volume_voxels": "voxels"}
-MEASURE_NAMES = {
-    **{kind: kind.replace("_", " ") for name in _MEASURES for kind in (name, f"mean_{name}")},
-    **{
-        "lsu": "LSU",
-        "psu": "PSU",
-        "pairwise_dice": "pairwise Dice",
-        "voxels": "small size",
-        "volume_voxels": "small size",
-        "ideal": "ideal",
-    },
-}
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+"""The palette of Okabe and Ito, which readers with colour blindness can tell apart."""
 _STYLE = {
     "text.parse_math": False,
     "font.size": 9,
@@ -38,138 +22,91 @@ _STYLE = {
     "axes.spines.top": False,
     "axes.spines.right": False,
 }
+_SHORT_NAME = 30
+"""Names of up to so many characters are never shortened."""
+_LETTERS_PER_INCH = 11
+_LEGEND_KEY_LETTERS = 8
+_MAX_LEGEND_COLUMNS = 4
 
 
 def figure_files(drawings: Mapping[str, Callable[[], Figure]], label: str) -> dict[str, bytes]:
-    """One label's figures as PNG and PDF, by file name."""
-    rendered = {name: _render(draw) for name, draw in drawings.items()}
-    return {_file(name, label, ending): data for name, own in rendered.items() for ending, data in own.items()}
+    """Draw one label's figures, and return each as PNG and PDF by file name.
+
+    Args:
+        drawings: for the name of each figure, the function that draws it.
+        label: the label that they are about, which becomes part of the file names.
+    """
+    return {
+        _figure_name(name, label, ending): content
+        for name, draw in drawings.items()
+        for ending, content in _render(draw).items()
+    }
 
 
 def picture(files: Mapping[str, bytes], name: str, label: str) -> bytes | None:
-    """The PNG of one of `figure_files`, if it was drawn."""
-    return files.get(_file(name, label, "png"))
+    """Return the PNG of a figure among the `files` that `figure_files` made, or None if it was not drawn."""
+    return files.get(_figure_name(name, label, "png"))
 
 
-def _file(name: str, label: str, ending: str) -> str:
+def _figure_name(name: str, label: str, ending: str) -> str:
     return f"{name}_{file_name(label)}.{ending}"
 
 
 def _render(draw: Callable[[], Figure]) -> dict[str, bytes]:
-    """A figure's files by ending."""
+    """Draw a figure in our style, and return its files by ending."""
     files = {}
     with mpl.rc_context(_STYLE):  # type: ignore[arg-type]
         figure = draw()
         for ending, metadata in (("png", {}), ("pdf", {"CreationDate": None})):
-            figure.savefig(buffer := io.BytesIO(), format=ending, dpi=150, metadata=metadata)
-            figure.set_layout_engine("none")  # laid out once is enough
+            buffer = io.BytesIO()
+            figure.savefig(buffer, format=ending, dpi=150, metadata=metadata)
+            figure.set_layout_engine("none")  # the second format keeps the layout of the first
             files[ending] = buffer.getvalue()
     return files
 
 
-def _look(number: int) -> dict[str, Any]:
-    return {"color": COLOURS[number % len(COLOURS)], "marker": _MARKERS[number % len(_MARKERS)], "markersize": 4.5}
+def short_names(names: Collection[str]) -> dict[str, str]:
+    """Shorten long names of runs, by leaving out the words that all of them begin with or end in.
+
+    >>> short_names(["nnUNetTrainer__nnUNetPlans__3d_fullres", "nnUNetTrainer__ResEncPlans__3d_fullres"]).values()
+    dict_values(['…nnUNetPlans…', '…ResEncPlans…'])
+    """
+    if len(names) < 2 or max(map(len, names)) <= _SHORT_NAME:
+        return {name: name for name in names}
+    words = [re.split(r"(?<=[_/])(?=[^_/])|(?<=[^_/])(?=[_/])", name) for name in names]
+    spare = min(map(len, words)) - 1  # each name keeps a word
+    leading = min(_shared_words(words), spare)
+    trailing = min(_shared_words([name[::-1] for name in words]), spare - leading)
+    before, after = ("…" if count else "" for count in (leading, trailing))
+    return {
+        name: before + "".join(parts[leading : len(parts) - trailing]) + after
+        for name, parts in zip(names, words, strict=True)
+    }
+
+
+def _shared_words(names: Sequence[Sequence[str]]) -> int:
+    """Count the words that all names begin with."""
+    return len(list(itertools.takewhile(lambda words: len(set(words)) == 1, zip(*names, strict=False))))
+
+
+def wrapped(text: str, inches: float) -> str:
+    """Break a user's text into lines that fit into so many inches of a figure, and make it safe to draw."""
+    return textwrap.fill(printable(text), int(inches * _LETTERS_PER_INCH))
 
 
 def legend(figure: Figure, entries: Mapping[str, Any]) -> None:
-    drawn = figure.legend(entries.values(), [" "] * len(entries), frameon=False, loc="outside lower center", ncols=4)
-    for text, name in zip(drawn.get_texts(), entries, strict=True):
+    """Put a legend below a figure, in as many columns as fit. `entries` holds the artist of each name."""
+    width = figure.get_figwidth()
+    names = [wrapped(name, width - _LEGEND_KEY_LETTERS / _LETTERS_PER_INCH) for name in entries]
+    longest = max((len(line) for name in names for line in name.splitlines()), default=0)
+    columns = int(width * _LETTERS_PER_INCH / (longest + _LEGEND_KEY_LETTERS))
+    drawn = figure.legend(
+        entries.values(),
+        [" "] * len(entries),
+        frameon=False,
+        loc="outside lower center",
+        ncols=min(max(columns, 1), _MAX_LEGEND_COLUMNS),
+        handlelength=3,
+    )
+    for text, name in zip(drawn.get_texts(), names, strict=True):
         text.set_text(name)  # set afterwards, since matplotlib drops names that start with an underscore
-
-
-def _with_band(axes: Axes, x: Any, estimates: Sequence[Estimate], number: int) -> Any:
-    low, high = [estimate.low for estimate in estimates], [estimate.high for estimate in estimates]
-    axes.fill_between(x, low, high, color=_look(number)["color"], alpha=0.18, linewidth=0)
-    return axes.plot(x, [estimate.value for estimate in estimates], **_look(number))[0]
-
-
-def calibration_curves(scores: Sequence[CohortScore], binning: str) -> Figure:
-    """For each region, the runs' curves above their bin counts."""
-    regions = list(scores[0].calibration)
-    figure = Figure(figsize=(0.6 + 3.7 * len(regions), 5.6), layout="constrained")
-    axes = figure.subplots(2, len(regions), sharex=True, sharey="row", height_ratios=[3, 1])
-    entries = {}
-    for (curves, bars), region in zip(axes.T, regions, strict=True):
-        for number, score in enumerate(scores):
-            histogram = score.calibration[region].histogram
-            filled = np.flatnonzero(histogram.counts)
-            shares = [score.calibration[region].shares[index] for index in filled]
-            entries[score.run] = _with_band(curves, histogram.predicted[filled], shares, number)
-            colour, bins = _look(number)["color"], len(histogram.counts)
-            if binning == "width":
-                width = 0.86 / bins / len(scores)
-                bars.bar(
-                    (np.arange(bins) + 0.07) / bins + number * width,
-                    histogram.counts,
-                    width,
-                    align="edge",
-                    color=colour,
-                )
-            else:
-                bars.vlines(histogram.predicted[filled], 0, histogram.counts[filled], colour, linewidth=3)
-        (entries["perfect calibration"],) = curves.plot([0, 1], [0, 1], **_GUIDE)
-        curves.set(title=REGIONS[region], xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
-        bars.set(xlabel="Predicted probability")
-    tallest = max(score.calibration["all"].histogram.counts.max() for score in scores)
-    axes[1, 0].set(ylim=(0.7, 3 * max(tallest, 10)), yscale="log", ylabel="Voxels in bin")
-    axes[1, 0].yaxis.set(major_formatter=EngFormatter(sep=""), minor_formatter=NullFormatter())
-    axes[0, 0].set_ylabel(f"Share that is {scores[0].label} in the reference")
-    legend(figure, entries)
-    return figure
-
-
-def bland_altman(scores: Sequence[CohortScore]) -> Figure:
-    figure = Figure(figsize=(7, 3.6), layout="constrained")
-    axes, unit, entries = figure.subplots(), scores[0].unit, {}
-    for number, score in enumerate(scores):
-        (predicted, reference), look = score.volumes(), _look(number)
-        (entries[score.run],) = axes.plot(
-            (predicted + reference) / 2, predicted - reference, linestyle="", alpha=0.7, **look
-        )
-        axes.axhline(score(f"volume_difference_{unit}").value, color=look["color"], linewidth=1.2)
-        for limit in (score(f"agreement_{end}_{unit}").value for end in ("low", "high")):
-            axes.axhline(limit, color=look["color"], linewidth=1, linestyle=":")
-    axes.axhline(0, **_GUIDE)
-    axes.set(xlabel=f"Mean of the two volumes ({unit})", ylabel=f"Predicted minus reference ({unit})")
-    legend(figure, entries)
-    return figure
-
-
-def retention_curves(scores: Sequence[CohortScore]) -> Figure:
-    """A row for each run, a column for each scale."""
-    figure = Figure(figsize=(10, 0.3 + 3.2 * len(scores)), layout="constrained")
-    for score, row in zip(scores, figure.subplots(len(scores), 3, sharey=True, squeeze=False), strict=True):
-        for axes, (scale, curves) in zip(row, score.retention.items(), strict=True):
-            for measure, curve in curves.items():
-                if curve.defined:
-                    known = _SAME_COLOUR.get(measure, measure.removeprefix("mean_"))
-                    look = (
-                        {"color": "black", "linestyle": ":"}
-                        if measure == "ideal"
-                        else {"color": COLOURS[_MEASURES.index(known)]}
-                    )
-                    axes.plot(*curve.curve(), label=MEASURE_NAMES[measure], linewidth=1.3, **look)
-            axes.plot([0, 1], [0, 1], label="random", **_GUIDE)
-            axes.legend(frameon=False, loc="upper left", fontsize=7.5)
-            axes.set(
-                title=f"{score.run[-30:]}: {scale}s" if len(scores) > 1 else f"{scale.capitalize()}s",
-                xlabel=f"Share of {scale}s kept",
-            )
-        row[0].set_ylabel("Share of errors left")
-    return figure
-
-
-def ensemble_size(scores: Sequence[CohortScore]) -> Figure:
-    figure = Figure(figsize=(10, 3.2), layout="constrained")
-    entries, ticks = {}, sorted({count for score in scores for count in score.members})
-    for axes, (metric, title) in zip(
-        figure.subplots(1, 3), {"dice": "Dice", "ace": "ACE", "mce": "MCE"}.items(), strict=True
-    ):
-        for number, score in enumerate(scores):
-            if counts := [n for n, estimates in score.members.items() if metric in estimates]:
-                entries[score.run] = _with_band(axes, counts, [score.members[n][metric] for n in counts], number)
-        axes.set(xscale="log", xlabel="Members", title=title)
-        axes.set_xticks(ticks, [str(tick) for tick in ticks])
-        axes.minorticks_off()
-    legend(figure, entries)
-    return figure

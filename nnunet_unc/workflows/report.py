@@ -6,8 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from nnunet_unc.errors import CasesFailedError
-from nnunet_unc.evaluation import examples
+from nnunet_unc.errors import CasesFailedError, UserError
+from nnunet_unc.evaluation import examples, verdicts
 from nnunet_unc.evaluation.evaluate import evaluate
 from nnunet_unc.evaluation.options import DEFAULT_TOLERANCE_MM, ScoringOptions
 from nnunet_unc.evaluation.reference import ReferenceFiles
@@ -20,7 +20,8 @@ from nnunet_unc.report.tables import report_tables
 from nnunet_unc.results.output_folder import OutputFolder
 
 logger = logging.getLogger(__name__)
-_EXAMPLE_LABELS = 5
+_DETAILED_LABELS = 4
+"""So many labels get their own tables and figures, unless the user chooses. Each takes seconds to draw."""
 
 
 def write_report(
@@ -35,6 +36,7 @@ def write_report(
     binning: Literal["width", "count"] = "width",
     nsd_tolerance: float = DEFAULT_TOLERANCE_MM,
     images: StrPath | None = None,
+    detail: Sequence[str] = (),
     note: str | None = None,
     workers: int | None = None,
     scheduler: str | None = None,
@@ -56,6 +58,7 @@ def write_report(
         bins, binning: so many bins of equal width, or of equal count.
         nsd_tolerance: the distance in mm within which NSD counts two surfaces as agreeing.
         images: the images for the example rows; by default, the folder that the runs were predicted from.
+        detail: the labels that get their own tables and figures; by default the four with the lowest Dice.
         note: a line for the top of the page.
         workers: the number of cases that are scored at once; by default one for each core, up to 8.
         scheduler: the address of a Dask scheduler, whose workers score the cases.
@@ -63,10 +66,13 @@ def write_report(
     """
     options, workers = ScoringOptions(bins, binning, nsd_tolerance), default_workers(workers)
     study = Study.open(as_list(runs), shared(reference, scheduler))
+    if unknown := [label for label in detail if label not in study.labels]:
+        raise UserError(f"The runs have no label {unknown[0]!r}. Choose --detail from: {', '.join(study.labels)}.")
     rater_folders = [shared(folder, scheduler) for folder in as_list(raters)]
     run_folders = [folder for run in study.runs.values() for folder in run.input_folders]
     folder = OutputFolder(output, "report", [*run_folders, *rater_folders, reference, cases, mask, images])
-    cohort = Cohort.read(Path(cases) if cases else None, study.cases)
+    cases_table = Path(cases) if cases else None
+    cohort = Cohort.read(cases_table, study.cases)
     files = ReferenceFiles.find(study, shared(mask, scheduler) if mask else None, rater_folders)
     image_files = examples.image_files(study, images)
 
@@ -76,11 +82,13 @@ def write_report(
         if notice.serious:
             logger.warning("%s", notice.text)
     example_rows = {}
-    for label in evaluation.labels[:_EXAMPLE_LABELS]:
-        draw = partial(examples.example_row, study, label.label, image_files)
-        example_rows[label.label] = run_all(draw, examples.example_cases(label.scores), workers)
+    chosen = [label for label in evaluation.labels if label.label in detail]
+    for label in chosen or verdicts.worst_first(evaluation.labels)[:_DETAILED_LABELS]:
+        read_row = partial(examples.example_row, study, label.scores, image_files)
+        example_rows[label.label] = run_all(read_row, examples.example_cases(label.scores), workers)
+    page = page_files(evaluation, example_rows, reference=Path(reference), cases=cases_table, note=note)
     with folder:
-        folder.publish(report_tables(evaluation) | page_files(evaluation, example_rows, note))
+        folder.publish(report_tables(evaluation) | page)
     if evaluation.failures:
         logger.warning("%s leaves out the failed cases.", Path(output, "report.html"))
         raise CasesFailedError(evaluation.failures)

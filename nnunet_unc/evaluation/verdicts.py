@@ -1,0 +1,390 @@
+"""What a report's numbers allow one to say. Each verdict rests on measures that are fixed in advance."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import StrEnum, auto
+from typing import Self
+
+import numpy as np
+from scipy.special import logit
+
+from nnunet_unc.calibration import perfect_model
+from nnunet_unc.calibration.fitted import Calibration
+from nnunet_unc.evaluation.case_voxels import CANDIDATES, UNION_OF
+from nnunet_unc.evaluation.cohort_score import CohortScore
+from nnunet_unc.evaluation.cohort_voxels import RegionCalibration
+from nnunet_unc.evaluation.comparison import Comparison
+from nnunet_unc.evaluation.evaluate import LabelEvaluation
+from nnunet_unc.metrics.additive import ratio
+from nnunet_unc.metrics.intervals import MIN_PATIENTS, Estimate, SkewedEstimate
+from nnunet_unc.metrics.measure import Direction, Need, Scale
+from nnunet_unc.metrics.measures import MEASURES, SIZE_BASELINES
+
+FEW_VOXELS = 100
+"""A share of so few voxels is uncertain by about 0.1, even if they were independent."""
+_SMALL_DICE_GAIN, _SMALL_BRIER_GAIN = 0.01, 0.02
+"""Smaller gains do not repay running several members. That of the Brier score is a share of one member's."""
+_GUIDES = {Scale.LESION: ("lsu", "mean_entropy"), Scale.CASE: ("pairwise_dice", "mean_entropy")}
+"""At each scale, the first of these that a run has is compared with size. The best of all would flatter it."""
+_PROMISES = ("volume_coverage_nonempty", "volume_coverage_empty", "lesion_count_coverage", "generous_recall")
+_SMALL_GAP, _LARGE_ACE = 0.05, 0.15
+_ROUNDING = 1e-12
+
+
+class Outcome(StrEnum):
+    """Where the interval of a difference lies. `DIFFERENT` is for a measure that has no better side."""
+
+    BETTER = auto()
+    WORSE = auto()
+    DIFFERENT = auto()
+    CANNOT_TELL = auto()
+
+
+class Reason(StrEnum):
+    """Why something cannot be told.
+
+    Attributes:
+        UNDEFINED: the measure has no value on these cases.
+        IDENTICAL: there is no difference in any patient.
+        FEW_PATIENTS: the cohort is too small for a test.
+        FEW_INFORMATIVE: the cohort is large enough, but too few of its patients bear on this value.
+        WITHIN_CHANCE: there is a test, and chance alone may have given the value.
+    """
+
+    UNDEFINED = auto()
+    IDENTICAL = auto()
+    FEW_PATIENTS = auto()
+    FEW_INFORMATIVE = auto()
+    WITHIN_CHANCE = auto()
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A paired difference in one measure, judged by whether its 95% interval leaves out 0.
+
+    Attributes:
+        measure: the name of the measure.
+        estimate: the difference.
+        n_patients: the number of patients in the cohort.
+    """
+
+    measure: str
+    estimate: Estimate
+    n_patients: int
+
+    @property
+    def min_patients(self) -> float:
+        """The fewest patients with whom it gets an interval."""
+        return self.estimate.min_patients if isinstance(self.estimate, SkewedEstimate) else MIN_PATIENTS
+
+    @property
+    def outcome(self) -> Outcome:
+        """Whether it is better or worse than 0, beyond chance."""
+        is_above, is_below = self.estimate.low > 0, self.estimate.high < 0
+        if not is_above and not is_below:
+            return Outcome.CANNOT_TELL
+        direction = MEASURES[self.measure].direction
+        if direction == Direction.HIGHER:
+            return Outcome.BETTER if is_above else Outcome.WORSE
+        if direction == Direction.LOWER:
+            return Outcome.BETTER if is_below else Outcome.WORSE
+        return Outcome.DIFFERENT
+
+    @property
+    def reason(self) -> Reason | None:
+        """Why the outcome cannot be told, or None if it can."""
+        if self.outcome != Outcome.CANNOT_TELL:
+            return None
+        if math.isnan(self.estimate.value):
+            return Reason.UNDEFINED
+        if not math.isnan(self.estimate.low):
+            return Reason.WITHIN_CHANCE
+        if abs(self.estimate.value) < _ROUNDING and not self.estimate.n_informative:
+            return Reason.IDENTICAL
+        return Reason.FEW_PATIENTS if self.n_patients < self.min_patients else Reason.FEW_INFORMATIVE
+
+
+class Miscalibration(StrEnum):
+    """How probabilities are wrong: too near 0 and 1, too near the middle, or on one side of the truth throughout."""
+
+    OVERCONFIDENT = auto()
+    UNDERCONFIDENT = auto()
+    TOO_HIGH = auto()
+    TOO_LOW = auto()
+
+
+@dataclass(frozen=True)
+class ExampleBin:
+    """A bin that shows how probabilities are wrong: its voxels, their mean probability, and their reference share."""
+
+    voxels: int
+    predicted: float
+    observed: float
+
+
+class Evidence(StrEnum):
+    """How strongly the patients speak for a miscalibration.
+
+    Attributes:
+        BEYOND_CHANCE: a perfect model would show as much in about one cohort of twenty, or fewer.
+        PROBABLE: a perfect model would seldom show as much, unless the cohort lacks a rare, extreme patient.
+        INCONCLUSIVE: a perfect model might show as much, and so might one that is far off.
+        NONE_FOUND: a perfect model might show as much, and a large error would have shown.
+    """
+
+    BEYOND_CHANCE = auto()
+    PROBABLE = auto()
+    INCONCLUSIVE = auto()
+    NONE_FOUND = auto()
+
+
+@dataclass(frozen=True)
+class CalibrationVerdict:
+    """Whether probabilities are further off than those of a perfect model on the same patients.
+
+    Attributes:
+        ece, ace: the gap between probability and reference, averaged over voxels and over bins.
+        chance_ece, chance_ace: what a perfect model would seldom exceed, or NaN with too few patients.
+        tendency: how the probabilities seem to be wrong, whether or not that is beyond chance.
+        example: the bin with the largest gap of that kind.
+        n_patients: the number of patients in the cohort.
+    """
+
+    ece: float
+    chance_ece: float
+    ace: float
+    chance_ace: float
+    tendency: Miscalibration
+    example: ExampleBin
+    n_patients: int
+
+    @classmethod
+    def of(cls, calibration: RegionCalibration, n_patients: int) -> Self:
+        """Judge the calibration of a region that has voxels."""
+        estimates, tendency = calibration.estimates, _tendency(calibration)
+        return cls(
+            ece=estimates["ece"].value,
+            chance_ece=estimates["ece_perfect_high"].value,
+            ace=estimates["ace"].value,
+            chance_ace=estimates["ace_perfect_high"].value,
+            tendency=tendency,
+            example=_example_bin(calibration, tendency),
+            n_patients=n_patients,
+        )
+
+    @property
+    def evidence(self) -> Evidence:
+        """The outcome of the test, which is on the ECE. The ACE only keeps full bins from hiding the others."""
+        if self.ece > self.chance_ece + _ROUNDING:
+            return Evidence.BEYOND_CHANCE
+        is_near = self.ece > self.chance_ece / perfect_model.RARE_PATIENT_MARGIN + _ROUNDING
+        if is_near or self.ace > self.chance_ace + _ROUNDING:
+            return Evidence.PROBABLE
+        return Evidence.NONE_FOUND if self.chance_ace <= _LARGE_ACE else Evidence.INCONCLUSIVE
+
+    @property
+    def is_miscalibrated(self) -> bool:
+        """Whether a miscalibration is at least probable."""
+        return self.evidence in (Evidence.BEYOND_CHANCE, Evidence.PROBABLE)
+
+    @property
+    def is_slight(self) -> bool:
+        """Whether the gaps are too small to matter for most uses."""
+        return max(self.ece, self.ace) < _SMALL_GAP
+
+    @property
+    def reason(self) -> Reason | None:
+        """Why the evidence is inconclusive, or None if it is not."""
+        if self.evidence != Evidence.INCONCLUSIVE:
+            return None
+        if not math.isnan(self.chance_ece):
+            return Reason.WITHIN_CHANCE
+        return Reason.FEW_PATIENTS if self.n_patients < perfect_model.MIN_PATIENTS else Reason.FEW_INFORMATIVE
+
+
+def _excess(calibration: RegionCalibration, kind: Miscalibration) -> np.ndarray:
+    """Return each bin's gap (bins,), signed to be positive for this kind of error. Empty bins get NaN."""
+    histogram = calibration.histogram
+    too_high = histogram.predicted - histogram.observed
+    too_extreme = np.where(histogram.predicted >= 0.5, too_high, -too_high)
+    return {
+        Miscalibration.OVERCONFIDENT: too_extreme,
+        Miscalibration.UNDERCONFIDENT: -too_extreme,
+        Miscalibration.TOO_HIGH: too_high,
+        Miscalibration.TOO_LOW: -too_high,
+    }[kind]
+
+
+def _tendency(calibration: RegionCalibration) -> Miscalibration:
+    """Name the error by the fitted curve: too high or too low if it is so at both 1% and 99%, and else by its slope."""
+    slope, intercept = (calibration.estimates[name].value for name in ("slope", "intercept"))
+    if math.isnan(slope):  # there are too few distinct probabilities for a fit
+        return max(Miscalibration, key=lambda kind: np.nanmean(_excess(calibration, kind)))
+    if abs(intercept) > abs(slope - 1) * logit(0.99):
+        return Miscalibration.TOO_LOW if intercept > 0 else Miscalibration.TOO_HIGH
+    return Miscalibration.OVERCONFIDENT if slope < 1 else Miscalibration.UNDERCONFIDENT
+
+
+def _example_bin(calibration: RegionCalibration, tendency: Miscalibration) -> ExampleBin:
+    """Choose the bin that shows the tendency most. A nearly empty bin is taken only if no other shows it."""
+    histogram, excess = calibration.histogram, _excess(calibration, tendency)
+    telling = (histogram.counts >= FEW_VOXELS) & (excess > 0)
+    index = np.nanargmax(np.where(telling, excess, np.nan) if telling.any() else excess)
+    return ExampleBin(int(histogram.counts[index]), float(histogram.predicted[index]), float(histogram.observed[index]))
+
+
+def judge_calibration(score: CohortScore) -> CalibrationVerdict | None:
+    """Judge a run's probabilities among its candidates. Without probabilities or candidates the result is None."""
+    if math.isnan(score("ece", CANDIDATES).value):
+        return None
+    return CalibrationVerdict.of(score.calibration[CANDIDATES], score.n_patients)
+
+
+@dataclass(frozen=True)
+class Gain:
+    """One set of predictions against another.
+
+    Attributes:
+        masks: the difference in Dice.
+        probabilities: the difference in a score of the probabilities, or None if either side has none.
+    """
+
+    masks: Difference
+    probabilities: Difference | None
+
+    @property
+    def outcome(self) -> Outcome:
+        """Better or worse if one of the two is so and the other does not gainsay it; `DIFFERENT` if they disagree."""
+        outcomes = {part.outcome for part in (self.masks, self.probabilities) if part} - {Outcome.CANNOT_TELL}
+        if len(outcomes) > 1:
+            return Outcome.DIFFERENT
+        return outcomes.pop() if outcomes else Outcome.CANNOT_TELL
+
+
+def judge_comparison(comparison: Comparison) -> Gain:
+    """Judge a run against its baseline: the masks by Dice, and the probabilities by log loss among the candidates."""
+    region, probabilities = UNION_OF[CANDIDATES], None
+    if (region, "nll") in comparison.metrics:
+        probabilities = Difference("nll", comparison("nll", region), comparison.n_patients)
+    return Gain(Difference("dice", comparison("dice"), comparison.n_patients), probabilities)
+
+
+@dataclass(frozen=True)
+class EnsembleVerdict(Gain):
+    """All of a run's members against one, in Dice and in the Brier score.
+
+    Attributes:
+        n_members: how many members the run has.
+        brier_gain: the share by which they lower the Brier score, or NaN if that is not defined.
+    """
+
+    n_members: int
+    brier_gain: float
+
+    @property
+    def has_same_masks(self) -> bool:
+        """Whether a worthwhile gain in Dice is ruled out."""
+        return self.masks.reason == Reason.IDENTICAL or self.masks.estimate.high < _SMALL_DICE_GAIN
+
+    @property
+    def is_negligible(self) -> bool:
+        """Whether one member does about as well. Averaging always lowers the Brier score, so its size counts."""
+        return self.has_same_masks and (math.isnan(self.brier_gain) or self.brier_gain < _SMALL_BRIER_GAIN)
+
+
+def judge_ensemble(score: CohortScore) -> EnsembleVerdict | None:
+    """Judge what the ensemble gains over one of its members. A run in which some case has only one gets None."""
+    n_members = max(score.members, default=1)
+    if n_members == 1:
+        return None
+    whole, single = score.members[n_members], score.members[1]
+    gains = {name: Difference(name, whole[name] - single[name], score.n_patients) for name in whole}
+    brier_gain = 1 - float(ratio(whole["brier"].value, single["brier"].value)) if "brier" in whole else math.nan
+    return EnsembleVerdict(gains["dice"], gains.get("brier"), n_members, brier_gain)
+
+
+@dataclass(frozen=True)
+class GuideVerdict:
+    """A measure of uncertainty against size, as a guide to errors.
+
+    Attributes:
+        guide: the name of the measure.
+        baseline: the name of the measure of size.
+        against_size: the area under its retention curve minus that of size.
+    """
+
+    guide: str
+    baseline: str
+    against_size: Difference
+
+
+def judge_guide(score: CohortScore, scale: Scale) -> GuideVerdict | None:
+    """Judge uncertainty as a guide to false lesions, or to poor cases. None if some item lacks every such measure."""
+    for guide in _GUIDES[scale]:
+        if MEASURES[guide].needs in score.available and guide in score.retention[scale]:
+            name = f"retention_{scale}_{guide}_minus_size"
+            return GuideVerdict(guide, SIZE_BASELINES[scale], Difference(name, score(name), score.n_patients))
+    return None
+
+
+@dataclass(frozen=True)
+class RaterVerdict:
+    """A model against several raters.
+
+    Attributes:
+        ncc: the correlation between its uncertainty and their disagreement, against 0.
+        dice: its Dice with a rater, minus the Dice between two raters.
+    """
+
+    ncc: Difference
+    dice: Difference
+
+
+def judge_raters(score: CohortScore) -> RaterVerdict | None:
+    """Judge a run against the raters. Without raters the result is None."""
+    if Need.RATERS not in score.available:
+        return None
+    return RaterVerdict(
+        *(Difference(name, score(name), score.n_patients) for name in ("ncc", "model_minus_rater_dice"))
+    )
+
+
+@dataclass(frozen=True)
+class BoundsVerdict:
+    """Whether conformal bounds kept their promises.
+
+    Attributes:
+        level: the share that they promise.
+        shares: the share that was found for each promise that any case bears on, by the name of its measure.
+    """
+
+    level: float
+    shares: Mapping[str, Estimate]
+
+    @property
+    def broken(self) -> list[str]:
+        """The promises whose whole interval lies below the level."""
+        return [name for name, share in self.shares.items() if share.high < self.level]
+
+    @property
+    def untested(self) -> list[str]:
+        """The promises on which too few patients bear for an interval."""
+        return [name for name, share in self.shares.items() if math.isnan(share.high)]
+
+    @property
+    def short(self) -> list[str]:
+        """The promises whose share is below the level, whether by chance or not."""
+        return [name for name, share in self.shares.items() if share.value < self.level - _ROUNDING]
+
+
+def judge_bounds(score: CohortScore, calibration: Calibration | None) -> BoundsVerdict | None:
+    """Judge the bounds that a run got from its `calibration`. A run without bounds gets None."""
+    bounds = calibration.labels[score.label].bounds if calibration else None
+    shares = {name: score(name) for name in _PROMISES if not math.isnan(score(name).value)}
+    return BoundsVerdict(bounds.level, shares) if bounds and shares else None
+
+
+def worst_first(labels: Sequence[LabelEvaluation]) -> list[LabelEvaluation]:
+    """Sort labels by the mean Dice of their first run. Those that no case has come last."""
+    return sorted(labels, key=lambda label: float(np.nan_to_num(label.scores[0]("dice").value, nan=math.inf)))
