@@ -75,7 +75,7 @@ class CalibrationCases:
                 patient=patient,
                 lesions=assessment.lesions.table.join(match_lesions(predicted, true_lesions, annotated).predicted),
                 scores=assessment.case | other_scores[label],
-                dice=dice(len(scored), true_voxels, np.count_nonzero(truth.ravel()[scored])),
+                dice=dice(len(scored), true_voxels, int(np.count_nonzero(truth.ravel()[scored]))),
                 size=SizeError(patient, size, true_voxels, len(true_lesions)),
                 risk=RiskCurve.of(probability, truth),
             )

@@ -217,7 +217,9 @@ class CaseResult:
         return scores
 
     def _is_as_written(self, mask: np.ndarray, label: str) -> bool:
-        return not self.mask_changed and np.array_equal(*(self.labels.mask(each, label) for each in (mask, self.mask)))
+        if self.mask_changed:
+            return False
+        return np.array_equal(self.labels.mask(mask, label), self.labels.mask(self.mask, label))
 
     def training_runs(self) -> list[str]:
         """Name the trained fold that each of the case's members comes from."""
