@@ -284,7 +284,7 @@ def _by_patient(cases: Sequence[tuple[str, ImageFeatures]]) -> list[list[ImageFe
 def _draw_one_each(scans: Sequence[Sequence[ImageFeatures]]) -> list[ImageFeatures]:
     """Draw one scan of each patient, the same ones each time."""
     rng = np.random.default_rng(0)
-    return [patient_scans[rng.integers(len(patient_scans))] for patient_scans in scans]
+    return [patient_scans[int(rng.integers(len(patient_scans)))] for patient_scans in scans]
 
 
 def _kind(image: ImageFeatures) -> tuple[int, tuple[str, ...]]:

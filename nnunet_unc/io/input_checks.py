@@ -197,7 +197,7 @@ def _check_geometry(scan: CroppedScan, training: TrainingImages) -> list[Finding
         """Rank an axis order by the number of limits that it breaks, and then by how far it is from the training."""
         spacing = excess(scan.spacing[axes], geometry.spacings, spacing_factors)
         field = excess(scan.field_of_view[axes], geometry.fields_of_view, field_factors)
-        return np.count_nonzero([spacing > 1, field > 1]), spacing + field
+        return [spacing > 1, field > 1].count(True), spacing + field
 
     # The plans do not say how the training images were oriented, so the scan's axes are taken in their best order.
     axes = min(map(list, itertools.permutations(range(3))), key=mismatch)
