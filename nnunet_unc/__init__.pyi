@@ -26,5 +26,6 @@ from .workflows.explain import explain as explain
 from .workflows.predict import predict as predict
 from .workflows.report import write_report as write_report
 from .workflows.review import write_review as write_review
+from .workflows.triage import triage as triage
 
 __version__: str

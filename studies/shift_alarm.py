@@ -19,11 +19,16 @@ from nnunet_unc.calibration.image_features import ImageFeatures, measure_image
 from nnunet_unc.calibration.shift import ShiftAlarm, aspect_distances, fit_aspects, fit_shift_alarm
 from nnunet_unc.io.grid import Reorientation
 from nnunet_unc.io.input_checks import check_scan
+from nnunet_unc.io.nnunet import Dataset
 from nnunet_unc.io.readers import Reader, Scan
 from nnunet_unc.io.training_images import TrainingImages
 
 Corruption = Callable[[np.ndarray, np.random.Generator], np.ndarray]
 READER = Reader("SimpleITKIO")
+
+
+def read_training_images(folder: Path, configuration: str) -> TrainingImages:
+    return TrainingImages.of(Dataset.read(folder), folder, configuration)
 
 
 def remap(image, rng, levels):
@@ -207,7 +212,7 @@ def main() -> None:
     def show(title: str, table: pd.DataFrame) -> None:
         print(f"\n{title}\n{table.round(3).to_string()}", flush=True)
 
-    training = TrainingImages.read(results / "Dataset503_LungNodules" / "nnUNetTrainer__smallPlans__2d", "2d")
+    training = read_training_images(results / "Dataset503_LungNodules" / "nnUNetTrainer__smallPlans__2d", "2d")
     calibration, test = (Cohort.read(raw / "Dataset503_LungNodules" / name) for name in ("imagesCal", "imagesTs"))
     for function in (measure_image, check_scan):
         start = time.process_time()
@@ -218,14 +223,14 @@ def main() -> None:
     both = Cohort(calibration.scans + test.scans, calibration.patients + test.patients)
     show("Nodules: false alarms over random splits", false_rates(both, training, [30, 169], arguments.splits))
 
-    training = TrainingImages.read(arguments.data / "plans" / "hippocampus", "3d_fullres")
+    training = read_training_images(arguments.data / "plans" / "hippocampus", "3d_fullres")
     both = Cohort.read(raw / "Dataset004_Hippocampus" / "imagesTs")
     calibration, test = (Cohort(both.scans[part], both.patients[part]) for part in (slice(50), slice(50, None)))
     show("Hippocampus: fitted on the first half of imagesTs", catch_rates(calibration, test, training))
     show("Hippocampus: false alarms over random splits", false_rates(both, training, [30, 50], arguments.splits))
 
     model = results / "Dataset501_MSFlair" / "nnUNetTrainer__smallPlans__3d_fullres"
-    show("Distances from Dataset501", real_shifts(raw, TrainingImages.read(model, "3d_fullres")))
+    show("Distances from Dataset501", real_shifts(raw, read_training_images(model, "3d_fullres")))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import importlib
 import logging
-import math
 import re
 from pathlib import Path
 
@@ -134,7 +133,7 @@ def test_who_sets_the_threshold(count, options, threshold, tuning):
 
 def mask_summary(patient, voxels, true_voxels, lesions=1, true_lesions=1):
     size = SizeError(patient, MaskSize(voxels, lesions, 1 + voxels / 5), true_voxels, true_lesions)
-    return fitting.MaskSummary(patient, pd.DataFrame(), {}, math.nan, size, None)
+    return fitting.MaskSummary(patient, pd.DataFrame(), size, risk=None, scored=None)
 
 
 def unchanged(tuning_patients=()):

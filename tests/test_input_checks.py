@@ -13,12 +13,17 @@ from nnunet_unc.errors import UserError
 from nnunet_unc.io.cropped_scan import CroppedScan
 from nnunet_unc.io.grid import Grid, Reorientation, reverse_axes
 from nnunet_unc.io.input_checks import check_scan
+from nnunet_unc.io.nnunet import Dataset
 from nnunet_unc.io.readers import Reader, Scan
 from nnunet_unc.io.training_images import TrainingImages
 
 SPACING = (4.0, 1.0, 1.0)
 SHAPE = (12, 40, 48)
 LIVER = {"min": -980, "percentile_00_5": -15, "median": 100, "percentile_99_5": 200, "max": 3000}
+
+
+def read_training_images(folder, configuration):
+    return TrainingImages.of(Dataset.read(folder), folder, configuration)
 
 
 def scan_of(*channels, spacing=SPACING, physical=True):
@@ -70,7 +75,7 @@ def model(tmp_path):
         (tmp_path / "plans.json").write_text(json.dumps({key: plans[key] for key in plans if key not in without}))
         if fingerprint:
             (tmp_path / "dataset_fingerprint.json").write_text(json.dumps(fingerprint))
-        return TrainingImages.read(tmp_path, "used")
+        return read_training_images(tmp_path, "used")
 
     return write
 
@@ -215,7 +220,7 @@ def test_a_damaged_fingerprint_is_named(model):
 def test_real_ct(real_data):
     scan = Reader("SimpleITKIO").read([real_data / "abdomen" / "example_ct_sm.nii.gz"])
     for name in ("liver_cascade", "flare23_cascade_oldformat", "kits23_regions_cascade_reorient"):
-        training = replace(TrainingImages.read(real_data / "plans" / name, "3d_cascade_fullres"), geometry=None)
+        training = replace(read_training_images(real_data / "plans" / name, "3d_cascade_fullres"), geometry=None)
         assert codes(scan, training) == []
         for change in NOT_HOUNSFIELD.values():
             assert codes(replace(scan, channels=change(scan.channels)), training) == ["not_hounsfield"]

@@ -48,7 +48,9 @@ def test_the_demo_learns_and_runs_every_command(demo, open_page):
     index = open_page(demo / "index.html")
     assert set(re.findall(r"\$ nnunet-unc (\S+)", index.inner_text("body"))) == set(COMMANDS) - {"demo"}
     links = [link.get_attribute("href") for link in index.locator("a").all()]
-    assert ["synthetic" in open_page(demo / link).inner_text("body") for link in links] == [True] * 3
+    assert ["synthetic" in open_page(demo / link).inner_text("body") for link in links] == [True] * 4
+    verdicts = fakes.table(demo / "triage/triage.csv").set_index("case")
+    assert verdicts.loc["spoiled", "verdict"] == "review" and "field of view" in verdicts.loc["spoiled", "reasons"]
 
 
 def test_the_tutorial_runs(in_demo, cli):

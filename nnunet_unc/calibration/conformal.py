@@ -97,6 +97,12 @@ class MaskSize:
         return _whole_numbers(max(self.lesions - margin, 0), self.lesions + margin)
 
 
+def volume_columns(low_voxels: float, high_voxels: float, voxel_ml: float) -> dict[str, float]:
+    """Return an interval as columns of cases.csv: in millilitres, or in voxels if `voxel_ml` is NaN."""
+    unit, voxel = ("voxels", 1) if math.isnan(voxel_ml) else ("ml", voxel_ml)
+    return {f"volume_low_{unit}": low_voxels * voxel, f"volume_high_{unit}": high_voxels * voxel}
+
+
 def _whole_numbers(low: float, high: float) -> tuple[int, int]:
     return math.ceil(low - _SLACK), math.floor(high + _SLACK)
 

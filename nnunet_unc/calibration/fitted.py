@@ -1,18 +1,22 @@
 """The calibration file: the parts that `calibrate` fitted, and what they were fitted on."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, ValidationError, model_validator
 
-from nnunet_unc.calibration.conformal import Limits
+from nnunet_unc.calibration.case_model import CaseModel
+from nnunet_unc.calibration.conformal import Limits, MaskSize, volume_columns
 from nnunet_unc.calibration.lesion_model import LesionModel
 from nnunet_unc.calibration.part import Part, Share
 from nnunet_unc.calibration.recalibration import Recalibration
+from nnunet_unc.calibration.shift import ShiftAlarm
 from nnunet_unc.calibration.threshold_search import DEFAULT_THRESHOLD
 from nnunet_unc.errors import UserError
 from nnunet_unc.io.files import StrPath, digest, read_json
+from nnunet_unc.io.labels import LabelScheme
 from nnunet_unc.lesions.masks import LesionOptions
 from nnunet_unc.settings import PROBABILITY_OPTIONS
 
@@ -55,6 +59,13 @@ class Bounds(Part):
         """Whether any mask gets an interval."""
         return any(part is not None for part in (self.non_empty, self.empty, self.volume_factor))
 
+    def interval_columns(self, size: MaskSize, voxel_ml: float) -> dict[str, float]:
+        """Return the intervals of a mask as columns of cases.csv. They are NaN if its kind of mask has no limits."""
+        limits = self.non_empty if size.voxels else self.empty
+        volumes = size.volume_interval(limits.volume) if limits else (math.nan, math.nan)
+        fewest, most = size.lesion_interval(limits.lesions) if limits else (math.nan, math.nan)
+        return volume_columns(*volumes, voxel_ml) | {"lesions_low": fewest, "lesions_high": most}
+
 
 class LabelCalibration(Part):
     """What was fitted for one label.
@@ -64,6 +75,7 @@ class LabelCalibration(Part):
         threshold: on the raw probability, or None with several exclusive classes.
         lesion_model: gives `p_real`, if there is one.
         bounds: the conformal bounds, if there are any.
+        case_models: the Dice to expect of the masks at `threshold` and, if that was moved, of those before it was.
         cross_validation: the scores behind each choice, for the reader.
     """
 
@@ -71,6 +83,7 @@ class LabelCalibration(Part):
     threshold: Share | None
     lesion_model: LesionModel | None = None
     bounds: Bounds | None = None
+    case_models: tuple[CaseModel, ...] = ()
     cross_validation: dict[str, float] = Field(default_factory=dict)
 
     @property
@@ -99,6 +112,7 @@ class Calibration(Part):
         label_values: the mask values that belong to each label.
         labels: what was fitted for each label.
         fitted_on: the `case_marks` of the cases.
+        shift_alarm: tells an image that is unlike those of the cases, if there were enough of them.
     """
 
     format: int = FORMAT
@@ -112,6 +126,7 @@ class Calibration(Part):
     label_values: dict[str, tuple[int, ...]]
     labels: dict[str, LabelCalibration]
     fitted_on: tuple[str, ...]
+    shift_alarm: ShiftAlarm | None = None
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -156,6 +171,26 @@ class Calibration(Part):
     def needs_mean_logits(self) -> bool:
         """Whether it changes any probability, and does so from the mean of the members' logits."""
         return self.out_of_fold and any(fit.changes_probability for fit in self.labels.values())
+
+    @property
+    def level(self) -> float | None:
+        """The share of new cases that its bounds hold for, or None if it has no bounds of any kind."""
+        levels = [part.level for fit in self.labels.values() for part in (fit.bounds, *fit.case_models) if part]
+        return levels[0] if levels else None
+
+    def require_labels(self, labels: LabelScheme) -> None:
+        """Raise `UserError` unless it was fitted for these labels."""
+        if self.label_values != dict(zip(labels.names, labels.values, strict=True)):
+            raise UserError(
+                f"The calibration is for the labels {self.label_values}, but the model has {labels.names} "
+                f"with the values {labels.values}. Use a calibration of this dataset."
+            )
+
+    def case_model(self, label: str, options: LesionOptions, threshold: float | None) -> CaseModel | None:
+        """Return the model of the masks that these options and this raw threshold make, or None if there is none."""
+        if (options.connectivity, options.min_lesion_voxels) != (self.connectivity, self.min_lesion_voxels):
+            return None
+        return next((model for model in self.labels[label].case_models if model.threshold == threshold), None)
 
     def was_fitted_on(self, case: str, checksums: list[str]) -> bool:
         """Say whether a case of this name, or with these checksums of its input files, was among those fitted on."""

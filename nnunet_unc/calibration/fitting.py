@@ -13,6 +13,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 import pandas as pd
 
+from nnunet_unc.calibration.case_model import ScoredCase
 from nnunet_unc.calibration.conformal import SizeError, fit_limits, patients_needed
 from nnunet_unc.calibration.fitted import Bounds, LabelCalibration
 from nnunet_unc.calibration.generous_mask import RiskCurve, fit_generous_threshold
@@ -79,18 +80,16 @@ class MaskSummary:
 
     Attributes:
         lesions: the case's rows of lesions.csv, with the `outcome` of each.
-        scores: its row of cases.csv.
-        dice: the mask's Dice over the annotated voxels, or NaN if it and the reference are empty.
         size: for the intervals.
         risk: for the generous mask, or None if the reference is empty.
+        scored: for the estimate of Dice.
     """
 
     patient: str
     lesions: pd.DataFrame
-    scores: dict[str, float]
-    dice: float
     size: SizeError
     risk: RiskCurve | None
+    scored: ScoredCase
 
 
 @dataclass(frozen=True)

@@ -19,10 +19,10 @@ from dataclasses import dataclass
 from typing import Annotated, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
-from scipy import stats
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from nnunet_unc.calibration.image_features import ASPECTS, ImageFeatures
+from nnunet_unc.calibration.part import Part
 
 FALSE_ALARM_RATE = 0.05
 """The rate of false alarms for a scan, and also for a cohort."""
@@ -34,17 +34,14 @@ MIN_PATIENTS = _MIN_HELD_OUT_PATIENTS + _MIN_FITTING_PATIENTS
 
 _MAX_ROBUST_Z = 10
 """Features are clipped at this many robust standard deviations, so that one broken scan does not blunt the alarm."""
+_NORMAL_INTERDECILE_RANGE = 2.563
 _STEPS_PER_UNIT = 20
 _MAX_SCORE = 20
 _COHORT_Z = 0.5
 _COHORT_SCORES = (1, 3)
 
 
-class _Frozen(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-
-class AspectModel(_Frozen):
+class AspectModel(Part):
     """The distribution of the features of one aspect of one channel.
 
     Attributes:
@@ -72,8 +69,9 @@ class AspectModel(_Frozen):
     def fit(cls, title: str, names: Sequence[str], images: Sequence[ImageFeatures], min_scale: float) -> "AspectModel":
         """Estimate the distribution of the features `names`, taking none to vary by less than `min_scale`."""
         values = _table(images, names)
-        median = np.median(values, axis=0)
-        reach = _MAX_ROBUST_Z * np.maximum(stats.median_abs_deviation(values, scale="normal"), min_scale)
+        # Not the median absolute deviation, which is 0 if half of the images lie at a feature's floor.
+        low, median, high = np.quantile(values, [0.1, 0.5, 0.9], axis=0)
+        reach = _MAX_ROBUST_Z * np.maximum((high - low) / _NORMAL_INTERDECILE_RANGE, min_scale)
         values = values.clip(median - reach, median + reach)
         mean, scale = values.mean(axis=0), np.maximum(values.std(axis=0), min_scale)
         z_scores = (values - mean) / scale
@@ -124,7 +122,7 @@ class ShiftResult:
         return self.p_value <= FALSE_ALARM_RATE
 
 
-class ShiftAlarm(_Frozen):
+class ShiftAlarm(Part):
     """A fitted shift alarm, as the calibration file holds it. `fit_shift_alarm` makes one.
 
     Attributes:
@@ -187,6 +185,8 @@ class ShiftAlarm(_Frozen):
         )
         if not scans:
             return None
+        from scipy import stats  # which is slow to import, and every command reads calibrations
+
         drawn = _draw_one_each(scans)
         counts = _count_traits(self.aspects, drawn)
         total = len(drawn) + self.held_out_patients

@@ -35,11 +35,8 @@ class Thresholds:
 
         A threshold in `options` is on the recalibrated scale, and takes the place of the calibration's.
         """
-        if calibration and calibration.label_values != dict(zip(labels.names, labels.values, strict=True)):
-            raise UserError(
-                f"The calibration is for the labels {calibration.label_values}, but the model has {labels.names} "
-                f"with the values {labels.values}. Use a calibration of this dataset."
-            )
+        if calibration:
+            calibration.require_labels(labels)
         count = len(labels.names)
         if calibration is None or labels.several_classes:
             options = options.for_results(labels)
@@ -53,6 +50,10 @@ class Thresholds:
         chosen = np.array([options.threshold], np.float32)
         raw = tuple(_nearest_step(float(fit.recalibration.inverse()(chosen)[0]), name) for name, fit in fits.items())
         return cls(options, mask=(options.threshold,) * count, members=raw)
+
+    def raw(self, label: str, labels: LabelScheme) -> float | None:
+        """Return a label's threshold on the raw probability, or None if it takes the argmax."""
+        return None if labels.several_classes else self.members[labels.index(label)]
 
 
 def _nearest_step(threshold: float, label: str) -> float:

@@ -7,7 +7,19 @@ import sys
 from collections.abc import Sequence
 
 from nnunet_unc import __version__
-from nnunet_unc.cli import apply, calibrate, combine, configure, correct_bias, demo, explain, predict, report, review
+from nnunet_unc.cli import (
+    apply,
+    calibrate,
+    combine,
+    configure,
+    correct_bias,
+    demo,
+    explain,
+    predict,
+    report,
+    review,
+    triage,
+)
 from nnunet_unc.cli.terminal import showing_log
 from nnunet_unc.errors import CasesFailedError, UserError
 
@@ -18,6 +30,7 @@ COMMANDS = {
     "predict": predict,
     "combine": combine,
     "report": report,
+    "triage": triage,
     "review": review,
     "calibrate": calibrate,
     "apply": apply,

@@ -23,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--reference", required=True, metavar="DIR", help="the reference masks")
     add("-o", required=True, metavar="FILE", help="the JSON file for `predict --calibration` and `apply --calibration`")
     add("--cases", metavar="FILE", help="a CSV or .xlsx with the columns case and patient")
+    add("--images", metavar="DIR", help="the images, for the shift alarm; results of `predict` do not need them")
     methods = ["auto", "none", "temperature", "platt", "isotonic"]
     add("--method", choices=methods, default="auto", help="the recalibration (default: chosen by cross-validation)")
     add("--objective", choices=["dice", "lesion_f1"], default="dice", help="what the threshold is for (default: dice)")
@@ -42,6 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
             arguments.reference,
             arguments.o,
             cases=arguments.cases,
+            images=arguments.images,
             method=arguments.method,
             objective=arguments.objective,
             level=arguments.level,
@@ -55,6 +57,8 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"  {label}:")
         for line in _describe(fit, chosen_by_test=arguments.method == "auto"):
             print(f"    {line}")
+    if calibration.shift_alarm:
+        print("  a shift alarm, which tells images that are unlike these")
     print(f"The calibration is in {arguments.o}")
 
 
@@ -75,6 +79,8 @@ def _describe(fit: "LabelCalibration", *, chosen_by_test: bool) -> list[str]:
         lines.append(f"the threshold stays at {fit.threshold}")
     if fit.lesion_model:
         lines.append(f"p_real with AUROC {fit.cross_validation['p_real_auroc']:.2f}")
+    if fit.case_models:
+        lines.append("an estimate of each mask's Dice, for `triage`")
     if bounds := fit.bounds:
         parts = {
             "intervals for non-empty masks": bounds.non_empty,

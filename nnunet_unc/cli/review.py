@@ -12,6 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--images", required=True, metavar="DIR", help="the images that were predicted")
     add("-o", required=True, metavar="DIR", help="where review.html and its pictures go")
     add("--channel", type=options.count, default=0, metavar="N", help="the image channel to show (default: 0)")
+    add("--triage", metavar="DIR", help="what `triage` wrote; the page opens on the cases that need review")
     add("--note", metavar="TEXT", help="a line for the top of the page")
     options.add_workers(parser, cluster=True)
 
@@ -25,6 +26,7 @@ def run(arguments: argparse.Namespace) -> None:
             arguments.images,
             arguments.o,
             channel=arguments.channel,
+            triage=arguments.triage,
             note=arguments.note,
             workers=arguments.np,
             scheduler=arguments.scheduler,

@@ -14,7 +14,7 @@ _ENDING = ".nii.gz"
 
 
 def phantom(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """An image and its lesion mask. The faintest lesions are close to the noise, so there is something to doubt."""
+    """Draw an image and its lesion mask, each (z, y, x). The faintest lesions are near the noise, and so in doubt."""
     position = np.indices(SHAPE) - (np.array(SHAPE)[:, None, None, None] - 1) / 2
 
     def ripple(smoothness: float) -> np.ndarray:
@@ -22,7 +22,7 @@ def phantom(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         return field / field.std()
 
     def distance(centre: np.ndarray, radii: np.ndarray) -> np.ndarray:
-        """1 on the surface of an ellipsoid."""
+        """Return the distance from the centre of an ellipsoid, scaled to be 1 on its surface."""
         return np.linalg.norm((position - centre[:, None, None, None]) / radii[:, None, None, None], axis=0)
 
     depth = distance(np.zeros(3), np.array(SHAPE) * rng.uniform(0.43, 0.48, 3))
@@ -39,14 +39,27 @@ def phantom(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     return (image * (depth < 1.05)).clip(0).astype(np.int16), mask.astype(np.uint8)
 
 
-def write_dataset(folder: Path, counts: Mapping[str, int], seed: int = 0) -> None:
-    """A raw nnU-Net dataset, with so many cases in imagesTr and labelsTr, and likewise for each other suffix."""
+def _write_image(path: Path, voxels: np.ndarray) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Itk().write(path, voxels, itk_grid(voxels.shape, [SPACING_MM] * 3, [0.0] * 3, np.eye(3).ravel().tolist(), path))
+
+
+def write_new_scans(folder: Path, count: int, seed: int = 1) -> None:
+    """Write images without masks, as a lab would get them, and one more that covers only half of the head."""
     rng = np.random.default_rng(seed)
-    grid = itk_grid(SHAPE, [SPACING_MM] * 3, [0.0] * 3, np.eye(3).ravel().tolist(), folder)
-    for number, split in enumerate((split for split, count in counts.items() for _ in range(count)), 1):
-        for kind, channel, array in zip(("images", "labels"), ("_0000", ""), phantom(rng), strict=True):
-            (folder / f"{kind}{split}").mkdir(parents=True, exist_ok=True)
-            Itk().write(folder / f"{kind}{split}" / f"phantom{number:02d}{channel}{_ENDING}", array, grid)
+    for number in range(1, count + 1):
+        _write_image(folder / f"new{number}_0000{_ENDING}", phantom(rng)[0])
+    _write_image(folder / f"spoiled_0000{_ENDING}", phantom(rng)[0][:, :, : SHAPE[2] // 2])
+
+
+def write_dataset(folder: Path, counts: Mapping[str, int], seed: int = 0) -> None:
+    """Write a raw nnU-Net dataset. `counts` gives the number of cases for each suffix, such as "Tr" for imagesTr."""
+    rng = np.random.default_rng(seed)
+    splits = [split for split, count in counts.items() for _ in range(count)]
+    for number, split in enumerate(splits, 1):
+        image, mask = phantom(rng)
+        _write_image(folder / f"images{split}" / f"phantom{number:02d}_0000{_ENDING}", image)
+        _write_image(folder / f"labels{split}" / f"phantom{number:02d}{_ENDING}", mask)
     labels = {"background": 0, "lesion": 1}
     description = {
         "channel_names": {"0": "FLAIR"},

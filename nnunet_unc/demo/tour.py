@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from importlib.metadata import entry_points
 from pathlib import Path
 
-from nnunet_unc.demo.phantoms import write_dataset
+from nnunet_unc.demo.phantoms import write_dataset, write_new_scans
 from nnunet_unc.errors import UserError
 from nnunet_unc.io.files import write_json
 from nnunet_unc.parallel import default_workers
@@ -58,8 +58,9 @@ def _run_steps(folder: Path, destination: Path) -> None:
         steps[title] = commands
         _run_together([shlex.split(command) for command in commands], folder, {**environment, **variables})
 
-    print("\nGenerating phantoms: 20 to train on, 10 to calibrate on and 10 to test on.")
+    print("\nGenerating phantoms: 20 to train on, 10 to calibrate on, 10 to test on, and 6 new ones without masks.")
     write_dataset(folder / _RAW, {"Tr": 20, "Cal": 10, "Ts": 10})
+    write_new_scans(folder / "new_scans", 5)
     step("Correcting the bias field.", f"nnunet-unc correct-bias -i {_RAW} -o {_CORRECTED} --levels 1")
     step("Planning and preprocessing.", "nnUNetv2_plan_and_preprocess -d 902 -c 3d_fullres -npfp 1 -np 1")
     step("Making the training short.", f"nnunet-unc configure -d 902 -c 3d_fullres --name quick --set {_SETTINGS}")
@@ -74,6 +75,7 @@ def _run_steps(folder: Path, destination: Path) -> None:
         "Predicting with their six snapshots. The raw images are corrected as the training images were.",
         f"nnunet-unc predict -i {_RAW}/imagesCal -o results/held_out {model}",
         f"nnunet-unc predict -i {_RAW}/imagesTs -o results/sampled {model}",
+        f"nnunet-unc predict -i new_scans -o results/new {model}",
     )
     stock = f"nnUNetv2_predict -i {_CORRECTED}/imagesTs {model} -device cpu -npp 0 -nps 0 --save_probabilities"
     step(
@@ -86,12 +88,13 @@ def _run_steps(folder: Path, destination: Path) -> None:
         f"nnunet-unc calibrate -i results/held_out --reference {_RAW}/labelsCal -o results/calibration.json",
     )
     step(
-        "Applying it, and finding what to check by eye.",
+        "Applying it, and finding the new scans that can be used without looking. One of them is spoiled.",
         "nnunet-unc apply -i results/sampled -o results/calibrated --calibration results/calibration.json",
-        f"nnunet-unc review -i results/sampled --images {_RAW}/imagesTs -o review {note}",
+        f"nnunet-unc triage -i results/new --calibration results/calibration.json --risk 0.2 -o triage {note}",
     )
     step(
-        "Checking the calibration, and explaining the uncertainty.",
+        "Finding what to check by eye in the rest, checking the calibration, and explaining the uncertainty.",
+        f"nnunet-unc review -i results/new --images new_scans --triage triage -o review {note}",
         f"nnunet-unc report -i results/stock results/sampled results/calibrated --reference {_RAW}/labelsTs "
         f"--images {_RAW}/imagesTs -o report {note}",
         f"nnunet-unc explain --train results/held_out --test results/sampled --images {_RAW}/imagesCal {_RAW}/imagesTs "

@@ -1,12 +1,13 @@
 """`calibrate`'s two passes over a case, from its files to the summaries that `calibration.fitting` takes."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
-import numpy as np
-
-from nnunet_unc.calibration.conformal import MaskSize, SizeError, total_doubt
-from nnunet_unc.calibration.fitting import MaskSummary, ProbabilitySummary
+from nnunet_unc.calibration.case_model import CaseModel, CaseSignals, ScoredCase, fit_case_model
+from nnunet_unc.calibration.conformal import SizeError
+from nnunet_unc.calibration.fitting import LabelFit, MaskSummary, ProbabilitySummary
 from nnunet_unc.calibration.generous_mask import RiskCurve
 from nnunet_unc.calibration.recalibration import Histograms
 from nnunet_unc.calibration.threshold_search import Objective, threshold_counts
@@ -15,6 +16,7 @@ from nnunet_unc.evaluation.study import Study
 from nnunet_unc.lesions.components import Components
 from nnunet_unc.metrics.detection import match_lesions
 from nnunet_unc.metrics.overlap import dice
+from nnunet_unc.parallel import run_all
 from nnunet_unc.results.maps import MeanLogitProbability, assess_label, make_mask
 from nnunet_unc.uncertainty.prediction import MEAN_LOGIT
 
@@ -60,7 +62,6 @@ class CalibrationCases:
         case, patient = self.study.first.case(name), self.patients[name]
         reference, annotated = self.study.reference(name, case.grid)
         mask, summaries = make_mask(case, case.grid, thresholds), {}
-        other_scores = case.case_scores(mask)
         for label in case.labels.names:
             probability, truth = case.probability(label), case.labels.mask(reference, label)
             assessment = assess_label(case, mask, label, case.grid, thresholds)
@@ -68,15 +69,33 @@ class CalibrationCases:
                 assessment.measure("entropy", case.map("entropy", label))
             predicted = assessment.lesions.components
             true_lesions = Components.of_mask(truth, thresholds.options.connectivity)
-            size = MaskSize(len(predicted.indices), len(predicted), total_doubt(probability))
-            true_voxels = len(true_lesions.indices)
-            scored = predicted.indices if annotated is None else predicted.indices[annotated.ravel()[predicted.indices]]
+            signals, true_voxels = CaseSignals.of(probability, assessment), len(true_lesions.indices)
+            overlap = dice(signals.voxels, true_voxels, int(truth.ravel()[predicted.indices].sum()))
             summaries[label] = MaskSummary(
                 patient=patient,
                 lesions=assessment.lesions.table.join(match_lesions(predicted, true_lesions, annotated).predicted),
-                scores=assessment.case | other_scores[label],
-                dice=dice(len(scored), true_voxels, int(np.count_nonzero(truth.ravel()[scored]))),
-                size=SizeError(patient, size, true_voxels, len(true_lesions)),
+                size=SizeError(patient, signals.size, true_voxels, len(true_lesions)),
                 risk=RiskCurve.of(probability, truth),
+                scored=ScoredCase(patient, signals, 1.0 if math.isnan(overlap) else overlap),
             )
         return summaries
+
+    def fit_case_models(
+        self, fits: Mapping[str, LabelFit], masks: Sequence[Mapping[str, MaskSummary]], level: float, workers: int
+    ) -> dict[str, tuple[CaseModel, ...]]:
+        """Fit each label's estimate of Dice for the calibration's masks, which `masks` summarises case by case.
+
+        Where the calibration moves the threshold, the cases are read again for a second estimate, of the raw masks.
+        """
+        run, models = self.study.first, {}
+        raw_thresholds = {label: run.thresholds.raw(label, run.dataset.labels) for label in fits}
+        moved = [label for label, fit in fits.items() if fit.calibration.threshold != raw_thresholds[label]]
+        read_raw = partial(self.summarise_masks, thresholds=run.thresholds)
+        raw_masks = run_all(read_raw, self.study.cases, workers) if moved else []
+        for label, fit in fits.items():
+            scored = [case[label].scored for case in masks if case[label].patient not in fit.tuning_patients]
+            fitted = [fit_case_model(scored, fit.calibration.threshold, level)] if scored else []
+            if label in moved:
+                fitted.append(fit_case_model([case[label].scored for case in raw_masks], raw_thresholds[label], level))
+            models[label] = tuple(fitted)
+        return models

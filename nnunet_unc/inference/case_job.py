@@ -9,7 +9,9 @@ from typing import Any
 
 from nnunet_unc.inference.source import CaseInput, CaseOutput, MemberSource
 from nnunet_unc.parallel import Progress, no_progress
-from nnunet_unc.results.outputs import Outputs, write_case
+from nnunet_unc.results.case_writer import write_case
+from nnunet_unc.results.member_check import group_dice
+from nnunet_unc.results.outputs import Outputs
 from nnunet_unc.results.records import CaseRecord
 from nnunet_unc.results.writer import ResultWriter
 
@@ -37,12 +39,21 @@ class CaseJob:
 
     def write(self, case: CaseInput, output: CaseOutput) -> None:
         """Write a case's files, and move them into the result folder."""
-        run = self.writer.run
+        run, outputs = self.writer.run, self.outputs
+        bounded, members = outputs.bounds_hold(run, output.scan), [run.members[n] for n in case.inputs.members]
         with self.writer.staging() as stage:
             with _timed("write", case):
-                maps = output.maps if output.is_calibrated else self.outputs.calibrated(output.maps, case.grid, run)
-                mask, tables = write_case(
-                    stage, case.name, maps, case.grid, self.outputs, mask=output.mask, threads=self.map_threads
+                written = write_case(
+                    stage,
+                    case.name,
+                    output.maps
+                    if output.is_calibrated
+                    else outputs.calibrated(output.maps, case.grid, bounded=bounded),
+                    case.grid,
+                    outputs,
+                    mask=output.mask,
+                    with_dice=bounded and not (output.edited or run.settings.reviewed),
+                    threads=self.map_threads,
                 )
                 if output.write_more:
                     output.write_more(stage.folder)
@@ -51,11 +62,14 @@ class CaseJob:
                 code=run.code,
                 inputs=case.inputs,
                 provenance=case.provenance,
-                mask=mask,
+                mask=written.mask,
                 edited=output.edited,
                 device=output.device,
                 precision=output.precision,
-                tables=tables,
+                tables=written.tables,
+                signals=written.signals,
+                group_dice={label: group_dice(dice, members) for label, dice in written.member_dice.items()},
+                scan=output.scan,
                 seconds=case.seconds,
             )
             self.writer.commit(case.name, stage, record)

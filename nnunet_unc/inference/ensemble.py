@@ -159,8 +159,8 @@ class Ensemble:
 
         return self.run(PreparedCase.of(self._models, read, previous_stage))
 
-    def prepare(self, files: Sequence[Path], previous_stage: Path | None) -> PreparedCase:
-        """Read and preprocess a case, which is the first half of `predict_files`."""
+    def prepare(self, files: Sequence[Path], previous_stage: Path | None, *, check: bool = False) -> PreparedCase:
+        """Read and preprocess a case, which is the first half of `predict_files`. `check` also checks its image."""
         self.check_previous_stage(given=previous_stage is not None)
         mask = None
         if previous_stage is not None:
@@ -169,7 +169,7 @@ class Ensemble:
         def read(model: Model) -> Scan:
             return model.dataset.reader.read(files, self._bias_correction(model))
 
-        return PreparedCase.of(self._models, read, mask)
+        return PreparedCase.of(self._models, read, mask, check=check)
 
     def check_previous_stage(self, *, given: bool) -> None:
         """Require the masks of a previous stage for a cascade, and refuse them for any other model."""

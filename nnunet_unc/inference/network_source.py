@@ -123,7 +123,7 @@ class NetworkSource(MemberSource[PreparedCase]):
             self._check_shortcut(writer, todo, workers)
 
     def read(self, case: CaseInput) -> PreparedCase:
-        return self._ensemble.prepare(*self._files(case.name))
+        return self._ensemble.prepare(*self._files(case.name), check=True)
 
     def compute(self, case: CaseInput, loaded: PreparedCase, scratch: Path, progress: Progress) -> CaseOutput:
         ensemble, numbers = self._ensemble, case.inputs.members
@@ -131,7 +131,13 @@ class NetworkSource(MemberSource[PreparedCase]):
         members = [ensemble.members[number] for number in numbers]
         prediction = ensemble.run(loaded, members, checks=checks, scratch=scratch, progress=progress)
         save = partial(_save_as_stock, case.name, loaded.scan, prediction) if self._save_probabilities else None
-        return CaseOutput(prediction, device=str(ensemble.device), precision=ensemble.precision, write_more=save)
+        return CaseOutput(
+            prediction,
+            scan=loaded.scan_record,
+            device=str(ensemble.device),
+            precision=ensemble.precision,
+            write_more=save,
+        )
 
     def _check_shortcut(self, writer: ResultWriter, todo: Sequence[CaseInput], workers: Workers) -> None:
         """Check --fast once for each set of members, unless an earlier start or another part of this run has."""

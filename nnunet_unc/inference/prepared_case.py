@@ -13,6 +13,7 @@ from nnunet_unc.io.bias import BiasCorrection
 from nnunet_unc.io.grid import Grid, Reorientation, check_size
 from nnunet_unc.io.readers import Scan
 from nnunet_unc.models.model import Model, Preprocessed
+from nnunet_unc.results.scan_record import ScanRecord
 from nnunet_unc.uncertainty.storage import Workspace
 
 
@@ -23,24 +24,36 @@ class PreparedCase:
     Attributes:
         inputs: The networks' inputs by `Model.input_key`.
         scan: The case as the first model's reader gives it from the files as they are stored, without the voxels.
+        scan_record: How its image compares with that model's training images, if that was asked for.
     """
 
     inputs: dict[Hashable, Preprocessed]
     scan: Scan
+    scan_record: ScanRecord | None
 
     @classmethod
     def of(
-        cls, models: Iterable[Model], read: Callable[[Model], Scan], previous_stage: np.ndarray | None
+        cls,
+        models: Iterable[Model],
+        read: Callable[[Model], Scan],
+        previous_stage: np.ndarray | None,
+        *,
+        check: bool = False,
     ) -> "PreparedCase":
-        """Preprocess the scan that `read` gives for each model. `previous_stage` is a mask on the file's grid."""
+        """Preprocess the scan that `read` gives for each model. `previous_stage` is a mask on the file's grid.
+
+        With `check`, the first model's scan is also compared with its training images.
+        """
         inputs: dict[Hashable, Preprocessed] = {}
-        headers = []
+        headers, scan_record = [], None
         for model in models:
             if model.input_key not in inputs:
                 scan = read(model)
                 inputs[model.input_key] = model.preprocess(scan, previous_stage)
+                if check and not headers:
+                    scan_record = ScanRecord.of(scan, model.training_images)
                 headers.append(replace(scan, channels=np.empty(0)))
-        return cls(inputs, headers[0])
+        return cls(inputs, headers[0], scan_record)
 
     @property
     def frame(self) -> Reorientation:

@@ -62,10 +62,10 @@ class ResultSource(MemberSource[CaseResult]):
         is_calibrated = self._result.run.settings.calibration is not None
         if self._decisions is not None:
             mask = apply_decisions(loaded, self._decisions.get(case.name, []))
-            return CaseOutput(loaded, is_calibrated, mask, loaded.edited)
+            return CaseOutput(loaded, is_calibrated, mask, loaded.edited, scan=loaded.record.scan)
         if loaded.edited:
             raise UserError(
                 f"{self._result.mask_path(case.name)} was edited by hand, and a new mask from the probabilities would "
                 "undo that. Apply the options to a result without edits, and edit the masks afterwards."
             )
-        return CaseOutput(loaded, is_calibrated)
+        return CaseOutput(loaded, is_calibrated, scan=loaded.record.scan)

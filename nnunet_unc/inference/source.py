@@ -15,6 +15,7 @@ from nnunet_unc.parallel import Progress, Workers
 from nnunet_unc.results.maps import CaseMaps
 from nnunet_unc.results.provenance import Provenance
 from nnunet_unc.results.records import CaseInputs, MemberRecord
+from nnunet_unc.results.scan_record import ScanRecord
 from nnunet_unc.results.writer import ResultWriter
 
 logger = logging.getLogger(__name__)
@@ -62,6 +63,7 @@ class CaseOutput:
         is_calibrated: whether the run's calibration is in `maps` already.
         mask: the label map (z, y, x), if it is not to be made from the probabilities.
         edited: whether that mask was edited by hand.
+        scan: what is known of the case's image.
         device, precision: what the network ran on.
         write_more: a function that writes further files into the case's staging folder.
     """
@@ -70,6 +72,7 @@ class CaseOutput:
     is_calibrated: bool = False
     mask: np.ndarray | None = None
     edited: bool = False
+    scan: ScanRecord | None = None
     device: str | None = None
     precision: str | None = None
     write_more: Callable[[Path], None] | None = None

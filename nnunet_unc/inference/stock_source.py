@@ -11,6 +11,7 @@ from nnunet_unc.io.grid import Grid, alignment
 from nnunet_unc.parallel import Progress, Workers
 from nnunet_unc.results.provenance import Provenance
 from nnunet_unc.results.records import CaseInputs, MemberRecord
+from nnunet_unc.results.scan_record import ScanRecord
 from nnunet_unc.results.stock import StockResult, combine_members
 from nnunet_unc.results.writer import ResultWriter
 from nnunet_unc.uncertainty.prediction import Average
@@ -28,6 +29,7 @@ class StockSource(MemberSource[None]):
     def __init__(self, members: Sequence[StockResult], average: Average) -> None:
         self._members, self._average, first = members, average, members[0]
         self._grids: dict[str, list[Grid]] = {}
+        self._scans: dict[str, ScanRecord | None] = {}
         self.from_masks = all(member.run.settings.from_masks for member in members)
         if self.from_masks and average != "probabilities":
             raise UserError("These folders hold only masks, which have no logits. Leave --average out.")
@@ -65,6 +67,7 @@ class StockSource(MemberSource[None]):
     def inspect(self, name: str) -> CaseInput:
         self._grids[name] = [member.grid(name) for member in self._members]
         records = [member.record(name) for member in self._members]
+        self._scans[name] = next((record.scan for record in records if record.scan), None)
         inputs = CaseInputs(
             files=[checksum for record in records for checksum in record.inputs.files],
             members=list(range(len(records))),
@@ -91,4 +94,5 @@ class StockSource(MemberSource[None]):
         """Nothing is read ahead: `compute` streams one member at a time."""
 
     def compute(self, case: CaseInput, loaded: None, scratch: Path, progress: Progress) -> CaseOutput:
-        return CaseOutput(combine_members(self._members, case.name, case.grid, self._average, scratch))
+        prediction = combine_members(self._members, case.name, case.grid, self._average, scratch)
+        return CaseOutput(prediction, scan=self._scans[case.name])

@@ -22,6 +22,12 @@ def as_list(paths: StrPath | Sequence[StrPath] | None) -> list[StrPath]:
     return [paths] if isinstance(paths, str | os.PathLike) else list(paths)
 
 
+def as_typed(path: Path) -> Path:
+    """Return a path for a command that a page suggests: from the working folder if it lies there, or else in full."""
+    path = path.absolute()
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+
+
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a temporary path, which replaces `path` once the block has written it.

@@ -1,5 +1,6 @@
 """What a model's plans and its dataset's fingerprint say about the images that it was trained on."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from nnunet_unc.errors import wrap_read_errors
+from nnunet_unc.errors import UserError, wrap_read_errors
 from nnunet_unc.io.files import read_json
 from nnunet_unc.io.nnunet import Dataset, resolve_configuration
 
 _MIN_FINGERPRINT_CASES = 10
 """The range of fewer cases says too little about the next one."""
+logger = logging.getLogger(__name__)
 _REMEDY = "Copy it again from the model's folder in nnUNet_results."
 
 
@@ -106,14 +108,14 @@ class TrainingImages:
     is_2d: bool = False
 
     @classmethod
-    def read(cls, folder: Path, configuration: str) -> "TrainingImages":
-        """Read a model folder's dataset.json and, where it has them, plans.json and dataset_fingerprint.json.
+    def of(cls, dataset: Dataset, folder: Path, configuration: str) -> "TrainingImages":
+        """Gather it from a model's dataset.json and, where it has them, its plans and dataset_fingerprint.json.
 
         Args:
+            dataset: What `folder` says about the dataset.
             folder: The folder that holds fold_N.
             configuration: The name of the model's configuration in the plans, such as "3d_fullres".
         """
-        dataset = Dataset.read(folder)
         plans, plans_path = dataset.plans or {}, folder / "plans.json"
         settings = resolve_configuration(plans, configuration, plans_path) if "configurations" in plans else {}
         with wrap_read_errors(plans_path, _REMEDY):
@@ -123,10 +125,13 @@ class TrainingImages:
                 TrainingChannel(name, schemes.get(index), ForegroundIntensities.parse(intensities.get(str(index), {})))
                 for index, name in enumerate(dataset.channels)
             )
-        fingerprint_path = folder / "dataset_fingerprint.json"
-        has_fingerprint = fingerprint_path.exists()
-        with wrap_read_errors(fingerprint_path if has_fingerprint else plans_path, _REMEDY):
-            geometry = TrainingGeometry.parse(plans, read_json(fingerprint_path, _REMEDY) if has_fingerprint else {})
+            geometry = TrainingGeometry.parse(plans, {})
+        if (fingerprint_path := folder / "dataset_fingerprint.json").exists():
+            try:
+                with wrap_read_errors(fingerprint_path, _REMEDY):
+                    geometry = TrainingGeometry.parse(plans, read_json(fingerprint_path, _REMEDY))
+            except UserError as error:  # a prediction does not need that file, so it must not stop one
+                logger.warning("%s Until then, scans are compared with the plans alone.", error)
         return cls(channels, geometry, is_2d=len(settings.get("patch_size", ())) == 2)
 
     def channel(self, index: int) -> TrainingChannel:

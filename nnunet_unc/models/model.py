@@ -3,6 +3,7 @@
 import copy
 import logging
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from nnunet_unc.io.files import digest
 from nnunet_unc.io.grid import Grid, Reorientation, check_size
 from nnunet_unc.io.nnunet import Dataset, resolve_configuration
 from nnunet_unc.io.readers import Scan
+from nnunet_unc.io.training_images import TrainingImages
 from nnunet_unc.models import guard
 from nnunet_unc.models.checkpoints import Checkpoint
 from nnunet_unc.models.orientation import Orientation, find_training_orientation, reorient, thick_axis
@@ -117,6 +119,11 @@ class Model:
         if record and record.orientation:
             return record.orientation
         return find_training_orientation(self.plans_manager.plans, self.dataset.ending, self.folder)
+
+    @cached_property
+    def training_images(self) -> TrainingImages:
+        """What the model's files say about the images that it was trained on."""
+        return TrainingImages.of(self.dataset, self.folder, self._first_checkpoint.configuration)
 
     def reorientation_of(self, grid: Grid) -> Reorientation | None:
         """Return how the scan on `grid` is brought to `orientation`, or None if it is used as it is stored."""

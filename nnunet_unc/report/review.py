@@ -2,6 +2,8 @@
 
 import json
 import math
+from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +17,24 @@ from nnunet_unc.report.crops import ITEMS_PER_FILE, Cropper, focus_points
 from nnunet_unc.report.pages import render_page
 from nnunet_unc.results.case import CaseResult
 from nnunet_unc.results.decisions import KINDS, check_code
+from nnunet_unc.results.verdicts import Verdict
 
 _COLUMNS = ["voxels", "volume_ml", "x", "y", "z", "lsu", "votes", "mean_probability", "mean_entropy"]
 
 
-def review_page(title: str, entries: list[dict[str, Any]], note: str | None, failures: dict[str, str]) -> bytes:
-    """Render review.html from the entries of all cases. `failures` holds the cases that were left out."""
+def review_page(
+    title: str,
+    entries: list[dict[str, Any]],
+    verdicts: Mapping[tuple[str, str], Verdict],
+    note: str | None,
+    failures: dict[str, str],
+) -> bytes:
+    """Render review.html from the entries of all cases.
+
+    `verdicts` holds those of `triage` by case and label, if there are any, and `failures` the cases that are left out.
+    """
+    if verdicts:
+        entries = [entry | {"triage": asdict(verdicts[entry["case"], entry["label"]])} for entry in entries]
     notices = [note] if note else []
     if failures:
         notices.append(f"Left out, since they could not be read: {', '.join(sorted(failures))}.")

@@ -28,9 +28,12 @@ def describe_mask(mask: np.ndarray, grid: Grid) -> MaskRecord:
     """Record a label map (z, y, x) and its geometry, so that an edit can be recognised."""
     indices = np.flatnonzero(mask)
     voxels = hashlib.sha256(indices.astype("<i8").tobytes() + mask.ravel()[indices].astype("<u2").tobytes())
-    return MaskRecord.model_validate(
-        {"voxels": voxels.hexdigest(), "shape": grid.shape, "affine": grid.affine.tolist()}
-    )
+    geometry = {
+        "shape": grid.shape,
+        "affine": grid.affine.tolist(),
+        "voxel_ml": grid.voxel_ml if grid.physical else None,
+    }
+    return MaskRecord.model_validate({"voxels": voxels.hexdigest(), **geometry})
 
 
 def stored_grid(layout: Layout, case: str, record: CaseRecord) -> Grid:

@@ -153,14 +153,14 @@ class OutputFolder:
         known = self._ledger.read(group)
         return all((self.path / name).is_file() and sha256(self.path / name) in known.get(name, ()) for name in names)
 
-    def publish(self, files: Mapping[str, bytes], group: str = "page") -> None:
-        """Stage and commit files whose content is in memory, given by name."""
+    def publish(self, files: Mapping[str, bytes], group: str = "page", *, formerly: Collection[str] = ()) -> None:
+        """Stage files whose content is in memory, given by name, and `commit` them."""
         with self.staging() as stage:
             for name, content in files.items():
                 (stage / name).write_bytes(content)
             # The first release listed a page's files in the marker, without checksums.
             listed = set(self.note.get("files", [])) & {path.name for path in listing(self.path)}
-            self.commit(group, stage, checksums_of(stage), formerly=sorted(listed))
+            self.commit(group, stage, checksums_of(stage), formerly=[*formerly, *sorted(listed)])
             self.write_note({key: value for key, value in self.note.items() if key != "files"})
 
     def remove(self, group: str, *, formerly: Collection[str] = ()) -> None:

@@ -1,16 +1,11 @@
-"""Which maps a result gets, and how one case's maps become its files and tables."""
+"""Which maps and columns a result gets, and what its calibration holds for."""
 
-import math
-import shutil
-import threading
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import pandas as pd
-
+from nnunet_unc.calibration.case_model import CaseModel
 from nnunet_unc.calibration.fitted import Calibration
 from nnunet_unc.calibration.lesion_model import LesionModel
 from nnunet_unc.calibration.thresholds import Thresholds
@@ -19,13 +14,11 @@ from nnunet_unc.io.files import StrPath
 from nnunet_unc.io.grid import Grid
 from nnunet_unc.io.labels import LabelScheme
 from nnunet_unc.lesions.masks import LesionOptions
-from nnunet_unc.parallel import run_all
-from nnunet_unc.results.case import describe_mask
-from nnunet_unc.results.layout import GENEROUS, NUMBERED_MAPS, RAW_PROBABILITY, Layout
-from nnunet_unc.results.maps import INTERVAL_COLUMNS, CaseMaps, assess_label, make_mask
+from nnunet_unc.results.layout import GENEROUS, RAW_PROBABILITY
+from nnunet_unc.results.maps import CaseMaps
 from nnunet_unc.results.recalibrated import Recalibrated
-from nnunet_unc.results.records import Columns, MaskRecord, RunRecord, TableName
-from nnunet_unc.uncertainty.lesion_measures import Assessment
+from nnunet_unc.results.records import RunRecord
+from nnunet_unc.results.scan_record import ScanRecord
 from nnunet_unc.uncertainty.prediction import MAPS, MEAN_LOGIT
 
 _CHOICES = (*MAPS, "lesions")
@@ -88,11 +81,21 @@ class Outputs:
             return None
         return self.calibration.labels[label].lesion_model
 
-    def calibrated(self, raw: CaseMaps, grid: Grid, run: RunRecord) -> CaseMaps:
-        """Return a case's maps as the calibration changes them, or as they are if there is none."""
+    def case_model(self, label: str, scheme: LabelScheme) -> CaseModel | None:
+        """Return the calibration's model of the Dice of these masks, if it has one."""
         if self.calibration is None:
-            return raw
-        return Recalibrated(raw, self.calibration, grid, bounded=self.calibration.ensemble == run.ensemble_id)
+            return None
+        return self.calibration.case_model(label, self.thresholds.options, self.thresholds.raw(label, scheme))
+
+    def bounds_hold(self, run: RunRecord, scan: ScanRecord | None) -> bool:
+        """Say whether the calibration is of this ensemble, and nothing shows the image to be unlike its own."""
+        if self.calibration is None or self.calibration.ensemble != run.ensemble_id:
+            return False
+        return scan is None or not scan.objections(self.calibration)
+
+    def calibrated(self, raw: CaseMaps, grid: Grid, *, bounded: bool) -> CaseMaps:
+        """Return a case's maps as the calibration changes them, with its bounds if `bounded`."""
+        return raw if self.calibration is None else Recalibrated(raw, self.calibration, grid, bounded=bounded)
 
     def caveats(self, run: RunRecord) -> list[str]:
         """Say in sentences where `run` uses the calibration beyond what it was fitted for."""
@@ -132,83 +135,3 @@ class Outputs:
             elif run.settings.out_of_fold or len(run.members) != fitted.members:
                 caveats.append(f"p_real was fitted for {fitted.members} member(s), and is left out for other numbers.")
         return caveats
-
-
-def write_case(
-    stage: Layout, case: str, maps: CaseMaps, grid: Grid, outputs: Outputs, *, mask: np.ndarray | None, threads: int
-) -> tuple[MaskRecord, dict[str, dict[TableName, Columns]]]:
-    """Write a case's mask, maps and members into a staging folder.
-
-    Args:
-        mask: the label map (z, y, x), or None to make it from the probabilities.
-        threads: how many maps are written beside the one that is being prepared.
-
-    Returns:
-        The record of the mask, and each label's rows of the three tables.
-    """
-    thresholds = outputs.thresholds
-    maps.save_members(stage.members_path(case))
-    if mask is None:
-        mask = make_mask(maps, grid, thresholds)
-    _write_image(stage, stage.mask_path(case), mask, grid)
-    assessments = {label: assess_label(maps, mask, label, grid, thresholds) for label in outputs.labels}
-
-    files: dict[Path, tuple[str, list[str]]] = {}  # exclusive labels share their entropy
-    for kind in outputs.map_kinds:
-        for label in outputs.labels:
-            if maps.has(kind, label):
-                files.setdefault(stage.map_path(kind, label, case), (kind, []))[1].append(label)
-    measuring = threading.Lock()
-
-    def write_map(path: Path) -> None:
-        kind, labels = files[path]
-        values = maps.map(kind, labels[0])
-        if source := maps.stored_at(kind, labels[0]):
-            _copy_image(stage, source, path)
-        else:
-            _write_image(stage, path, values, grid)
-        if kind in MAPS:
-            with measuring:
-                for label in labels:
-                    assessments[label].measure(kind, values)
-
-    run_all(write_map, files, threads)
-    if "lesions" in outputs.maps:
-        for label, assessment in assessments.items():
-            for kind in NUMBERED_MAPS:
-                numbers = getattr(assessment, kind).components.volume()
-                _write_image(stage, stage.map_path(kind, label, case), numbers, grid)
-    tables, scores = {}, maps.case_scores(mask)
-    for label, assessment in assessments.items():
-        if not outputs.has_fitted_options:
-            scores[label] = {name: value for name, value in scores[label].items() if name not in INTERVAL_COLUMNS}
-        tables[label] = _tables(assessment, scores[label], outputs.lesion_model(label, maps.members))
-    return describe_mask(mask, grid), tables
-
-
-def _tables(
-    assessment: Assessment, scores: dict[str, float], lesion_model: LesionModel | None
-) -> dict[TableName, Columns]:
-    lesions = assessment.lesions.table
-    if lesion_model:
-        lesions["p_real"] = lesion_model(lesions)
-    return {
-        "lesions": _columns(lesions),
-        "candidates": _columns(assessment.candidates.table),
-        "cases": _columns(pd.DataFrame([assessment.case | scores])),
-    }
-
-
-def _columns(table: pd.DataFrame) -> Columns:
-    return {name: [None if math.isnan(value) else value for value in table[name].tolist()] for name in table}
-
-
-def _write_image(stage: Layout, path: Path, voxels: np.ndarray, grid: Grid) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    stage.dataset.reader.format.write(path, voxels, grid)
-
-
-def _copy_image(stage: Layout, source: Path, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    for source_file, target_file in zip(stage.with_sidecars(source), stage.with_sidecars(target), strict=True):
-        shutil.copyfile(source_file, target_file)

@@ -1,7 +1,6 @@
 """A case's maps as a calibration changes them: the probability, and what the conformal bounds add."""
 
 import logging
-import math
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nnunet_unc.calibration.conformal import MaskSize, format_1_volume_interval, total_doubt
+from nnunet_unc.calibration.conformal import MaskSize, format_1_volume_interval, total_doubt, volume_columns
 from nnunet_unc.calibration.fitted import Bounds, Calibration
 from nnunet_unc.calibration.generous_mask import generous_mask
 from nnunet_unc.calibration.recalibration import Recalibration
@@ -112,17 +111,11 @@ class Recalibrated:
         """Return the interval columns for a label's boolean mask. They are NaN if its kind of mask has no limits."""
         probability, voxels = self.raw_probability(label), int(np.count_nonzero(mask))
         if bounds.volume_factor is not None:
-            return self._volume_columns(*format_1_volume_interval(probability, voxels, bounds.volume_factor))
-        limits = bounds.non_empty if voxels else bounds.empty
-        if limits is None:
-            return self._volume_columns(math.nan, math.nan) | {"lesions_low": math.nan, "lesions_high": math.nan}
+            return volume_columns(
+                *format_1_volume_interval(probability, voxels, bounds.volume_factor), self._grid.voxel_ml
+            )
         size = MaskSize(voxels, len(Components.of_mask(mask, self._calibration.connectivity)), total_doubt(probability))
-        low, high = size.lesion_interval(limits.lesions)
-        return self._volume_columns(*size.volume_interval(limits.volume)) | {"lesions_low": low, "lesions_high": high}
-
-    def _volume_columns(self, low_voxels: float, high_voxels: float) -> dict[str, float]:
-        unit, voxel = ("ml", self._grid.voxel_ml) if self._grid.physical else ("voxels", 1)
-        return {f"volume_low_{unit}": low_voxels * voxel, f"volume_high_{unit}": high_voxels * voxel}
+        return bounds.interval_columns(size, self._grid.voxel_ml)
 
 
 def as_applicable_to(result: Result, calibration: Calibration) -> Calibration:

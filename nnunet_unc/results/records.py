@@ -1,17 +1,20 @@
 """The typed content of a result folder's run.json, and of each case's members/CASE.json."""
 
+import math
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import pandas as pd
 from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
+from nnunet_unc.calibration.case_model import CaseSignals
 from nnunet_unc.calibration.fitted import Calibration, ensemble_id
 from nnunet_unc.errors import DamagedFileError, UserError
 from nnunet_unc.io.files import read_json
 from nnunet_unc.lesions.masks import LesionOptions
 from nnunet_unc.results.ledger import FileName
 from nnunet_unc.results.provenance import Provenance
+from nnunet_unc.results.scan_record import ScanRecord
 from nnunet_unc.uncertainty.prediction import Average
 
 FORMAT = 2
@@ -154,6 +157,8 @@ class MaskRecord(_Record):
     """A hash of its voxels."""
     shape: tuple[int, int, int]
     affine: list[list[float]]
+    voxel_ml: float | None
+    """None for an image without units."""
 
 
 class CaseRecord(_Record):
@@ -171,6 +176,12 @@ class CaseRecord(_Record):
     precision: str | None = None
     tables: dict[str, dict[TableName, Columns]] = {}
     """For each label, the case's rows of lesions.csv, candidates.csv and cases.csv."""
+    signals: dict[str, CaseSignals] = {}
+    """For each label that has a probability map, what `triage` judges its mask by."""
+    group_dice: dict[str, list[float]] = {}
+    """For each label, how well the folds agree with each other, as `member_check.group_dice` gives it."""
+    scan: ScanRecord | None = None
+    """What `predict` saw of the image. Stock folders and format 1 have none."""
     seconds: dict[str, float] = {}
     files: list[FileName] = []
     checksums: dict[FileName, str] = {}
@@ -183,6 +194,12 @@ class CaseRecord(_Record):
         if isinstance(content, dict) and "code" not in content and isinstance(content.get("inputs"), dict):
             content = _from_format_1(content, run)
         return cls._parse(content, path)
+
+    def case_row(self, label: str) -> dict[str, float]:
+        """Return the case's row of cases.csv for one label, with its volume in voxels too."""
+        tables = self.tables[label]
+        row = {name: math.nan if value is None else value for name, (value,) in tables["cases"].items()}
+        return row | {"volume_voxels": sum(voxels or 0 for voxels in tables["lesions"]["voxels"])}
 
     def table(self, label: str, name: TableName) -> pd.DataFrame:
         """Return the case's rows of a table for one label, indexed from 1."""

@@ -106,8 +106,6 @@ class StockResult(Result):
         return None if splits is None else {case for split in splits for case in split.training | split.validation}
 
     def _provenance(self, case: str) -> Provenance:
-        if self._our_result:
-            return self._our_result.record(case).provenance
         if self.run.settings.out_of_fold:
             return Provenance.OUT_OF_FOLD
         if is_validation_folder(self._case_folders[0]):  # fold_all validates on its training cases
@@ -129,7 +127,12 @@ class StockResult(Result):
         mask_checksums = [sha256(path) for path in [mask, *self.dataset.reader.format.companions(mask)]]
         files = [npz.checksum(self._probabilities.path(case))] if self._probabilities else mask_checksums
         inputs = CaseInputs(files=files, members=[0], context=digest(mask_checksums))  # the mask holds the geometry
-        return CaseRecord(run=self.run.id, inputs=inputs, provenance=self._provenance(case))
+        if self._our_result:
+            ours = self._our_result.record(case)
+            provenance, scan = ours.provenance, ours.scan
+        else:
+            provenance, scan = self._provenance(case), None
+        return CaseRecord(run=self.run.id, inputs=inputs, provenance=provenance, scan=scan)
 
     def grid(self, case: str) -> Grid:
         return self.dataset.reader.format.grid(self.mask_path(case))

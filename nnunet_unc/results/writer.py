@@ -14,7 +14,7 @@ from nnunet_unc.results.output_folder import OutputFolder, checksums_of
 from nnunet_unc.results.records import RUN_FILE, CaseInputs, CaseRecord, RunRecord
 from nnunet_unc.results.rerun import EarlierCase, case_group
 from nnunet_unc.results.result import ResultFolder
-from nnunet_unc.results.tables import NUMBER_COLUMNS, TABLE_FILES, table_rows
+from nnunet_unc.results.summary import TABLE_FILES, RunSummary
 
 logger = logging.getLogger(__name__)
 _OVERWRITE = "Choose another output folder, or pass --overwrite to replace it."
@@ -201,35 +201,25 @@ class ResultWriter:
         If this process's cases are `complete`, those of the earlier run that this one does not have are removed.
         """
         result = ResultFolder(self.output.path, self.dataset, self.run)
-        with self.output.lock, self.output.staging() as stage:
+        with self.output.lock:
             self.earlier_run = self._stored_run()
             if self._holds_cases_of_another_run():  # no new case was finished, so the earlier result stays whole
                 return
             if complete:
                 for case in self._dropped_cases():
                     self._remove(case, result.layout)
-            timings: dict[str, dict[str, float]] = {}
-            devices, precisions = set(), set()
+            summary = RunSummary(self.run)
             for start in range(0, len(self.run.cases), _CASES_AT_ONCE):
                 records = {}
                 for case in self.run.cases[start : start + _CASES_AT_ONCE]:
                     with suppress(UserError):
                         records[case] = result.record(case)
-                if not records:
-                    continue
-                for name in NUMBER_COLUMNS:
-                    with (stage / f"{name}.csv").open("ab") as file:
-                        file.write(table_rows(records, name, header=not timings))
-                timings |= {case: record.seconds for case, record in records.items()}
-                devices |= {record.device for record in records.values() if record.device}
-                precisions |= {record.precision for record in records.values() if record.precision}
-            used = {
-                "device": " and ".join(sorted(devices)) or None,
-                "precision": " and ".join(sorted(precisions)) or None,
-            }
-            self.run = self.run.model_copy(update={"timings": timings, **used})
+                summary.add(records)
+            self.run = self.run.model_copy(update=summary.run_fields())
             self._write_run()
-            self.output.commit("tables", stage, checksums_of(stage), formerly=TABLE_FILES)
+            self.output.publish(summary.table_files(), "tables", formerly=TABLE_FILES)
+        for warning in summary.warnings():
+            logger.warning("%s", warning)
 
     def _remove(self, case: str, layout: Layout) -> None:
         state = self._inspect(case)

@@ -83,11 +83,13 @@ class Assessment:
         lesions: the connected parts of the mask.
         candidates: the connected parts of the union of those members' components that the mask does not touch.
         case: the case's row of cases.csv.
+        member_dice: (members, members) the Dice between every two members, if that was just computed.
     """
 
     lesions: Findings
     candidates: Findings
     case: dict[str, float]
+    member_dice: np.ndarray | None = None
 
     @property
     def mean_entropy(self) -> float:
@@ -143,6 +145,7 @@ def assess(
         Findings(lesions, lesion_agreement.table(grid)),
         Findings(candidates, candidate_agreement.table(grid)),
         _case_row(lesions, member_overlaps, grid),
+        member_overlaps.dice if member_overlaps else None,
     )
 
 

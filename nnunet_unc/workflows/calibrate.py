@@ -1,4 +1,4 @@
-"""Fit a recalibration, a threshold, a model of which lesions are real, and conformal bounds."""
+"""Fit a recalibration, a threshold, a model of which lesions are real, conformal bounds, and what `triage` needs."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Literal
 
 from nnunet_unc import __version__
+from nnunet_unc.calibration import shift
 from nnunet_unc.calibration.conformal import patients_needed
 from nnunet_unc.calibration.fitted import Calibration, LabelCalibration, case_marks
 from nnunet_unc.calibration.fitting import FitOptions, fit_masks, fit_probabilities
 from nnunet_unc.calibration.paired_test import MIN_PATIENTS
 from nnunet_unc.calibration.recalibration import Method
+from nnunet_unc.calibration.shift import ShiftAlarm
 from nnunet_unc.calibration.threshold_search import Objective
 from nnunet_unc.calibration.thresholds import Thresholds
 from nnunet_unc.errors import UserError
@@ -21,6 +23,7 @@ from nnunet_unc.evaluation.study import Study
 from nnunet_unc.io.cohort import Cohort
 from nnunet_unc.io.files import StrPath, as_list, write_json
 from nnunet_unc.parallel import Progress, default_workers, no_progress, run_all
+from nnunet_unc.results.images import ResultImages
 from nnunet_unc.results.provenance import Provenance
 from nnunet_unc.results.records import CaseRecord
 from nnunet_unc.results.result import Result
@@ -34,6 +37,7 @@ def calibrate(
     output: StrPath,
     *,
     cases: StrPath | None = None,
+    images: StrPath | None = None,
     method: Method | Literal["auto"] = "auto",
     objective: Objective = "dice",
     level: float | None = None,
@@ -53,6 +57,7 @@ def calibrate(
         reference: the folder of the reference masks.
         output: the calibration file.
         cases: a table with the columns `case` and `patient`. Without it each case is a patient.
+        images: the folder of the images, for the shift alarm. Results of `predict` hold what it needs of them.
         method: the recalibration; "auto" chooses by cross-validation.
         objective: what the threshold is tuned for.
         level: of the conformal bounds. By default 0.9, and they are left out if these cases cannot support that.
@@ -78,29 +83,39 @@ def calibrate(
             f"Cross-validation needs at least {MIN_PATIENTS} patients with a reference; {run.folder} has "
             f"{patient_count}. Add more."
         )
-    if obstacle := _obstacle_to_bounds(run, provenance, patient_count, options.level_or_default):
-        options = _without_bounds(options, obstacle)
+    level, unlike_new_cases = options.level_or_default, _unlike_new_cases(run, provenance)
+    if unlike_new_cases:
+        options = _without_bounds(options, unlike_new_cases)
+    elif patient_count < (needed := patients_needed(level)):
+        options = _without_bounds(options, f"a level of {level} needs {needed} patients, and there are {patient_count}")
+    workers = default_workers(workers)
+    alarm = _fit_alarm(ResultImages.find(run, images), records, patients, workers)
 
     options = replace(options, out_of_fold=provenance == Provenance.OUT_OF_FOLD)
-    reader = CalibrationCases(study, patients, options.out_of_fold)
-    labels, workers = run.dataset.labels, default_workers(workers)
+    reader, labels = CalibrationCases(study, patients, options.out_of_fold), run.dataset.labels
     steps = len(study.cases) if reader.out_of_fold else 2 * len(study.cases)
     read = partial(reader.summarise_probabilities, objective=objective)
     probabilities = run_all(read, study.cases, workers, lambda done, _: progress(done, steps))
-    if options.with_bounds and not all(case[labels.names[0]].is_fully_annotated for case in probabilities):
-        options = _without_bounds(options, "some references have the ignore label, so their true volume is unknown")
+    if not all(case[labels.names[0]].is_fully_annotated for case in probabilities):
+        unlike_new_cases = "some references have the ignore label, so their true volume is unknown"
+        options = _without_bounds(options, unlike_new_cases) if options.with_bounds else options
     fits = {label: fit_probabilities(label, [case[label] for case in probabilities], options) for label in labels.names}
-    calibration = _describe(reader, records, {label: fit.calibration for label, fit in fits.items()})
+    complete = {label: fit.calibration for label, fit in fits.items()}
 
     if reader.out_of_fold:
         logger.info("p_real is left out: the uncertainty within one fold is on another scale than an ensemble's.")
     else:
-        read_masks = partial(
-            reader.summarise_masks, thresholds=Thresholds.of(calibration.lesion_options, labels, calibration)
-        )
+        so_far = _describe(reader, records, complete)
+        thresholds = Thresholds.of(so_far.lesion_options, labels, so_far)
+        read_masks = partial(reader.summarise_masks, thresholds=thresholds)
         masks = run_all(read_masks, study.cases, workers, lambda done, total: progress(total + done, steps))
         complete = {label: fit_masks(fit, [case[label] for case in masks], options) for label, fit in fits.items()}
-        calibration = _describe(reader, records, complete)
+        if not unlike_new_cases:
+            for label, models in reader.fit_case_models(fits, masks, level, workers).items():
+                complete[label] = complete[label].model_copy(update={"case_models": models})
+    if unlike_new_cases:
+        logger.info("The estimate of Dice, which `triage` needs, is left out: %s.", unlike_new_cases)
+    calibration = _describe(reader, records, complete).model_copy(update={"shift_alarm": alarm})
 
     _check_output(output, overwrite=overwrite)  # again, since fitting takes a while
     output.parent.mkdir(parents=True, exist_ok=True)
@@ -159,15 +174,31 @@ def _check_provenance(run: Result, records: Mapping[str, CaseRecord], *, held_ou
     return provenance
 
 
-def _obstacle_to_bounds(run: Result, provenance: Provenance, patients: int, level: float) -> str | None:
-    """Say why these cases give no conformal bounds, or return None if they may."""
+def _unlike_new_cases(run: Result, provenance: Provenance) -> str | None:
+    """Say why these predictions may not stand for those of new cases, or return None if they do."""
     if provenance == Provenance.OUT_OF_FOLD:
         return "out-of-fold members are not the ensemble that predicts new cases"
-    if patients < patients_needed(level):
-        return f"a level of {level} needs {patients_needed(level)} patients, and there are {patients}"
     if provenance == Provenance.UNKNOWN and not run.run.knows_checkpoints:
         return "stock folders may hold training cases or out-of-fold predictions; pass --held-out if these do not"
     return None
+
+
+def _fit_alarm(
+    images: ResultImages, records: Mapping[str, CaseRecord], patients: Mapping[str, str], workers: int
+) -> ShiftAlarm | None:
+    """Fit the shift alarm on the images that are known and usable, or say why there is none."""
+    if (count := len(set(patients.values()))) < shift.MIN_PATIENTS:
+        logger.info("The shift alarm is left out: it needs %d patients, and there are %d.", shift.MIN_PATIENTS, count)
+        return None
+    scans = run_all(lambda case: images.scan_record(case, records[case]), records, workers)
+    features = [scan.features if scan and not scan.is_unusable else None for scan in scans]
+    alarm = shift.fit_shift_alarm(features, [patients[case] for case in records])
+    if alarm is None:
+        logger.warning(
+            "The shift alarm is left out: it needs usable images of %d patients. Name their folder with --images.",
+            shift.MIN_PATIENTS,
+        )
+    return alarm
 
 
 def _without_bounds(options: FitOptions, reason: str) -> FitOptions:

@@ -9,6 +9,7 @@ from nnunet_unc.parallel import Progress, default_workers, executor, no_progress
 from nnunet_unc.report.review import review_entry, review_page
 from nnunet_unc.results.opening import open_result
 from nnunet_unc.results.output_folder import OutputFolder, checksums_of
+from nnunet_unc.results.verdicts import read_verdicts
 
 
 def write_review(
@@ -17,6 +18,7 @@ def write_review(
     output: StrPath,
     *,
     channel: int = 0,
+    triage: StrPath | None = None,
     note: str | None = None,
     workers: int | None = None,
     scheduler: str | None = None,
@@ -32,6 +34,7 @@ def write_review(
         images: the folder of the images that were predicted.
         output: the folder for the page.
         channel: the image channel that is shown.
+        triage: the folder that `triage` wrote for this result. The page then opens on the cases that need review.
         note: a line for the top of the page.
         workers: the number of cases that are drawn at once; by default one for each core, up to 8.
         scheduler: the address of a Dask scheduler, whose workers then draw the cases.
@@ -44,7 +47,8 @@ def write_review(
         run.require_probabilities()
     if not any(channel in files.get(case, {}) for case in cases):
         raise UserError(f"{images} has no image like {cases[0]}_{channel:04d}{ending}. Check --images and --channel.")
-    folder = OutputFolder(shared(output, scheduler), "review", [*run.input_folders, images])
+    folder = OutputFolder(shared(output, scheduler), "review", [*run.input_folders, images, triage])
+    verdicts = read_verdicts(Path(triage), cases, run.probability_labels) if triage else {}
     numbers = {case: number for number, case in enumerate(cases)}
     failures: dict[str, str] = {}
     with executor(default_workers(workers), scheduler) as pool, folder, folder.staging() as stage:
@@ -61,7 +65,7 @@ def write_review(
         entries = [entry for drawn in run_cases(draw, cases, failures, pool, progress).values() for entry in drawn]
         if not entries:
             raise UserError(f"None of the {len(cases)} case(s) can be shown. {cases[0]}: {failures[cases[0]]}")
-        (stage / "review.html").write_bytes(review_page(Path(result).resolve().name, entries, note, failures))
+        (stage / "review.html").write_bytes(review_page(Path(result).resolve().name, entries, verdicts, note, failures))
         folder.commit("page", stage, checksums_of(stage))
     if failures:
         raise CasesFailedError(failures)

@@ -69,6 +69,9 @@ const caseTable = {
     ["Decided", e => decided(e) / (e.items.length || 1), e => `${decided(e)}/${e.items.length}`],
   ],
 };
+if (data.entries[0].triage) {  // first the cases that need review, in the order of the triage
+  caseTable.columns[1] = ["Triage", e => -e.triage.rank, e => e.triage.verdict];
+}
 const itemTable = {
   node: byId("items"), sort: null, descending: true,
   columns: [
@@ -258,6 +261,7 @@ async function showPictures() {
 function showFacts() {
   byId("heading").textContent = !entry ? "No case matches"
     : `${entry.case} · ${severalLabels ? entry.label + " · " : ""}` + (item ? `${item.kind} ${item.number}` : "nothing to show");
+  Object.assign(byId("reasons"), { hidden: !entry?.triage?.reasons, textContent: entry?.triage?.reasons ?? "" });
   byId("facts").replaceChildren(...!item ? [] : [
     item.votes === null ? "" : `${item.votes} of ${entry.members} members find it · LSU ${fixed(item.lsu, 2)} · `,
     "ITK-SNAP cursor (x y z): ", element("code", { id: "cursor" }, `${item.i} ${item.j} ${item.k}`),

@@ -1,0 +1,153 @@
+"""The Dice that a case's mask is likely to have, judged without a reference.
+
+The estimate is a regression. The lower bound and the verdicts of `triage` rest on the soft Dice confidence alone, which
+nothing is fitted to, so that every patient of the calibration can give a conformal score.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Self
+
+import numpy as np
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from scipy.special import expit, logit
+
+from nnunet_unc.calibration.conformal import MaskSize, conformal_quantile, total_doubt
+from nnunet_unc.calibration.part import Part, Share
+from nnunet_unc.uncertainty.lesion_measures import Assessment
+
+UnitInterval = Annotated[float, Field(ge=0, le=1)]
+_INVERSE_PENALTY = 3.0
+
+
+class CaseSignals(Part):
+    """What the probabilities and the members say about the mask of one label in one case.
+
+    Attributes:
+        confidence: the soft Dice confidence (Borges et al. 2024), 2 sum(p m) / (sum(p) + sum(m)), for the raw
+            probability p and the mask m. For an empty mask it is 1 minus the highest probability.
+        max_probability: the highest raw probability.
+        pairwise_dice: the mean Dice between the members, or None if there is only one.
+        voxels, lesions, doubt: as in `MaskSize`.
+    """
+
+    confidence: UnitInterval
+    max_probability: UnitInterval
+    pairwise_dice: UnitInterval | None
+    voxels: NonNegativeInt
+    lesions: NonNegativeInt
+    doubt: NonNegativeFloat
+
+    @classmethod
+    def of(cls, probability: np.ndarray, assessment: Assessment) -> "CaseSignals":
+        """Compute them from the label's raw probability (z, y, x) and the assessment of its mask."""
+        lesions, pairwise_dice = assessment.lesions.components, assessment.case["pairwise_dice"]
+        highest = min(float(probability.max()), 1)
+        confidence = 1 - highest
+        if len(lesions.indices):
+            inside = probability.ravel()[lesions.indices].sum(dtype=np.float64)
+            confidence = min(float(2 * inside / (probability.sum(dtype=np.float64) + len(lesions.indices))), 1)
+        return cls(
+            confidence=confidence,
+            max_probability=highest,
+            pairwise_dice=None if np.isnan(pairwise_dice) else pairwise_dice,
+            voxels=len(lesions.indices),
+            lesions=len(lesions),
+            doubt=total_doubt(probability),
+        )
+
+    @property
+    def size(self) -> MaskSize:
+        """What the intervals for the volume and the number of lesions are made from."""
+        return MaskSize(self.voxels, self.lesions, self.doubt)
+
+    def features(self) -> list[float]:
+        """Return the five inputs of the regression. An empty mask has only the first, which says that it is empty."""
+        if not self.voxels:
+            return [1, 0, 0, 0, 0]
+        agreement = 0 if self.pairwise_dice is None else _log_odds(self.pairwise_dice, 0.01)
+        highest = _log_odds(self.max_probability, 0.0001)
+        return [0, _log_odds(self.confidence, 0.01), agreement, highest, float(np.log1p(self.voxels))]
+
+
+def _log_odds(share: float, margin: float) -> float:
+    return float(logit(min(max(share, margin), 1 - margin)))
+
+
+@dataclass(frozen=True)
+class ScoredCase:
+    """A case of the calibration. Its `dice` against the reference is 1 if both masks are empty."""
+
+    patient: str
+    signals: CaseSignals
+    dice: float
+
+
+class CaseModel(Part):
+    """What the calibration's cases say about the Dice of one label's masks.
+
+    Attributes:
+        threshold: the threshold on the raw probability that made those masks, or None with several exclusive classes.
+        coefficients, intercept: the log-odds of the expected Dice are linear in `CaseSignals.features`.
+        level: the share of new cases whose Dice is at least their lower bound.
+        margin: how far that bound lies below the confidence, or None if there were too few patients for the level.
+        scores: the confidence and the Dice of each case, in ascending order and with nothing that says whose it is.
+        patients: the number of patients that those cases come from.
+        scans_per_patient: the number of cases that a case's patient has, on average over the cases.
+    """
+
+    threshold: Share | None
+    coefficients: tuple[float, float, float, float, float]
+    intercept: float
+    level: Share
+    margin: float | None
+    scores: tuple[tuple[UnitInterval, UnitInterval], ...]
+    patients: PositiveInt
+    scans_per_patient: PositiveFloat
+
+    @model_validator(mode="after")
+    def _has_scores(self) -> Self:
+        if len(self.scores) < self.patients or self.scans_per_patient < 1:
+            raise ValueError("each patient needs a score")
+        return self
+
+    def expected_dice(self, signals: CaseSignals) -> float:
+        """Estimate the mean Dice of the masks that have these signals."""
+        return float(expit(np.dot(self.coefficients, signals.features()) + self.intercept))
+
+    def dice_low(self, signals: CaseSignals) -> float:
+        """Return the conformal lower bound of a mask's Dice, at most the estimate, or NaN if there is none."""
+        if self.margin is None:
+            return np.nan
+        return max(min(signals.confidence - self.margin, self.expected_dice(signals)), 0)
+
+    def columns(self, signals: CaseSignals) -> dict[str, float]:
+        """Return both, as columns of cases.csv and triage.csv."""
+        return {"expected_dice": self.expected_dice(signals), "dice_low": self.dice_low(signals)}
+
+
+def fit_case_model(cases: Sequence[ScoredCase], threshold: float | None, level: float) -> CaseModel:
+    """Fit the estimate by logistic regression with a fractional outcome, and the bound by conformal prediction."""
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.preprocessing import StandardScaler
+
+    dice, patients = np.array([case.dice for case in cases]), [case.patient for case in cases]
+    scaler = StandardScaler()
+    features = scaler.fit_transform([case.signals.features() for case in cases])
+    # A case with a Dice of d enters as a success with the weight d, and as a failure with the weight 1 - d.
+    weights = np.concatenate([dice, 1 - dice]).clip(1e-6)
+    regression = LogisticRegression(C=_INVERSE_PENALTY, tol=1e-8, max_iter=1000)
+    regression.fit(np.vstack([features, features]), np.repeat([1, 0], len(cases)), weights)
+    coefficients = regression.coef_[0] / scaler.scale_
+    scans = np.array(list(Counter(patients).values()))
+    return CaseModel(
+        threshold=threshold,
+        coefficients=coefficients.tolist(),
+        intercept=regression.intercept_[0] - coefficients @ scaler.mean_,
+        level=level,
+        margin=conformal_quantile([case.signals.confidence - case.dice for case in cases], patients, level),
+        scores=tuple(sorted((case.signals.confidence, case.dice) for case in cases)),
+        patients=len(scans),
+        scans_per_patient=float((scans**2).sum() / scans.sum()),
+    )

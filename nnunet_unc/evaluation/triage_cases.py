@@ -1,0 +1,53 @@
+"""`triage`'s one pass over a case. It reads no image or map where the case's record says enough."""
+
+import math
+from dataclasses import dataclass
+
+from nnunet_unc.calibration.case_model import CaseSignals
+from nnunet_unc.io.files import sha256
+from nnunet_unc.results.images import ResultImages
+from nnunet_unc.results.records import CaseRecord
+from nnunet_unc.results.scan_record import ScanRecord
+
+
+@dataclass(frozen=True)
+class TriageCase:
+    """What is known of a case without a reference.
+
+    Attributes:
+        record: its record, without the tables of its lesions.
+        scan: what is known of its image, or None if that was never checked and is not at hand.
+        edited: whether its mask was edited by hand.
+        voxel_ml: the volume of a voxel, or NaN for an image without units.
+        rows: for each label, its row of cases.csv.
+        signals: for each label that has a probability map, what that says about the mask.
+    """
+
+    record: CaseRecord
+    scan: ScanRecord | None
+    edited: bool
+    voxel_ml: float
+    rows: dict[str, dict[str, float]]
+    signals: dict[str, CaseSignals]
+
+    @classmethod
+    def read(cls, images: ResultImages, name: str) -> "TriageCase":
+        """Read the case `name` of the result that `images` belongs to."""
+        result = images.result
+        record, mask_path = result.record(name), result.mask_path(name)
+        scan, short_record = images.scan_record(name, record), record.model_copy(update={"tables": {}})
+        if record.mask and record.checksums.get(mask_path.name) == sha256(mask_path):
+            rows = {label: record.case_row(label) for label in result.labels}
+            return cls(short_record, scan, record.edited, _voxel_ml(record), rows, record.signals)
+
+        case, rows, signals = result.case(name), {}, {}
+        for label in result.labels:
+            assessment = case.assessment(label)
+            rows[label] = assessment.case | {"volume_voxels": len(assessment.lesions.components.indices)}
+            if case.has("probability", label):
+                signals[label] = CaseSignals.of(case.raw_probability(label), assessment)
+        return cls(short_record, scan, case.edited, case.grid.voxel_ml, rows, signals)
+
+
+def _voxel_ml(record: CaseRecord) -> float:
+    return math.nan if record.mask is None or record.mask.voxel_ml is None else record.mask.voxel_ml

@@ -1,0 +1,102 @@
+"""The page and the table of `triage`, as files."""
+
+import io
+import math
+from collections import Counter
+from collections.abc import Mapping
+from datetime import date
+from functools import partial
+from typing import Any
+
+import numpy as np
+import PIL.Image
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+from scipy import ndimage
+
+from nnunet_unc.evaluation.thumbnails import Slice
+from nnunet_unc.evaluation.triage import Triage
+from nnunet_unc.io.tables import printable, to_csv
+from nnunet_unc.report.figures import COLOURS, figure_files, legend, picture
+from nnunet_unc.report.pages import render_page
+from nnunet_unc.results.verdicts import ACCEPT, VERDICTS
+
+_THUMBNAIL_PIXELS = 112
+_OUTLINE = 255
+_MAX_LABELS_OF_A_SCAN = 4
+_RISKS = np.linspace(0, 0.5, 501)
+
+
+def thumbnail(cut: Slice) -> bytes:
+    """Draw a slice with the outline of its mask as a PNG, in its true proportions."""
+    extent = np.multiply(cut.image.shape, cut.pixel_size)
+    height, width = (extent / extent.max() * _THUMBNAIL_PIXELS).round().clip(1).astype(int).tolist()
+    grey = _resize(cut.image * (_OUTLINE - 1), height, width, PIL.Image.Resampling.BILINEAR)
+    # Any share of a pixel counts, so that a lesion of one voxel is not lost when the slice shrinks.
+    inside = _resize(cut.mask, height, width, PIL.Image.Resampling.BOX) > 0
+    drawn = PIL.Image.fromarray(np.where(ndimage.binary_dilation(inside) & ~inside, _OUTLINE, grey).astype(np.uint8))
+    drawn.putpalette([*np.repeat(np.arange(_OUTLINE), 3).tolist(), 230, 159, 0])
+    drawn.save(buffer := io.BytesIO(), "png")
+    return buffer.getvalue()
+
+
+def _resize(values: np.ndarray, height: int, width: int, method: PIL.Image.Resampling) -> np.ndarray:
+    return np.asarray(PIL.Image.fromarray(values.astype(np.float32)).resize((width, height), method))
+
+
+def acceptance_curve(triage: Triage, labels: list[str]) -> Figure:
+    """Draw the share of cases that would be accepted against the risk, for each label."""
+    figure = Figure(figsize=(7, 3.6), layout="constrained")
+    axes, entries = figure.subplots(), {}
+    risks = _RISKS * max(1, min(2 * triage.limit.risk, 0.99) / _RISKS[-1])
+    for label, colour in zip(labels, COLOURS, strict=False):
+        shares = triage.share_accepted(label, risks)
+        (entries[printable(label)],) = axes.plot(risks, shares, color=colour, drawstyle="steps-post")
+    entries["your risk"] = axes.axvline(triage.limit.risk, color="0.4", linestyle="--", linewidth=1)
+    axes.set(
+        xlabel=f"Risk: the share of accepted masks that may have a Dice below {triage.limit.min_dice:g}",
+        ylabel="Share of scans accepted",
+        xlim=(0, risks[-1]),
+        ylim=(-0.02, 1.02),
+    )
+    axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    legend(figure, entries)
+    return figure
+
+
+def triage_files(triage: Triage, thumbnails: Mapping[str, bytes], **content: Any) -> dict[str, bytes]:
+    """Return triage.html, triage.csv and the figure, by file name. `content` goes to the template as it is."""
+    table, verdicts = triage.table, triage.scan_verdicts
+    counts = {label: Counter(rows["verdict"]) for label, rows in table.groupby("label", sort=False)}
+    labels = sorted(counts, key=lambda label: counts[label][ACCEPT])
+    files = {"triage.csv": to_csv(table)}
+    if with_curve := [label for label in labels if triage.share_accepted(label, np.ones(1)).any()]:
+        files |= figure_files({"acceptance": partial(acceptance_curve, triage, with_curve)}, "curve")
+
+    rows_by_scan: dict[str, list[dict[str, Any]]] = {name: [] for name in verdicts}
+    for row in table.to_dict("records"):
+        rows_by_scan[row["case"]].append(row)
+    files["triage.html"] = render_page(
+        "triage.html",
+        triage=triage,
+        scans={verdict: [name for name in verdicts if verdicts[name] == verdict] for verdict in VERDICTS},
+        rows=rows_by_scan,
+        max_rows=_MAX_LABELS_OF_A_SCAN,
+        counts={label: counts[label] for label in labels},
+        obstacles=list(dict.fromkeys(triage.obstacles.values())),
+        unit="ml" if "volume_ml" in table else "voxels",
+        thumbnails=thumbnails,
+        picture=partial(picture, files),
+        number=_format,
+        today=date.today().isoformat(),
+        **content,
+    )
+    return files
+
+
+def _format(value: float, digits: int) -> str:
+    """Show a number with so many decimals, or with two significant digits if that would show a volume as 0."""
+    if math.isnan(value):
+        return ""
+    return f"{value:.2g}" if digits == 1 and 0 < value < 1 else f"{value:,.{digits}f}"

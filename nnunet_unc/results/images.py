@@ -1,0 +1,77 @@
+"""The images that a result was predicted from."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from nnunet_unc.errors import UserError
+from nnunet_unc.io.files import StrPath, sha256
+from nnunet_unc.io.grid import Grid, alignment
+from nnunet_unc.io.training_images import TrainingImages
+from nnunet_unc.results.records import CaseRecord
+from nnunet_unc.results.result import Result
+from nnunet_unc.results.scan_record import ScanRecord
+
+
+@dataclass(frozen=True)
+class ResultImages:
+    """A result's images, as far as they are at hand.
+
+    Attributes:
+        folder: where they are, or None if that is unknown.
+        files: each case's files by channel number.
+        named_by_user: whether the user named the folder. Its images must then be there and fit.
+    """
+
+    result: Result
+    folder: Path | None
+    files: dict[str, dict[int, Path]]
+    named_by_user: bool
+
+    @classmethod
+    def find(cls, result: Result, folder: StrPath | None) -> "ResultImages":
+        """List the images in `folder` or, if that is None, in the folder that the result has on record."""
+        if folder is not None:
+            return cls(result, Path(folder).absolute(), result.dataset.images(Path(folder).absolute())[0], True)
+        recorded = result.image_folder()
+        try:
+            return cls(result, recorded, result.dataset.images(recorded)[0] if recorded else {}, False)
+        except (UserError, OSError):  # the folder has moved, or has been emptied
+            return cls(result, None, {}, False)
+
+    def _channel_files(self, case: str, record: CaseRecord) -> list[Path] | None:
+        """Return a case's files, or None if the recorded folder no longer holds those that were predicted."""
+        if case not in self.files:
+            if self.named_by_user:
+                raise UserError(f"{self.folder} has no image {case}_0000{self.result.dataset.ending}. Add it.")
+            return None
+        files = self.result.dataset.channel_files(case, self.files[case])
+        may_have_changed = self.result.run.knows_checkpoints and not self.named_by_user
+        if may_have_changed and [sha256(path) for path in files] != record.inputs.files[: len(files)]:
+            return None
+        return files
+
+    @cached_property
+    def _training(self) -> TrainingImages:
+        """A stock folder does not say which configuration predicted it, so that is taken to be the usual one."""
+        dataset = self.result.dataset
+        planned = (dataset.plans or {}).get("configurations", {})
+        named = self.result.run.members[0].training_run.partition("/")[0].rpartition("__")[2]
+        configuration = next((name for name in (named, "3d_fullres", *planned) if name in planned), "")
+        return TrainingImages.of(dataset, self.result.folder, configuration)
+
+    def scan_record(self, case: str, record: CaseRecord) -> ScanRecord | None:
+        """Return what `predict` recorded about a case's image, or else check the image now if it is at hand."""
+        if record.scan or (files := self._channel_files(case, record)) is None:
+            return record.scan
+        is_corrected = dict(self.result.run.settings).get("bias_corrected")
+        scan = self.result.dataset.reader.read(files, None if is_corrected else self.result.dataset.bias)
+        alignment(scan.grid, self.result.grid(case))  # which refuses another case's image
+        return ScanRecord.of(scan, self._training)
+
+    def first_channel(self, case: str, record: CaseRecord, grid: Grid) -> np.ndarray | None:
+        """Read a case's first channel (z, y, x) on `grid`, for display. Returns None if it is not at hand."""
+        files = self._channel_files(case, record)
+        return None if files is None else self.result.dataset.reader.format.read_grey(files[0], grid)

@@ -1,0 +1,42 @@
+"""What is recorded about a case's image, by which it can be judged later without reading it again."""
+
+from pydantic import BaseModel, ConfigDict
+
+from nnunet_unc.calibration.fitted import Calibration
+from nnunet_unc.calibration.image_features import ImageFeatures, measure_image
+from nnunet_unc.calibration.shift import ShiftResult
+from nnunet_unc.io.input_checks import Finding, check_scan
+from nnunet_unc.io.readers import Scan
+from nnunet_unc.io.training_images import TrainingImages
+
+
+class ScanRecord(BaseModel):
+    """The ways in which an image is not what the model knows, and the features that a shift alarm compares."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    findings: tuple[Finding, ...]
+    features: ImageFeatures
+
+    @classmethod
+    def of(cls, scan: Scan, training: TrainingImages) -> "ScanRecord":
+        """Check and measure a scan as the model's reader gives it."""
+        return cls(findings=tuple(check_scan(scan, training)), features=measure_image(scan, training))
+
+    @property
+    def is_unusable(self) -> bool:
+        """Whether a prediction for this image means nothing."""
+        return any(finding.verdict == "unusable" for finding in self.findings)
+
+    def shift(self, calibration: Calibration | None) -> ShiftResult | None:
+        """Compare the image with those of a calibration. Returns None if that cannot be told."""
+        if calibration is None or calibration.shift_alarm is None:
+            return None
+        return calibration.shift_alarm.judge_scan(self.features)
+
+    def objections(self, calibration: Calibration | None) -> list[str]:
+        """Say in sentences why no guarantee covers this image. There are none for an ordinary one."""
+        sentences = [finding.message for finding in self.findings]
+        if (shift := self.shift(calibration)) and shift.alarm:
+            sentences.append(f"The image is unlike those of the calibration in its {'; '.join(shift.aspects)}.")
+        return sentences

@@ -1,0 +1,110 @@
+"""Say which new scans can be used without looking, with no reference and at a stated risk."""
+
+import logging
+import shlex
+from functools import partial
+from pathlib import Path
+
+import pandas as pd
+
+from nnunet_unc.calibration.fitted import Calibration
+from nnunet_unc.errors import CasesFailedError, UserError
+from nnunet_unc.evaluation.thumbnails import Slice
+from nnunet_unc.evaluation.triage import Limit, triage_cohort
+from nnunet_unc.evaluation.triage_cases import TriageCase
+from nnunet_unc.io.cohort import Cohort
+from nnunet_unc.io.files import StrPath, as_typed
+from nnunet_unc.parallel import Progress, default_workers, executor, no_progress, run_all, run_cases
+from nnunet_unc.report.triage import thumbnail, triage_files
+from nnunet_unc.results.images import ResultImages
+from nnunet_unc.results.opening import open_result
+from nnunet_unc.results.output_folder import OutputFolder
+from nnunet_unc.results.verdicts import ACCEPT, REVIEW, UNUSABLE
+
+logger = logging.getLogger(__name__)
+MAX_THUMBNAILS = 500
+
+
+def triage(
+    result: StrPath,
+    output: StrPath,
+    *,
+    calibration: StrPath | None = None,
+    images: StrPath | None = None,
+    cases: StrPath | None = None,
+    min_dice: float = 0.7,
+    risk: float = 0.1,
+    note: str | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    progress: Progress = no_progress,
+) -> pd.DataFrame:
+    """Give each case and label the verdict accept, review or unusable, and write triage.html and triage.csv.
+
+    As many masks are accepted as can be while the expected share of them with a Dice below `min_dice` stays at most
+    `risk`. Without a calibration the cases are ranked and their images checked, and nothing is accepted. A case that
+    cannot be read is unusable; the files are written, and `CasesFailedError` is raised.
+
+    Args:
+        result: a result folder, or an output folder of stock nnU-Net.
+        output: the folder for the page and the table.
+        calibration: a file that `calibrate` wrote; by default the one that `result` was made with.
+        images: the folder of the images; by default where they were when they were predicted.
+        cases: a table with the columns `case` and `patient`, for the test of whether the cohort as a whole is unlike
+            the calibration's. Without it each case is a patient.
+        note: a line for the top of the page.
+        workers: the number of cases that are read at once; by default one for each core, up to 8.
+        scheduler: the address of a Dask scheduler, whose workers then read the cases.
+        progress: is called with the number of cases that are read, and the total.
+
+    Returns:
+        The rows of triage.csv, the most doubtful first.
+    """
+    limit, run = Limit(min_dice, risk), open_result(result)
+    fitted = Calibration.read(calibration) if calibration else run.run.settings.calibration
+    if fitted:
+        fitted.require_labels(run.dataset.labels)
+    patients = Cohort.read(Path(cases) if cases else None, run.cases).patients
+    scans = ResultImages.find(run, images)
+    folder = OutputFolder(output, "triage", [*run.input_folders, calibration, scans.folder, cases])
+
+    failures: dict[str, str] = {}
+    with executor(default_workers(workers), scheduler) as pool:
+        read = run_cases(partial(TriageCase.read, scans), run.cases, failures, pool, progress)
+        if not read:
+            first = run.cases[0]
+            raise UserError(f"None of the {len(run.cases)} case(s) can be read. {first}: {failures[first]}")
+        outcome = triage_cohort(run, read, failures, patients, fitted, limit)
+        shown = [name for name in outcome.scan_verdicts if name in read][:MAX_THUMBNAILS]
+        drawn = zip(shown, run_all(partial(_draw, scans), shown, pool), strict=True)
+
+    review = ["nnunet-unc", "review", "-i", as_typed(run.folder), "--images", as_typed(scans.folder or Path("IMAGES"))]
+    review += ["--triage", as_typed(folder.path), "-o", "review"]
+    files = triage_files(
+        outcome,
+        {name: picture for name, picture in drawn if picture},
+        title=run.folder.name,
+        dataset=(run.dataset.plans or {}).get("dataset_name"),
+        note=note,
+        review_command=shlex.join(map(str, review)),
+    )
+    with folder:
+        folder.publish(files)
+    for obstacle in dict.fromkeys(outcome.obstacles.values()):
+        logger.warning("%s %s", obstacle.reason, obstacle.remedy)
+    for notice in outcome.notices:
+        logger.warning("%s", notice)
+    verdicts = list(outcome.scan_verdicts.values())
+    logger.info("%d scan(s) accepted, %d to review, %d unusable.", *map(verdicts.count, (ACCEPT, REVIEW, UNUSABLE)))
+    if failures:
+        raise CasesFailedError(failures)
+    return outcome.table
+
+
+def _draw(images: ResultImages, name: str) -> bytes | None:
+    """A picture that cannot be drawn changes no verdict."""
+    try:
+        return thumbnail(Slice.read(images, name))
+    except UserError as error:
+        logger.warning("%s has no picture: %s", name, error)
+        return None
