@@ -53,7 +53,7 @@ def test_it_repairs_unseen_cases_and_leaves_uncertainty_alone(root, tmp_path, mo
     )
     assert scores.loc["mce", "applied"] < 0.25 * scores.loc["mce", "new"]
     assert scores.loc["dice", "applied"] > scores.loc["dice", "new"]
-    assert "was fitted on" not in page.read_text(encoding="utf-8")
+    assert "of these cases (or on cases of the same name)" not in page.read_text(encoding="utf-8")
     for name in ("variance/lesion/c10.nii.gz", "entropy/c10.nii.gz", "members/c10.npz"):
         assert (root / "applied" / name).read_bytes() == (root / "new" / name).read_bytes()
     lesions = fakes.table(tmp_path / "report/lesions.csv").query("run == 'applied' and outcome != 'missed'")

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from nnunet_unc.errors import UserError
 from nnunet_unc.io.cropped_scan import CroppedScan
 from nnunet_unc.io.grid import Grid, Reorientation, reverse_axes
 from nnunet_unc.io.input_checks import check_scan
@@ -212,9 +211,9 @@ def test_a_missing_key_skips_only_its_check(model, key, expected):
     assert codes(scan_of(tissue()[:, :10]), model(("CTNormalization", LIVER), without=[key])) == expected
 
 
-def test_a_damaged_fingerprint_is_named(model):
-    with pytest.raises(UserError, match=r"dataset_fingerprint\.json"):
-        model(fingerprint={"spacings": [[1, 1, 1]] * 10, "shapes_after_crop": [[1, 1]]})
+def test_a_damaged_fingerprint_is_named_and_stops_nothing(model, caplog):
+    model(fingerprint={"spacings": [[1, 1, 1]] * 10, "shapes_after_crop": [[1, 1]]})
+    assert "dataset_fingerprint.json" in caplog.text
 
 
 def test_real_ct(real_data):

@@ -84,10 +84,10 @@ def calibrate(
             f"{patient_count}. Add more."
         )
     level, unlike_new_cases = options.level_or_default, _unlike_new_cases(run, provenance)
-    if unlike_new_cases:
-        options = _without_bounds(options, unlike_new_cases)
-    elif patient_count < (needed := patients_needed(level)):
+    if patient_count < (needed := patients_needed(level)) and provenance != Provenance.OUT_OF_FOLD:
         options = _without_bounds(options, f"a level of {level} needs {needed} patients, and there are {patient_count}")
+    elif unlike_new_cases:
+        options = _without_bounds(options, unlike_new_cases)
     workers = default_workers(workers)
     alarm = _fit_alarm(ResultImages.find(run, images), records, patients, workers)
 
