@@ -27,7 +27,7 @@ _SMALL_DICE_GAIN, _SMALL_BRIER_GAIN = 0.01, 0.02
 """Smaller gains do not repay running several members. That of the Brier score is a share of one member's."""
 _GUIDES = {Scale.LESION: ("lsu", "mean_entropy"), Scale.CASE: ("pairwise_dice", "mean_entropy")}
 """At each scale, the first of these that a run has is compared with size. The best of all would flatter it."""
-_PROMISES = ("volume_coverage_nonempty", "volume_coverage_empty", "lesion_count_coverage", "generous_recall")
+_PROMISES = ("volume_coverage_empty", "volume_coverage_nonempty", "lesion_count_coverage", "generous_recall")
 _SMALL_GAP, _LARGE_ACE = 0.05, 0.15
 _ROUNDING = 1e-12
 

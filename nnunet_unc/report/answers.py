@@ -10,9 +10,11 @@ from nnunet_unc.evaluation import verdicts
 from nnunet_unc.evaluation.case_voxels import CANDIDATES
 from nnunet_unc.evaluation.cohort_score import CohortScore
 from nnunet_unc.evaluation.comparison import Comparison
+from nnunet_unc.evaluation.evaluate import LabelEvaluation
 from nnunet_unc.evaluation.verdicts import CalibrationVerdict, Difference, Evidence, Miscalibration, Outcome, Reason
 from nnunet_unc.metrics.measure import Need, Scale
 from nnunet_unc.metrics.measures import MEASURES
+from nnunet_unc.report.figures import short_names
 from nnunet_unc.report.formats import counted, fine, number, percent, printed
 from nnunet_unc.results.records import RunRecord
 
@@ -49,13 +51,14 @@ class Answer:
     terms: Sequence[str] = ()
 
 
-def answers(score: CohortScore, run: RunRecord, comparisons: Sequence[Comparison]) -> Iterator[Answer]:
-    """Answer the questions that apply to one label of a run. `comparisons` are those of all runs for that label."""
+def answers(score: CohortScore, run: RunRecord, label: LabelEvaluation) -> Iterator[Answer]:
+    """Answer the questions that apply to a run's `score`, which is one of those of `label`."""
     yield about_calibration(score, run)
     yield about_masks(score)
-    for comparison in comparisons:
+    names = short_names([other.run for other in label.scores])
+    for comparison in label.comparisons:
         if comparison.run == score.run:
-            yield about_comparison(comparison)
+            yield about_comparison(comparison, names[comparison.baseline])
     if not score.available.isdisjoint((Need.PROBABILITIES, Need.MEMBERS)):
         yield about_guide(score, Scale.LESION)
         yield about_guide(score, Scale.CASE)
@@ -111,14 +114,14 @@ def about_calibration(score: CohortScore, run: RunRecord) -> Answer:
         f"For example, of {counted(verdict.example.voxels, 'voxel')} that it gave {percent(verdict.example.predicted)} "
         f"on average, {percent(verdict.example.observed)} were {score.label}."
     )
-    sentences = [_against_chance(verdict)]
+    sentences = [_against_chance(verdict, run)]
     if verdict.is_miscalibrated:
         sentences = [meaning, example, *sentences]
     elif verdict.evidence == Evidence.INCONCLUSIVE and not verdict.is_slight:
         sentences += [f"On these cases it looks {kind}.", example]
     outside = score("reference_outside", CANDIDATES).value
     if outside >= _NOTABLE_SHARE_OUTSIDE:
-        sentences.append(f"This leaves out the {percent(outside)} of the reference's voxels that it missed outright.")
+        sentences.append(f"This leaves out the {percent(outside)} of the reference's voxels that got less than 1%.")
     if score.failed_folds:
         headline, tone = f"{headline}; but a fold seems to have failed", "bad"
         sentences.append(
@@ -147,9 +150,10 @@ def _calibration_headline(verdict: CalibrationVerdict) -> tuple[str, Tone]:
     return f"{kind.capitalize()}, beyond chance", "" if verdict.is_slight else "bad"
 
 
-def _against_chance(verdict: CalibrationVerdict) -> str:
+def _against_chance(verdict: CalibrationVerdict, run: RunRecord) -> str:
     """Set the average gap beside that of a perfect model, or say why that is not possible."""
-    gap = f"Over the voxels that it gave 1% or more, the average gap (ECE) is {percent(verdict.ece)}"
+    when = " before calibration" if run.settings.calibration else ""
+    gap = f"Over the voxels that it gave 1% or more{when}, the average gap (ECE) is {percent(verdict.ece)}"
     patients, chance = counted(verdict.n_patients, "patient"), percent(verdict.chance_ece)
     needed = f"telling that from chance takes {perfect_model.MIN_PATIENTS} patients"
     if verdict.reason == Reason.FEW_PATIENTS:
@@ -183,8 +187,8 @@ def about_masks(score: CohortScore) -> Answer:
     return Answer(question, f"Mean Dice {dice.value}", text, terms=["dice"])
 
 
-def about_comparison(comparison: Comparison) -> Answer:
-    """Say whether a run is better or worse than its baseline, in its masks and in its probabilities."""
+def about_comparison(comparison: Comparison, baseline: str) -> Answer:
+    """Say whether a run's masks and probabilities are better than those of its baseline, called `baseline`."""
     gain = verdicts.judge_comparison(comparison)
     text = f"The two are compared on {counted(comparison.n_cases, 'case')}. {_change('Dice', gain.masks)}"
     terms = ["dice"]
@@ -192,7 +196,7 @@ def about_comparison(comparison: Comparison) -> Answer:
         text += " " + _change("The log loss of the probabilities", gain.probabilities)
         terms.append("nll")
     verdict = _gain_in_words(gain).capitalize() or CANNOT_TELL
-    return Answer(f"Is it better than {comparison.baseline}?", verdict, text, TONES.get(gain.outcome, ""), terms)
+    return Answer(f"Is it better than {baseline}?", verdict, text, TONES.get(gain.outcome, ""), terms)
 
 
 def _gain_in_words(gain: verdicts.Gain) -> str:
@@ -257,7 +261,7 @@ def about_ensemble(score: CohortScore, run: RunRecord) -> Answer:
     terms = ["dice"]
     if verdict.probabilities:
         terms.append("brier")
-        subject = f"The Brier score of the {'raw ' if run.settings.calibration else ''}probabilities"
+        subject = f"The Brier score of their mean {'raw ' if run.settings.calibration else ''}probability"
         text += " " + _change(subject, verdict.probabilities)
         if verdict.brier_gain > 0 and verdict.probabilities.reason != Reason.IDENTICAL:
             text += f" That is {percent(verdict.brier_gain)} of one member's error."

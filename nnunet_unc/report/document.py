@@ -20,7 +20,7 @@ from nnunet_unc.report import figures
 from nnunet_unc.report.answers import Answer, answers
 from nnunet_unc.report.examples import example_rows
 from nnunet_unc.report.next_steps import next_step
-from nnunet_unc.report.overview import calibration_tally, overview_tables
+from nnunet_unc.report.overview import calibration_tally, overview_tables, runs_side_by_side
 from nnunet_unc.report.page_tables import LabelTables, Table, Topic
 from nnunet_unc.report.pages import render_page
 from nnunet_unc.report.plots import RunPlots
@@ -92,6 +92,7 @@ def page_files(
         summary=summary,
         next_steps={run: next_step(runs[run], scores[run], reference=reference, cases=cases) for run in runs},
         overview=overview,
+        glance=runs_side_by_side(summary) if len(runs) > 1 and not overview else [],
         parts=parts,
         picture=partial(figures.picture, files),
         measures=MEASURES,
@@ -108,7 +109,7 @@ def _label_part(label: LabelEvaluation, runs: Mapping[str, Result], *, has_examp
     tables = LabelTables(label).by_topic()
     if has_examples:
         tables[Topic.EXAMPLES] = []
-    by_run = {score.run: list(answers(score, runs[score.run].run, label.comparisons)) for score in label.scores}
+    by_run = {score.run: list(answers(score, runs[score.run].run, label)) for score in label.scores}
     return _LabelPart(label.label, label.scores, by_run, tables)
 
 

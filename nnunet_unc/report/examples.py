@@ -8,7 +8,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.patheffects import withStroke
-from matplotlib.ticker import MaxNLocator
 
 from nnunet_unc.evaluation.examples import ExampleRow
 from nnunet_unc.io.planes import grey_window
@@ -20,6 +19,7 @@ _WIDTH = 9
 """In inches. It does not grow with the columns, since the page would then shrink the text."""
 _MAX_PANEL_WIDTH = 2.2
 _FONT_SIZE = 10
+_LINE_HEIGHT, _CAPTION_HEIGHT = 0.2, 0.3
 _REFERENCE_COLOUR = np.array([0.9, 0.62, 0, 0.9])
 
 
@@ -29,41 +29,39 @@ def example_rows(rows: Sequence[ExampleRow]) -> Figure:
     n_panels = 2 + len(columns)
     height, width = np.multiply(rows[0].reference.shape, rows[0].plane.pixel_size)
     panel_width = min(_WIDTH / n_panels, _MAX_PANEL_WIDTH)
-    panel_height = panel_width * np.clip(height / width, 0.4, 1.6)
+    row_height = panel_width * np.clip(height / width, 0.4, 1.6) + _CAPTION_HEIGHT
     titles = _column_titles(columns, panel_width)
-    title_height = 0.2 * max(len(title.splitlines()) for title in titles)
+    heights = [_LINE_HEIGHT * max(len(text.splitlines()) for _, text in titles), *[row_height] * len(rows), 0.5]
     figure = Figure(
-        figsize=(panel_width * n_panels + 0.1, (panel_height + 0.3) * len(rows) + title_height + 0.6),
+        figsize=(panel_width * n_panels, sum(heights) + 0.1),
         layout=ConstrainedLayoutEngine(w_pad=0.02, h_pad=0.02, wspace=0, hspace=0),
     )
-    ratios = [title_height, *[panel_height + 0.3] * len(rows), 0.5]
-    header, *strips, footer = figure.subfigures(len(ratios), height_ratios=ratios)
-    for axes, title in zip(header.subplots(1, n_panels), titles, strict=True):
-        axes.text(0.5, 0, title, ha="center", va="bottom", fontsize=_FONT_SIZE, fontweight="bold", in_layout=False)
-        axes.set_axis_off()
+    header, *strips, footer = figure.subfigures(len(heights), height_ratios=heights)
+    for middle, text in titles:
+        header.text(middle / n_panels, 0, text, ha="center", va="bottom", fontsize=_FONT_SIZE, fontweight="bold")
 
     tops = _colour_scale_tops(rows)
-    images = {}
+    pictures = {}
     for row, strip in zip(rows, strips, strict=True):
         caption = wrapped(f"{row.case}, Dice {number(row.dice)}", figure.get_figwidth())
         strip.suptitle(caption, x=0.005, ha="left", fontsize=_FONT_SIZE)
-        images |= _draw_row(strip.subplots(1, n_panels), row, columns, tops)
-    for axes, column in zip(footer.subplots(1, n_panels), [None, None, *columns], strict=True):
-        axes.set_axis_off()
-        if column and column[1] != "mask":
-            bar_axes = axes.inset_axes((0.12, 0.7, 0.76, 0.25))
-            bar_axes.set_in_layout(False)
-            figure.colorbar(images[column], cax=bar_axes, orientation="horizontal", ticks=MaxNLocator(2))
+        pictures |= _draw_row(strip.subplots(1, n_panels), row, columns, tops)
+    for place, column in enumerate(columns, 2):
+        if column in pictures:
+            axes = footer.add_axes(((place + 0.18) / n_panels, 0.65, 0.64 / n_panels, 0.25))
+            footer.colorbar(pictures[column], axes, orientation="horizontal", ticks=[0, tops[column[1]]], format="%.2g")
     return figure
 
 
-def _column_titles(columns: Sequence[tuple[str, str]], inches: float) -> list[str]:
-    """Title all panels of a row. With several runs, each map is under the name of its run."""
+def _column_titles(columns: Sequence[tuple[str, str]], panel_width: float) -> list[tuple[float, str]]:
+    """List the titles, each with its middle in panels from the left. Several runs are named above their maps."""
+    kinds = ["image", "reference", *(kind for _, kind in columns)]
+    titles = [(place + 0.5, kind.capitalize()) for place, kind in enumerate(kinds)]
     names = short_names(list(dict.fromkeys(run for run, _ in columns)))
-    titles = ["Image", "Reference"]
-    for run, kind in columns:
-        lines = [wrapped(names[run], 0.85 * inches)] if len(names) > 1 else []
-        titles.append("\n".join([*lines, kind.capitalize()]))
+    if len(names) > 1:
+        for run, name in names.items():
+            middles = [place + 0.5 for place, column in enumerate(columns, 2) if column[0] == run]
+            titles.append((float(np.mean(middles)), wrapped(name, 0.9 * panel_width * len(middles)) + "\n "))
     return titles
 
 

@@ -1,4 +1,4 @@
-"""The top of a page with several labels: one table of them all, and a tally of each run's verdicts."""
+"""The table at the top of a page with several labels or runs, and the tally of a run's verdicts over its labels."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -12,6 +12,7 @@ from nnunet_unc.metrics.measure import Scale
 from nnunet_unc.metrics.measures import MEASURES
 from nnunet_unc.report import answers
 from nnunet_unc.report.answers import Answer
+from nnunet_unc.report.figures import short_names
 from nnunet_unc.report.formats import counted
 from nnunet_unc.report.page_tables import Cell, Heading, Row, Table, fitted_tables, measure_heading, score_cell
 from nnunet_unc.results.result import Result
@@ -23,13 +24,16 @@ def overview_tables(labels: Sequence[LabelEvaluation], runs: Mapping[str, Result
     """Tabulate the main numbers and verdicts, with a row for each run of each label, in the order of `labels`."""
     columns = [measure_heading(MEASURES[name]) for name in _MEASURES]
     columns += [Heading(title) for title in ("Probabilities", "Does uncertainty beat size?", "Against the first run")]
+    names = short_names(runs)
     rows: list[Row] = []
     for label in labels:
         for score in label.scores:
             cases = counted(score("dice_cases").value, "case")
             numbers = [score_cell(score, "dice"), score_cell(score, "nsd"), score_cell(score, "ece", CANDIDATES)]
             words = _verdict_cells(label, score, runs[score.run])
-            rows.append((Heading(label.label, f"{score.run}; {cases}" if len(runs) > 1 else cases), numbers + words))
+            rows.append(
+                (Heading(label.label, f"{names[score.run]}; {cases}" if len(runs) > 1 else cases), numbers + words)
+            )
     return fitted_tables("Label", columns, rows)
 
 
@@ -41,9 +45,21 @@ def _verdict_cells(label: LabelEvaluation, score: CohortScore, result: Result) -
         guide = answers.about_guide(score, Scale.LESION)
     for comparison in label.comparisons:
         if (comparison.run, comparison.baseline) == (score.run, label.scores[0].run):
-            against_first = answers.about_comparison(comparison)
-    given = (calibration, guide, against_first)
-    return [Cell("", mark=answer.verdict, tone=answer.tone) if answer else None for answer in given]
+            against_first = answers.about_comparison(comparison, comparison.baseline)
+    return [_verdict_cell(answer) for answer in (calibration, guide, against_first)]
+
+
+def _verdict_cell(answer: Answer | None) -> Cell | None:
+    return Cell("", mark=answer.verdict, tone=answer.tone) if answer else None
+
+
+def runs_side_by_side(by_run: Mapping[str, Sequence[Answer]]) -> list[Table]:
+    """Tabulate the verdicts on one label, with a row for each question and a column for each run."""
+    by_question = [{answer.question: answer for answer in of_run} for of_run in by_run.values()]
+    fullest_first = sorted(by_question, key=len, reverse=True)
+    questions = dict.fromkeys(question for of_run in fullest_first for question in of_run)
+    rows = [(Heading(asked), [_verdict_cell(of_run.get(asked)) for of_run in by_question]) for asked in questions]
+    return fitted_tables("At a glance", [Heading(name) for name in short_names(by_run).values()], rows)
 
 
 def calibration_tally(scores: Sequence[CohortScore], result: Result) -> Answer:

@@ -1,5 +1,6 @@
 """The tables of the report's page, as text. They are filled from the table of measures, so a new measure shows up."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from nnunet_unc.metrics.intervals import Estimate
 from nnunet_unc.metrics.measure import Direction, Measure, Need, Scale
 from nnunet_unc.metrics.measures import MEASURES, doubt_measures
 from nnunet_unc.report.answers import TONES, Tone
+from nnunet_unc.report.figures import short_names
 from nnunet_unc.report.formats import counted, number, printed
 
 _MAX_COLUMNS = 6
@@ -78,7 +80,7 @@ def fitted_tables(corner: str, columns: Sequence[Heading], rows: Iterable[Row]) 
     for start in range(0, len(filled), _MAX_COLUMNS):
         part = filled[start : start + _MAX_COLUMNS]
         rows_of_part = [(heading, [cells[index] for index in part]) for heading, cells in filled_rows]
-        tables.append(Table(corner, [columns[index] for index in part], rows_of_part))
+        tables.append(Table(corner, [columns[index] for index in part], [row for row in rows_of_part if any(row[1])]))
     return tables
 
 
@@ -102,8 +104,8 @@ def topic_of(measure: Measure) -> Topic:
 
 def _measures_of(*topics: Topic) -> Iterator[Measure]:
     """Yield the measures of these topics that have a row, each with its median after it."""
-    for measure in MEASURES.values():
-        if topic_of(measure) in topics and not measure.name.endswith((*_IN_NOTES, "_median")):
+    for topic, measure in itertools.product(topics, MEASURES.values()):
+        if topic_of(measure) == topic and not measure.name.endswith((*_IN_NOTES, "_median")):
             yield measure
             if f"{measure.name}_median" in MEASURES:
                 yield MEASURES[f"{measure.name}_median"]
@@ -174,6 +176,7 @@ class LabelTables:
 
     def __init__(self, label: LabelEvaluation) -> None:
         self._label, self._scores = label, label.scores
+        self._names = short_names([score.run for score in label.scores])
 
     def by_topic(self) -> dict[Topic, list[Table]]:
         """Return the tables of each topic that has any."""
@@ -191,16 +194,22 @@ class LabelTables:
         return {topic: of_topic for topic, of_topic in tables.items() if of_topic}
 
     def _of_each_run(self, make: Callable[[CohortScore], list[Table]]) -> list[Table]:
-        if len(self._scores) == 1:
-            return make(self._scores[0])
-        return [
-            replace(table, corner=f"{score.run}: {table.corner}") for score in self._scores for table in make(score)
-        ]
+        """Make each run's own tables. Equal ones, such as those of a run and its calibrated copy, are shown once."""
+        by_run = {self._names[score.run]: make(score) for score in self._scores}
+        distinct: list[Table] = []
+        for table in itertools.chain(*by_run.values()):
+            if table not in distinct:
+                distinct.append(table)
+        if len(by_run) == 1:
+            return distinct
+        runs = [", ".join(run for run, tables in by_run.items() if table in tables) for table in distinct]
+        return [replace(table, corner=f"{names}: {table.corner}") for names, table in zip(runs, distinct, strict=True)]
 
     def _measures(self, topic: Topic) -> list[Table]:
         sources = [(score, region) for region in REGIONS for score in self._scores]
         columns = [
-            Heading(score.run, REGIONS[region] if topic == Topic.CALIBRATION else "") for score, region in sources
+            Heading(self._names[score.run], REGIONS[region] if topic == Topic.CALIBRATION else "")
+            for score, region in sources
         ]
 
         def cell(score: CohortScore, name: str, region: str) -> Cell | None:
@@ -219,7 +228,10 @@ class LabelTables:
         tables = []
         for topics in (of_masks, [Topic.CALIBRATION]):
             columns = [
-                Heading(f"{comparison.run} minus {comparison.baseline}", "" if topics is of_masks else REGIONS[region])
+                Heading(
+                    f"{self._names[comparison.run]} minus {self._names[comparison.baseline]}",
+                    REGIONS[region] if Topic.CALIBRATION in topics else "",
+                )
                 for comparison, region in sources
             ]
             rows = []
@@ -234,7 +246,7 @@ class LabelTables:
     def _guides(self) -> list[Table]:
         """Tabulate the area under each retention curve, and its difference from that of size."""
         scores = [score for score in self._scores if not score.available.isdisjoint((Need.PROBABILITIES, Need.MEMBERS))]
-        columns = [Heading(score.run, note) for score in scores for note in ("area", "minus that of size")]
+        columns = [Heading(self._names[score.run], note) for score in scores for note in ("area", "minus that of size")]
         rows: list[Row] = []
         for scale in Scale:
             region = CANDIDATES if scale == Scale.VOXEL else ALL
@@ -257,8 +269,9 @@ class LabelTables:
         for (column, value), scores in self._label.subgroups.items():
             for score in scores:
                 size = f"{counted(len(score.cases), 'case')}, {counted(score.n_patients, 'patient')}"
-                heading = Heading(f"{column}: {value}", f"{score.run}; {size}" if len(self._scores) > 1 else size)
-                rows.append((heading, [score_cell(score, name, region) for name, region in shown]))
+                note = f"{self._names[score.run]}; {size}" if len(self._scores) > 1 else size
+                cells = [score_cell(score, name, region) for name, region in shown]
+                rows.append((Heading(f"{column}: {value}", note), cells))
         return fitted_tables("Subgroup", [measure_heading(MEASURES[name]) for name, _ in shown], rows)
 
 

@@ -46,11 +46,11 @@ class RunPlots:
         self._names = short_names([score.run for score in scores])
 
     def _style(self, score: CohortScore) -> dict[str, Any]:
-        """Return a run's style. Markers are hollow and shrink from run to run, so that equal points nest."""
+        """Return a run's style. Lines and hollow markers shrink from run to run, so that equal curves nest."""
         number = self._scores.index(score)
         size = np.linspace(4.5, min(2 + 2.5 * len(self._scores), 10), len(self._scores))[::-1][number]
         marker = {"marker": _MARKERS[number % len(_MARKERS)], "markersize": size, "markerfacecolor": "none"}
-        return _line_style(number) | marker
+        return _line_style(number) | marker | {"linewidth": 0.6 + size / 4.5}
 
     def _legend(self, figure: Figure, scores: Sequence[CohortScore], **guides: Line2D) -> None:
         legend(figure, {self._names[score.run]: Line2D([], [], **self._style(score)) for score in scores} | guides)
