@@ -75,6 +75,9 @@ def test_the_page(study, open_page):
     assert "the mean of the probabilities of 4 nnU-Net" in page.inner_text("#methods")
     assert (root / "report" / "calibration_lesion.pdf").read_bytes().startswith(b"%PDF")
 
+    glance = table_rows(page, "#glance")
+    assert glance[0] == f"At a glance out m0 {LONG}"
+    assert any(row.startswith("Is it better than m0?") and row.endswith("Worse masks") for row in glance)
     ensemble, member, plain = (answers(page, run) for run in range(3))
     assert ensemble["Is the ensemble worth its cost?"].startswith("Yes, it has better masks")
     assert "saves only the mean of its folds" in member["Is the ensemble worth its cost?"]
@@ -189,6 +192,16 @@ def test_equal_runs_and_few_patients_get_their_true_reasons(tmp_path, open_page,
     assert "takes 3 patients, and this rests on 2 patients" in second["Can its probabilities be believed?"]
     assert "None of its lesions is false" in second["Does uncertainty find false lesions better than size does?"]
     assert "--out-of-fold" in second["What to do next?"]
+
+
+def test_a_failed_fold_qualifies_the_verdict(tmp_path, undrawn):
+    maps = {f"c{seed}": fakes.blobs(5, (6, 12, 12), seed, offset=-2) for seed in range(8)}
+    truth = fakes.make_stock_folder(tmp_path / "truth", {case: members[0] for case, members in maps.items()})
+    for seed, members in enumerate(maps.values(), 99):
+        members[4] = fakes.blobs(1, (6, 12, 12), seed, offset=-2)[0]
+    nnunet_unc.combine(fakes.make_members(tmp_path, maps), tmp_path / "out")
+    page = nnunet_unc.write_report(tmp_path / "out", truth, tmp_path / "report").read_text()
+    assert "but a fold seems to have failed" in page and "m4 or train it again" in page and "<pre>" not in page
 
 
 def test_plain_masks_get_no_empty_sections(study, tmp_path, open_page, undrawn):

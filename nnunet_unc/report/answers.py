@@ -168,6 +168,8 @@ def _against_chance(verdict: CalibrationVerdict, run: RunRecord) -> str:
             f"{by_chance} But if every bin of probability counts alike, the gap is {percent(verdict.ace)}, where a "
             f"perfect model's would seldom exceed {percent(verdict.chance_ace)}."
         )
+    if verdict.is_miscalibrated:
+        return f"{by_chance} The gap is near that limit, so chance is unlikely but not ruled out."
     return by_chance
 
 
@@ -213,7 +215,7 @@ def about_guide(score: CohortScore, scale: Scale) -> Answer:
         return Answer(question, CANNOT_TELL, obstacle)
     if verdict is None:
         text = "With one member, a case's uncertainty is the entropy within its mask, and some masks are empty."
-        if scale == Scale.LESION or Need.PROBABILITIES not in score.available:
+        if scale == Scale.LESION or Need.MEMBERS in score.available:
             text = f"Some {scale}s have no measure of uncertainty."
         return Answer(question, CANNOT_TELL, text)
     guide, difference = MEASURES[verdict.guide], verdict.against_size
@@ -223,7 +225,9 @@ def about_guide(score: CohortScore, scale: Scale) -> Answer:
         f"leaves {percent(with_guide)} of the errors on average. Smallest first leaves {percent(with_size)}, and a "
         "random order 50%."
     )
-    if difference.reason != Reason.IDENTICAL:
+    if difference.reason == Reason.IDENTICAL:
+        text += " The two do equally well here."
+    else:
         points = printed(difference.estimate, replace(MEASURES[difference.measure], style="percent"))
         text += f" The difference from size is {points}{_caveat(difference)}."
     verdicts_in_words = {Outcome.BETTER: "Yes, better than size", Outcome.WORSE: "No, size is better"}
@@ -249,6 +253,8 @@ def _obstacle_to_ranking(score: CohortScore, scale: Scale) -> str:
         return "There are no two cases to rank."
     if scale == Scale.CASE and score("dice").value == 1:
         return "Every mask equals its reference, so there is no error to find."
+    if scale == Scale.CASE and score("dice").value == 0:
+        return "Every mask has a Dice of 0, so no order is better than another."
     return ""
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.patheffects import withStroke
 
@@ -36,12 +37,12 @@ def example_rows(rows: Sequence[ExampleRow]) -> Figure:
         figsize=(panel_width * n_panels, sum(heights) + 0.1),
         layout=ConstrainedLayoutEngine(w_pad=0.02, h_pad=0.02, wspace=0, hspace=0),
     )
-    header, *strips, footer = figure.subfigures(len(heights), height_ratios=heights)
+    header, *strips, footer = figure.subfigures(len(heights), squeeze=False, height_ratios=heights).flat
     for middle, text in titles:
         header.text(middle / n_panels, 0, text, ha="center", va="bottom", fontsize=_FONT_SIZE, fontweight="bold")
 
     tops = _colour_scale_tops(rows)
-    pictures = {}
+    pictures: dict[tuple[str, str], AxesImage] = {}
     for row, strip in zip(rows, strips, strict=True):
         caption = wrapped(f"{row.case}, Dice {number(row.dice)}", figure.get_figwidth())
         strip.suptitle(caption, x=0.005, ha="left", fontsize=_FONT_SIZE)
@@ -76,7 +77,7 @@ def _colour_scale_tops(rows: Sequence[ExampleRow]) -> dict[str, float]:
 
 def _draw_row(
     panels: Sequence[Axes], row: ExampleRow, columns: Sequence[tuple[str, str]], tops: Mapping[str, float]
-) -> dict[tuple[str, str], Any]:
+) -> dict[tuple[str, str], AxesImage]:
     """Draw one case, and return the picture in each of its `columns`, for the colour bars."""
     shown: dict[str, Any] = {"aspect": np.divide(*row.plane.pixel_size), "interpolation": "nearest"}
     on_image: dict[str, Any] = {"color": "white", "ha": "center", "transform": panels[0].transAxes}

@@ -96,7 +96,8 @@ class RunPlots:
         scores = [score for score in self._scores if score.unit == unit]
         for score in scores:
             (predicted, reference), style = score.volumes(), self._style(score)
-            axes.plot((predicted + reference) / 2, predicted - reference, **style | {"linestyle": "", "alpha": 0.7})
+            points: dict[str, Any] = style | {"linestyle": "", "alpha": 0.7}
+            axes.plot((predicted + reference) / 2, predicted - reference, **points)
             line = {"color": style["color"], "linestyle": style["linestyle"]}
             axes.axhline(score(f"volume_difference_{unit}").value, linewidth=1.6, **line)
             for end in ("low", "high"):
