@@ -348,6 +348,13 @@ def test_runs_side_by_side_with_one_member_and_a_bad_case(root, tmp_path, cli):
     assert set(fakes.table(tmp_path / "out/features.csv")["run"].str[-2:]) == {"Tr", "m0"}
 
 
+def test_one_member_to_fit_on_and_an_ensemble_to_test_on(root, tmp_path, cli):
+    """As with out-of-fold predictions. That the test cases have an LSU does not help."""
+    flags = ["--images", root / "imagesTr", root / "imagesTs", "--atlas", "none", "-o", tmp_path]
+    printed = cli("explain", "--train", root / "membersTs/m0", "--test", root / "Tr", *flags, status=2)
+    assert "One member has no LSU" in printed and "there are 18 lesions of 2 patient" in printed
+
+
 def test_case_scale(tmp_path, monkeypatch):
     monkeypatch.setattr("nnunet_unc.interpret.regression.MIN_ROWS", 15)
     make_cases(tmp_path, "Tr", [f"c{n:02d}" for n in range(15)], 2)

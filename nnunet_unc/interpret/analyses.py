@@ -54,11 +54,6 @@ class Analysis:
         return describe_target(self.target).name
 
     @property
-    def n_incomplete(self) -> int:
-        """The number of rows in which some feature of the regression is undefined."""
-        return int(self.rows.features.dropna(axis=1, how="all").isna().any(axis=1).sum())
-
-    @property
     def has_structures(self) -> bool:
         """Whether any lesion has a location."""
         return not self.structures.empty
@@ -136,15 +131,8 @@ class Analyser:
         return analyses
 
     def _analyse(self, run: str, label: str, rows: DesignMatrix, progress: Progress) -> Analysis:
-        rows_name, messages = f"{self.config.scale}s", []
-        target = rows.column_named(self.config.target) if self.config.target else self.config.default_target
-        if not self.config.target and len(rows.measures) and rows.measures[target].isna().all():
-            if len(self.runs.runs[run]["train"].run.members) > 1:
-                cause = f"Each case was predicted by one member only, which has no {target.upper()}"
-            else:
-                cause = f"One member has no {target.upper()}"
-            messages.append(f"{cause}, so the mean entropy is explained in its place.")
-            target = "mean_entropy"
+        rows_name = f"{self.config.scale}s"
+        target, messages = self._choose_target(run, rows)
         test = None
         if "test" in self.runs.runs[run]:
             test = rows.sample(target, "test")
@@ -169,6 +157,19 @@ class Analyser:
             answer=answer(regression, describe_target(target).name, self.config.scale) if regression else None,
             structures=by_structure(rows.measures, target),
         )
+
+    def _choose_target(self, run: str, rows: DesignMatrix) -> tuple[str, list[str]]:
+        """Return the column to explain, and a message if that is not the usual one."""
+        if self.config.target:
+            return rows.column_named(self.config.target), []
+        target = self.config.default_target
+        values = rows.measures.loc[rows.measures["split"] == "train", target]
+        if values.empty or values.notna().any():
+            return target, []
+        cause = f"One member has no {target.upper()}, which is the disagreement between members"
+        if len(self.runs.runs[run]["train"].run.members) > 1:
+            cause = f"Each case to fit on was predicted by a single member. {cause}"
+        return "mean_entropy", [f"{cause}, so the mean entropy is explained in its place."]
 
     def _read_case(self, name: str, *, run: str, label: str) -> tuple[Volume, np.ndarray]:
         case = self.runs.results_of(name)[run].case(name)

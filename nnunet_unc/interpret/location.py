@@ -16,6 +16,11 @@ MIN_LESIONS_TO_RANK = 5
 """The mean of a structure with fewer lesions says too little to be set beside the others."""
 
 
+def structure_name(structure: str) -> str:
+    """Return a value of the column `structure` as a page shows it."""
+    return "outside the atlas" if structure == OUTSIDE else structure.replace("_", " ")
+
+
 def location_table(lesions: Components, grid: Grid, atlas: Atlas, transform: np.ndarray | None) -> pd.DataFrame:
     """Locate each lesion as Molchanova et al. do.
 

@@ -140,11 +140,15 @@ def regress(
     sets, messages = _feature_sets(_Data(train, test), rows_name, has_reference=has_reference)
     paper_sets = [name for name in sets if name not in (SIZE, SIZE_AND_FEATURES)]
 
-    fitters = {name: partial(_fit_paper, grid=grid or SearchGrid()) for name in reversed(paper_sets)}
     jobs: dict[Hashable, Callable[[], _Fit]] = {}  # the long ones first, so that the workers end together
-    for name, fitter in {**fitters, SIZE_AND_FEATURES: _fit_size_and_features, SIZE: _fit_size}.items():
-        jobs |= {(name, seed): partial(fitter, sets[name], seed) for seed in range(seeds)}
-    jobs |= {(name, "forest"): partial(_fit_forest, sets[name]) for name in reversed(paper_sets)}
+    for name in reversed(paper_sets):
+        for seed in range(seeds):
+            jobs[name, seed] = partial(_fit_paper, sets[name], seed, grid or SearchGrid())
+    for name in reversed(paper_sets):
+        jobs[name, "forest"] = partial(_fit_forest, sets[name])
+    for seed in range(seeds):
+        jobs[SIZE_AND_FEATURES, seed] = partial(_fit_size_and_features, sets[SIZE_AND_FEATURES], seed)
+        jobs[SIZE, seed] = partial(_fit_size, sets[SIZE], seed)
     with executor(Processes(max(workers, 1)), None) as pool:
         done = dict(zip(jobs, run_all(_run_quietly, list(jobs.values()), pool, progress), strict=True))
     fits = {name: [done[name, seed] for seed in range(seeds)] for name in sets}

@@ -62,7 +62,8 @@ def size_adjusted_trends(sample: Sample) -> pd.DataFrame:
     # Size is removed from the scores, which have a variance of 1, so this mean is the slope (Frisch and Waugh).
     slopes = table.mul(sample.target, axis=0).mean().sort_values(key=np.abs, ascending=False, kind="stable")
     is_alike = table.corr().abs() >= ALIKE
-    rows, remaining = [], list(slopes.index)
+    rows: list[tuple[str, float, str]] = []
+    remaining = list(slopes.index)
     while remaining and len(rows) < MAX_TRENDS:
         name, *others = remaining
         rows.append((name, slopes[name], "; ".join(other for other in others if is_alike.loc[name, other])))

@@ -38,6 +38,7 @@ def explanation_files(explanation: Explanation) -> dict[str, bytes]:
         describe=describe,
         describe_target=describe_target,
         short_name=short_name,
+        structure_name=location.structure_name,
         limits={
             "interval": MIN_PATIENTS,
             "per_patient": scores.MIN_ROWS_PER_PATIENT,

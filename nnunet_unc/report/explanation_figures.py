@@ -14,6 +14,7 @@ from matplotlib.ticker import StrMethodFormatter
 from nnunet_unc.interpret.analyses import Analysis
 from nnunet_unc.interpret.galleries import VOXELS, Tile
 from nnunet_unc.interpret.glossary import short_name
+from nnunet_unc.interpret.location import structure_name
 from nnunet_unc.interpret.trends import NEAR_COPY
 from nnunet_unc.io.tables import printable
 from nnunet_unc.report.figures import COLOURS, legend
@@ -92,7 +93,7 @@ def _bars(tables: Mapping[str, pd.DataFrame], x_label: str) -> Figure:
 
 def gallery(rows: Mapping[str, Sequence[Tile]], target: str) -> Figure:
     """Draw a row of lesions for size and for each feature, as Figure 3 of Molchanova et al. does."""
-    columns = max(map(len, rows.values()))
+    columns, short_target = max(map(len, rows.values())), _tail(target.removeprefix("mean "), 11)
     figure = Figure(figsize=(_WIDTH_INCHES, 2.3 * len(rows)), layout="constrained")
     subfigures = figure.subfigures(len(rows), squeeze=False, hspace=0.05)[:, 0]
     for subfigure, (feature, tiles) in zip(subfigures, rows.items(), strict=True):
@@ -100,13 +101,13 @@ def gallery(rows: Mapping[str, Sequence[Tile]], target: str) -> Figure:
         subfigure.suptitle(f"{title}, from low to high", x=0.005, ha="left", size="medium", weight="bold")
         panels = subfigure.subplots(1, max(columns, 5), squeeze=False)[0]
         for axes in panels:
-            axes.set(xticks=[], yticks=[], frame_on=False)
+            axes.set(xticks=[], yticks=[], frame_on=False, anchor="N")
         for axes, tile in zip(panels, tiles, strict=False):
             crop = tile.crop
             axes.imshow(crop.image, cmap="gray", clim=(0, 1), aspect=crop.aspect, interpolation="nearest")
             axes.add_collection(LineCollection(_outline(crop.mask), colors=COLOURS[4], linewidths=0.7), autolim=False)
             value = f"{tile.value:,.0f} voxel(s)" if feature == VOXELS else f"value {tile.value:.3g}"
-            axes.set_xlabel(f"{value}\n{_tail(target, 12)} {tile.target:.2g}\n{_tail(tile.case, 12)} #{tile.lesion}")
+            axes.set_xlabel(f"{value}\n{short_target} {tile.target:.2g}\n{_tail(tile.case, 12)} #{tile.lesion}")
     return figure
 
 
@@ -127,11 +128,11 @@ def structure_means(tables: Mapping[str, pd.DataFrame], target: str) -> Figure:
         axes.hlines(positions, table["low"], table["high"], COLOURS[0], linewidth=1.2)
         axes.scatter(table["mean"], positions, 24, COLOURS[0])
         names = [
-            f"{_tail(row.structure.replace('_', ' '), 32)} ({row.lesions} lesions of {row.patients} patients)"
+            f"{_tail(structure_name(row.structure), 32)} ({row.lesions} lesions of {row.patients} patients)"
             for row in table.itertuples()
         ]
         axes.set_yticks(positions, names)
         axes.set(ylim=(len(table) - 0.5, -0.5), axisbelow=True)
         axes.grid(axis="y", color="0.92")
-    panels[-1].set_xlabel(f"Mean {target}")
+    panels[-1].set_xlabel(f"Average {target}")
     return figure
