@@ -16,6 +16,7 @@ from nnunet_unc.evaluation.verdicts import (
     EnsembleVerdict,
     Evidence,
     Gain,
+    GuideVerdict,
     Miscalibration,
     Outcome,
     Reason,
@@ -150,6 +151,13 @@ def test_masks_and_probabilities_are_weighed_together():
 
     assert is_negligible(same, 0.005) and is_negligible(same, np.nan)
     assert not is_negligible(same, 0.1) and not is_negligible(50 * same, 0.005)
+
+
+def test_a_narrow_interval_around_0_shows_that_size_does_as_well():
+    noise = np.random.default_rng(0).normal(0, 0.002, 60)
+    same = noise - noise.mean()
+    narrow, wide = (GuideVerdict("lsu", "voxels", mean_difference(scale * same)) for scale in (1, 50))
+    assert narrow.is_no_better and not wide.is_no_better
 
 
 def test_bounds_are_called_broken_only_if_they_are():

@@ -28,6 +28,7 @@ _SMALL_DICE_GAIN, _SMALL_BRIER_GAIN = 0.01, 0.02
 _GUIDES = {Scale.LESION: ("lsu", "mean_entropy"), Scale.CASE: ("pairwise_dice", "mean_entropy")}
 """At each scale, the first of these that a run has is compared with size. The best of all would flatter it."""
 _PROMISES = ("volume_coverage_empty", "volume_coverage_nonempty", "lesion_count_coverage", "generous_recall")
+_SMALL_AREA_GAIN = 0.01
 _SMALL_GAP, _LARGE_ACE = 0.05, 0.15
 _ROUNDING = 1e-12
 
@@ -317,6 +318,16 @@ class GuideVerdict:
     guide: str
     baseline: str
     against_size: Difference
+
+    @property
+    def is_no_better(self) -> bool:
+        """Whether a worthwhile gain over size is ruled out."""
+        return self.against_size.estimate.low > -_SMALL_AREA_GAIN
+
+
+def has_uncertainty(score: CohortScore) -> bool:
+    """Say whether a run has any measure of uncertainty, which takes probabilities or several members."""
+    return Need.PROBABILITIES in score.available or Need.MEMBERS in score.available
 
 
 def judge_guide(score: CohortScore, scale: Scale) -> GuideVerdict | None:

@@ -59,10 +59,9 @@ def answers(score: CohortScore, run: RunRecord, label: LabelEvaluation) -> Itera
     for comparison in label.comparisons:
         if comparison.run == score.run:
             yield about_comparison(comparison, names[comparison.baseline])
-    if not score.available.isdisjoint((Need.PROBABILITIES, Need.MEMBERS)):
+    if verdicts.has_uncertainty(score):
         yield about_guide(score, Scale.LESION)
         yield about_guide(score, Scale.CASE)
-    if Need.PROBABILITIES in score.available or score.members:
         yield about_ensemble(score, run)
     if raters := verdicts.judge_raters(score):
         yield about_raters(raters, score)
@@ -231,7 +230,8 @@ def about_guide(score: CohortScore, scale: Scale) -> Answer:
         points = printed(difference.estimate, replace(MEASURES[difference.measure], style="percent"))
         text += f" The difference from size is {points}{_caveat(difference)}."
     verdicts_in_words = {Outcome.BETTER: "Yes, better than size", Outcome.WORSE: "No, size is better"}
-    headline = verdicts_in_words.get(difference.outcome, CANNOT_TELL)
+    undecided = "No, size does about as well" if verdict.is_no_better else CANNOT_TELL
+    headline = verdicts_in_words.get(difference.outcome, undecided)
     terms = ["entropy", guide.name] if guide.name == "mean_entropy" else [guide.name]
     return Answer(question, headline, text, TONES.get(difference.outcome, ""), terms)
 

@@ -32,7 +32,8 @@ def example_rows(rows: Sequence[ExampleRow]) -> Figure:
     panel_width = min(_WIDTH / n_panels, _MAX_PANEL_WIDTH)
     row_height = panel_width * np.clip(height / width, 0.4, 1.6) + _CAPTION_HEIGHT
     titles = _column_titles(columns, panel_width)
-    heights = [_LINE_HEIGHT * max(len(text.splitlines()) for _, text in titles), *[row_height] * len(rows), 0.5]
+    title_lines = max(len(text.splitlines()) for _, text in titles)
+    heights = [_LINE_HEIGHT * (title_lines + 0.5), *[row_height] * len(rows), 0.5]
     figure = Figure(
         figsize=(panel_width * n_panels, sum(heights) + 0.1),
         layout=ConstrainedLayoutEngine(w_pad=0.02, h_pad=0.02, wspace=0, hspace=0),

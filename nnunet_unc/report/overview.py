@@ -71,4 +71,5 @@ def calibration_tally(scores: Sequence[CohortScore], result: Result) -> Answer:
     errors = {label: verdict.ece for label, verdict in judged.items() if verdict.is_miscalibrated}
     quoted = max(errors, key=errors.__getitem__, default=scores[0].label)
     answer = by_label[quoted]
-    return replace(answer, verdict=tally.capitalize(), text=f"Take {quoted}. {answer.text}")
+    text = f"Take the label {quoted}. {answer.text}" if judged else answer.text
+    return replace(answer, verdict=tally.capitalize(), text=text)

@@ -245,7 +245,7 @@ class LabelTables:
 
     def _guides(self) -> list[Table]:
         """Tabulate the area under each retention curve, and its difference from that of size."""
-        scores = [score for score in self._scores if not score.available.isdisjoint((Need.PROBABILITIES, Need.MEMBERS))]
+        scores = [score for score in self._scores if verdicts.has_uncertainty(score)]
         columns = [Heading(self._names[score.run], note) for score in scores for note in ("area", "minus that of size")]
         rows: list[Row] = []
         for scale in Scale:

@@ -14,6 +14,7 @@ from nnunet_unc.calibration.reliability import Reliability
 from nnunet_unc.evaluation.case_voxels import ALL, REGIONS
 from nnunet_unc.evaluation.cohort_retention import IDEAL
 from nnunet_unc.evaluation.cohort_score import CohortScore
+from nnunet_unc.evaluation.verdicts import has_uncertainty
 from nnunet_unc.metrics.froc import FALSE_LESION_RATES
 from nnunet_unc.metrics.intervals import Estimate
 from nnunet_unc.metrics.measure import Scale
@@ -130,9 +131,10 @@ class RunPlots:
 
     def retention(self) -> Figure:
         """Draw a row for each run and a column for each scale, with the retention curve of each guide to errors."""
-        scales = [scale for scale in Scale if any(score.retention[scale] for score in self._scores)]
-        figure = Figure(figsize=(_WIDE, 3.3 * len(self._scores)), layout="constrained")
-        for score, row in zip(self._scores, figure.subfigures(len(self._scores), squeeze=False).flat, strict=True):
+        scores = [score for score in self._scores if has_uncertainty(score)]
+        scales = [scale for scale in Scale if any(score.retention[scale] for score in scores)]
+        figure = Figure(figsize=(_WIDE, 3.3 * len(scores)), layout="constrained")
+        for score, row in zip(scores, figure.subfigures(len(scores), squeeze=False).flat, strict=True):
             if len(self._scores) > 1:
                 row.suptitle(wrapped(self._names[score.run], _WIDE - 1), fontweight="bold", fontsize="medium")
             panels = row.subplots(1, len(scales), sharey=True, squeeze=False)[0]
