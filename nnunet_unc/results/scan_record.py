@@ -38,5 +38,7 @@ class ScanRecord(BaseModel):
         """Say in sentences why no guarantee covers this image. There are none for an ordinary one."""
         sentences = [finding.message for finding in self.findings]
         if (shift := self.shift(calibration)) and shift.alarm:
-            sentences.append(f"The image is unlike those of the calibration in its {'; '.join(shift.aspects)}.")
+            sentences.append(
+                f"The image is unlike those of the calibration in its {', and in its '.join(shift.aspects)}."
+            )
         return sentences
