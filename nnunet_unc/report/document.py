@@ -13,6 +13,7 @@ from nnunet_unc.evaluation import verdicts
 from nnunet_unc.evaluation.cohort_score import CohortScore
 from nnunet_unc.evaluation.evaluate import Evaluation, LabelEvaluation
 from nnunet_unc.evaluation.examples import ExampleRow
+from nnunet_unc.io.files import as_typed
 from nnunet_unc.metrics.intervals import MAX_GROUPS, MIN_PATIENTS
 from nnunet_unc.metrics.measure import Measure
 from nnunet_unc.metrics.measures import MEASURES
@@ -86,7 +87,7 @@ def page_files(
         scores=scores,
         dataset=_dataset_name(runs),
         models={name: _model_names(result) for name, result in runs.items()},
-        reference=reference.absolute(),
+        reference=as_typed(reference),
         today=date.today(),
         note=note,
         summary=summary,

@@ -9,6 +9,7 @@ from nnunet_unc.calibration import paired_test
 from nnunet_unc.evaluation import verdicts
 from nnunet_unc.evaluation.cohort_score import CohortScore
 from nnunet_unc.evaluation.verdicts import Evidence
+from nnunet_unc.io.files import as_typed
 from nnunet_unc.results.result import Result
 
 _HOW_TO_APPLY = "Then give --calibration calibration.json to predict or apply, and judge it on other patients."
@@ -63,8 +64,8 @@ def next_step(result: Result, scores: Sequence[CohortScore], *, reference: Path,
 
 
 def _calibrate_command(result: Result, reference: Path, cases: Path | None) -> str:
-    """Write the command that calibrates a run. Its paths are absolute and quoted, so it runs from any folder."""
-    arguments = ["-i", result.folder.absolute(), "--reference", reference.absolute()]
+    """Write the command that calibrates a run. Its paths are quoted, and start where `report` was run."""
+    arguments = ["-i", as_typed(result.folder), "--reference", as_typed(reference)]
     if cases:
-        arguments += ["--cases", cases.absolute()]
+        arguments += ["--cases", as_typed(cases)]
     return shlex.join(["nnunet-unc", "calibrate", *map(str, arguments), "-o", "calibration.json"])
