@@ -1,5 +1,6 @@
 """The estimate of Dice, the selection, and the command that gives the verdicts."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -226,3 +227,34 @@ def test_combine_names_a_failed_member_and_tables_keep_their_columns(cli, tmp_pa
     for members in maps.values():
         members[1] = members[1, ::-1, ::-1]
     assert "m1 disagrees" in cli("combine", "-i", *fakes.make_members(tmp_path, maps), "-o", tmp_path / "out")
+
+
+def test_combine_and_apply_give_no_bounds_for_a_blank_image(root, cli, tmp_path):
+    members = [shutil.copytree(root / f"new/m{number}", tmp_path / f"m{number}") for number in range(3)]
+    fitted = ["--calibration", root / "fit.json"]
+    assert "are not at hand" in cli("combine", "-i", *members, *fitted, "-o", tmp_path / "unchecked")
+    arguments = {"list_of_lists_or_source_folder": str(root / "spoiled")}
+    (members[0] / "predict_from_raw_data_args.json").write_text(json.dumps(arguments))
+    cli("combine", "-i", *members, "-o", tmp_path / "raw")
+    for command in (["combine", "-i", *members], ["apply", "-i", tmp_path / "raw"]):
+        assert "n00: The image is blank" in cli(*command, *fitted, "-o", tmp_path / command[0])
+        bounds = fakes.table(tmp_path / command[0] / "cases.csv").set_index("case")[["volume_low_ml", "dice_low"]]
+        assert bounds.loc[["n00", "n01"]].isna().all(axis=None) and bounds.loc["n05"].notna().all()
+
+
+def test_a_result_without_probability_maps(root, triage, tmp_path):
+    members = [root / f"new/m{number}" for number in range(3)]
+    nnunet_unc.combine(members, tmp_path / "out", maps=["lesions"], calibration=root / "fit.json")
+    nnunet_unc.apply(tmp_path / "out", tmp_path / "again")
+    before, after = (fakes.table(tmp_path / name / "cases.csv")["expected_dice"] for name in ("out", "again"))
+    assert before.notna().all() and before.equals(after)
+    triage(result=tmp_path / "out")
+    assert "nnunet-unc review" not in (tmp_path / "page/triage.html").read_text(), "review would refuse this result"
+
+
+def test_the_page_says_which_labels_were_not_judged(triage, tmp_path):
+    liver, tumour = fakes.blobs(2, SHAPE, 0), fakes.blobs(2, SHAPE, 1)
+    heads = np.stack([(1 - liver) * (1 - tumour), liver * (1 - tumour), tumour], axis=1)
+    nnunet_unc.combine(fakes.make_members(tmp_path, {"a": heads}, fakes.CLASSES), tmp_path / "out", labels=["liver"])
+    _, printed = triage(result=tmp_path / "out")
+    assert "tumour were not judged" in printed and "For liver alone" in (tmp_path / "page/triage.html").read_text()

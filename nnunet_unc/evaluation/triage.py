@@ -256,6 +256,11 @@ def _notices(result: Result, cases: Mapping[str, TriageCase], calibration: Calib
     members = MemberCheck(result.run)
     members.add(case.record for case in cases.values())
     notices = members.sentences()
+    if others := [label for label in result.dataset.labels.names if label not in result.labels]:
+        notices.append(
+            f"The result was made with --labels, so the masks of {', '.join(others)} were not judged and may be wrong "
+            "in an accepted scan."
+        )
     if unchecked := sum(case.scan is None for case in cases.values()):
         notices.append(
             f"The images of {unchecked} case(s) were not checked, so a wrong contrast or a half-covered scan would go "

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 
 from nnunet_unc.calibration.case_model import CaseSignals
-from nnunet_unc.io.files import sha256
 from nnunet_unc.results.images import ResultImages
 from nnunet_unc.results.records import CaseRecord
 from nnunet_unc.results.scan_record import ScanRecord
@@ -34,9 +33,9 @@ class TriageCase:
     def read(cls, images: ResultImages, name: str) -> "TriageCase":
         """Read the case `name` of the result that `images` belongs to."""
         result = images.result
-        record, mask_path = result.record(name), result.mask_path(name)
+        record = result.record(name)
         scan, short_record = images.scan_record(name, record), record.model_copy(update={"tables": {}})
-        if record.mask and record.checksums.get(mask_path.name) == sha256(mask_path):
+        if record.mask and result.mask_checksums(name).items() <= record.checksums.items():
             rows = {label: record.case_row(label) for label in result.labels}
             return cls(short_record, scan, record.edited, _voxel_ml(record), rows, record.signals)
 

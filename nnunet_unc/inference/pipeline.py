@@ -60,7 +60,9 @@ def write_result(
         logger.warning("%s", caveat)
 
     with executor(threads, scheduler) as pool, output:
-        todo = [cases[name] for name in writer.plan({name: case.inputs for name, case in cases.items()})]
+        inputs = {name: case.inputs for name, case in cases.items()}
+        provenances = {name: case.provenance for name, case in cases.items()}
+        todo = [cases[name] for name in writer.plan(inputs, provenances, unreadable=set(failures))]
         source.start(writer, todo, len(cases) - len(todo), pool)
         schedule(CaseJob(source, writer, outputs, map_threads=0), todo, failures, pool, progress)
         writer.finish(complete=not failures)

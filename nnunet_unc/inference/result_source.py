@@ -5,10 +5,11 @@ from pathlib import Path
 
 from nnunet_unc.errors import UserError
 from nnunet_unc.inference.source import CaseInput, CaseOutput, MemberSource, SourceDescription
-from nnunet_unc.io.files import digest, sha256
+from nnunet_unc.io.files import digest
 from nnunet_unc.parallel import Progress, Workers
 from nnunet_unc.results.case import CaseResult
 from nnunet_unc.results.decisions import Decision, apply_decisions
+from nnunet_unc.results.images import ResultImages
 from nnunet_unc.results.result import Result
 from nnunet_unc.results.writer import ResultWriter
 
@@ -20,6 +21,7 @@ class ResultSource(MemberSource[CaseResult]):
         decisions: a reader's decisions by case, or None if the masks are made anew.
         reviewed: whether the new masks hold any reader's decisions, from now or from before.
         other_inputs: the other files that the command reads.
+        check_images: whether images that were never checked are checked now, as a calibration's bounds require.
     """
 
     def __init__(
@@ -29,8 +31,10 @@ class ResultSource(MemberSource[CaseResult]):
         *,
         reviewed: bool,
         other_inputs: Sequence[Path],
+        check_images: bool,
     ) -> None:
         self._result, self._decisions = result, decisions
+        self._images = ResultImages.find(result, None) if check_images else None
         self.description = SourceDescription(
             command="apply",
             dataset=result.dataset,
@@ -49,7 +53,7 @@ class ResultSource(MemberSource[CaseResult]):
         verdicts = None
         if self._decisions is not None:
             verdicts = [(d.label, d.kind, d.number, d.accepted, d.check) for d in self._decisions.get(name, [])]
-        context = digest([record.run, record.inputs.context, sha256(self._result.mask_path(name)), verdicts])
+        context = digest([record.run, record.inputs.context, self._result.mask_checksums(name), verdicts])
         return CaseInput(name, grid, record.inputs.model_copy(update={"context": context}), record.provenance)
 
     def start(self, writer: ResultWriter, todo: Sequence[CaseInput], done: int, workers: Workers) -> None:
@@ -60,12 +64,14 @@ class ResultSource(MemberSource[CaseResult]):
 
     def compute(self, case: CaseInput, loaded: CaseResult, scratch: Path, progress: Progress) -> CaseOutput:
         is_calibrated = self._result.run.settings.calibration is not None
+        scan = self._images.scan_record(case.name, loaded.record) if self._images else loaded.record.scan
         if self._decisions is not None:
             mask = apply_decisions(loaded, self._decisions.get(case.name, []))
-            return CaseOutput(loaded, is_calibrated, mask, loaded.edited, scan=loaded.record.scan)
+            return CaseOutput(loaded, is_calibrated, mask, loaded.edited, scan=scan)
         if loaded.edited:
             raise UserError(
                 f"{self._result.mask_path(case.name)} was edited by hand, and a new mask from the probabilities would "
-                "undo that. Apply the options to a result without edits, and edit the masks afterwards."
+                "undo that. Apply the options to a result without edits, such as `combine` makes of a stock folder, "
+                "and edit the masks afterwards."
             )
-        return CaseOutput(loaded, is_calibrated, scan=loaded.record.scan)
+        return CaseOutput(loaded, is_calibrated, scan=scan)

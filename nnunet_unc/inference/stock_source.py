@@ -9,6 +9,7 @@ from nnunet_unc.inference.source import CaseInput, CaseOutput, MemberSource, Sou
 from nnunet_unc.io.files import digest
 from nnunet_unc.io.grid import Grid, alignment
 from nnunet_unc.parallel import Progress, Workers
+from nnunet_unc.results.images import ResultImages
 from nnunet_unc.results.provenance import Provenance
 from nnunet_unc.results.records import CaseInputs, MemberRecord
 from nnunet_unc.results.scan_record import ScanRecord
@@ -22,12 +23,15 @@ logger = logging.getLogger(__name__)
 class StockSource(MemberSource[None]):
     """One member for each stock result. They must have the same cases and labels, and all or none probabilities.
 
+    With `check_images`, images that were never checked are checked now, as a calibration's bounds require.
+
     Attributes:
         from_masks: whether the members are plain masks, which vote.
     """
 
-    def __init__(self, members: Sequence[StockResult], average: Average) -> None:
+    def __init__(self, members: Sequence[StockResult], average: Average, *, check_images: bool) -> None:
         self._members, self._average, first = members, average, members[0]
+        self._images = ResultImages.find(first, None) if check_images else None
         self._grids: dict[str, list[Grid]] = {}
         self._scans: dict[str, ScanRecord | None] = {}
         self.from_masks = all(member.run.settings.from_masks for member in members)
@@ -95,4 +99,7 @@ class StockSource(MemberSource[None]):
 
     def compute(self, case: CaseInput, loaded: None, scratch: Path, progress: Progress) -> CaseOutput:
         prediction = combine_members(self._members, case.name, case.grid, self._average, scratch)
-        return CaseOutput(prediction, scan=self._scans[case.name])
+        scan = self._scans[case.name]
+        if scan is None and self._images:
+            scan = self._images.scan_record(case.name, self._members[0].record(case.name))
+        return CaseOutput(prediction, scan=scan)

@@ -16,7 +16,7 @@ from nnunet_unc.io.files import sha256
 from nnunet_unc.io.grid import Grid, Reorientation, alignment
 from nnunet_unc.lesions.components import Components
 from nnunet_unc.results.layout import RAW_PROBABILITY, Layout
-from nnunet_unc.results.maps import INTERVAL_COLUMNS, assess_label, binarize_maps
+from nnunet_unc.results.maps import DICE_COLUMNS, INTERVAL_COLUMNS, assess_label, binarize_maps
 from nnunet_unc.results.provenance import Provenance
 from nnunet_unc.results.records import REPAIR, CaseRecord, MaskRecord, RunRecord
 from nnunet_unc.uncertainty.lesion_measures import Assessment, Findings
@@ -213,7 +213,7 @@ class CaseResult:
         scores = {}
         for label in self.record.tables:
             row = self.record.table(label, "cases").iloc[0]
-            intervals = row.filter(INTERVAL_COLUMNS).to_dict()
+            intervals = row.filter([*INTERVAL_COLUMNS, *DICE_COLUMNS]).to_dict()
             if intervals and not self._is_as_written(mask, label):
                 intervals = dict.fromkeys(intervals, math.nan)
             scores[label] = row.filter(["between_fold_share"]).to_dict() | intervals

@@ -15,7 +15,7 @@ from nnunet_unc.io.grid import Grid
 from nnunet_unc.parallel import run_all
 from nnunet_unc.results.case import describe_mask
 from nnunet_unc.results.layout import NUMBERED_MAPS, Layout
-from nnunet_unc.results.maps import INTERVAL_COLUMNS, CaseMaps, assess_label, make_mask
+from nnunet_unc.results.maps import DICE_COLUMNS, INTERVAL_COLUMNS, CaseMaps, assess_label, make_mask
 from nnunet_unc.results.outputs import Outputs
 from nnunet_unc.results.records import Columns, MaskRecord, TableName
 from nnunet_unc.uncertainty.lesion_measures import Assessment
@@ -86,11 +86,20 @@ def write_case(
     for label, assessment in assessments.items():
         if not outputs.has_fitted_options:
             scores[label] = {name: value for name, value in scores[label].items() if name not in INTERVAL_COLUMNS}
+        stored_dice = {name: scores[label].pop(name) for name in DICE_COLUMNS if name in scores[label]}
         if "probability" in outputs.maps or (with_dice and maps.has("probability", label)):
             signals[label] = CaseSignals.of(maps.raw_probability(label), assessment)
             if with_dice and (model := outputs.case_model(label, maps.labels)):
                 scores[label] |= model.columns(signals[label])
-        tables[label] = _tables(assessment, scores[label], outputs.lesion_model(label, maps.members))
+        elif with_dice:  # without a probability map, the mask is still the one that was estimated
+            scores[label] |= stored_dice
+        lesion_model = outputs.lesion_model(label, maps.members)
+        if lesion_model and lesion_model.doubt == "mean_entropy" and "entropy" not in outputs.maps:
+            if maps.has("entropy", label):
+                assessment.measure("entropy", maps.map("entropy", label))
+            else:
+                lesion_model = None
+        tables[label] = _tables(assessment, scores[label], lesion_model)
     member_dice = {label: assessment.member_dice for label, assessment in assessments.items()}
     return WrittenCase(describe_mask(mask, grid), tables, signals, member_dice)
 

@@ -51,6 +51,12 @@ class ResultImages:
         may_have_changed = self.result.run.knows_checkpoints and not self.named_by_user
         if may_have_changed and [sha256(path) for path in files] != record.inputs.files[: len(files)]:
             return None
+        try:
+            alignment(self.result.dataset.reader.format.grid(files[0]), self.result.grid(case))
+        except UserError:  # it is another case's image
+            if self.named_by_user:
+                raise
+            return None
         return files
 
     @cached_property
@@ -68,7 +74,6 @@ class ResultImages:
             return record.scan
         is_corrected = dict(self.result.run.settings).get("bias_corrected")
         scan = self.result.dataset.reader.read(files, None if is_corrected else self.result.dataset.bias)
-        alignment(scan.grid, self.result.grid(case))  # which refuses another case's image
         return ScanRecord.of(scan, self._training)
 
     def first_channel(self, case: str, record: CaseRecord, grid: Grid) -> np.ndarray | None:

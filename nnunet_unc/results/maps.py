@@ -23,6 +23,8 @@ INTERVAL_COLUMNS = (
     *("lesions_low", "lesions_high"),
 )
 """The columns of cases.csv that hold only for the mask that a calibration was fitted to make."""
+DICE_COLUMNS = ("expected_dice", "dice_low")
+"""The columns of cases.csv that a calibration's model of Dice gives."""
 
 
 class CaseMaps(Protocol):

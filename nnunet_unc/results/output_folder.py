@@ -82,7 +82,13 @@ class OutputFolder:
         is_used = self.path.exists() and bool(listing(self.path))  # first, since another process marks before it writes
         owner = self.note.get("command")
         if owner is None and (self.path / RUN_FILE).is_file():  # format 1 has no marker, and a copy may have lost it
-            owner = RunRecord.read(self.path).command
+            try:
+                owner = RunRecord.read(self.path).command
+            except DamagedFileError:
+                raise UserError(
+                    f"{self.path / RUN_FILE} is damaged, and nothing else says which command made this folder. "
+                    "Choose a new or empty output folder."
+                ) from None
         if not is_used or owner == self.command:
             return
         if owner is not None:
@@ -199,7 +205,7 @@ class OutputFolder:
             set_aside = []
             for name in names:
                 path = self.path / name
-                if not path.exists() or (name in checksums and _loses_nothing(path, stage / name)):
+                if not path.exists() or (name in checksums and loses_nothing(path, stage / name)):
                     continue
                 if name in damaged:
                     moved_to = self._set_aside(name, self._state / "damaged")
@@ -250,7 +256,7 @@ def _resolve_inputs(inputs: Iterable[Path]) -> set[Path]:
     return resolved
 
 
-def _loses_nothing(old: Path, new: Path) -> bool:
+def loses_nothing(old: Path, new: Path) -> bool:
     """Say whether the file `old` is the same as its successor `new`, or the same cut short."""
     if not old.is_file():
         return False

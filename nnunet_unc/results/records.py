@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 from nnunet_unc.calibration.case_model import CaseSignals
 from nnunet_unc.calibration.fitted import Calibration, ensemble_id
 from nnunet_unc.errors import DamagedFileError, UserError
-from nnunet_unc.io.files import read_json
+from nnunet_unc.io.files import digest, read_json
 from nnunet_unc.lesions.masks import LesionOptions
 from nnunet_unc.results.ledger import FileName
 from nnunet_unc.results.provenance import Provenance
@@ -103,6 +103,8 @@ class RunRecord(_Record):
     versions: dict[str, str] = {}
     members: list[MemberRecord]
     cases: list[str]
+    superseded: dict[str, str] = {}
+    """The cases that --overwrite has yet to replace, each with a hash of the other inputs that its files are from."""
     images: str | None = None
     images_relative: str | None = None
     """The same folder as seen from the result folder, for when both have moved."""
@@ -127,6 +129,10 @@ class RunRecord(_Record):
                 f"{path} has format {content['format']}; this release reads up to format {FORMAT}. Upgrade nnunet-unc."
             )
         return cls._parse(content, path)
+
+    def has_superseded(self, case: str, inputs: "CaseInputs") -> bool:
+        """Say whether a case that was made from `inputs` no longer counts as finished."""
+        return case in self.superseded and self.superseded[case] == digest(inputs.model_dump())
 
     @property
     def knows_checkpoints(self) -> bool:

@@ -46,8 +46,9 @@ class EarlierCase:
             except DamagedFileError:
                 damaged.append(layout.name_of(layout.record_path(case)))
         checksums = record.checksums if record else {}
-        missing = {name for name in (record.files if record else []) if not (layout.folder / name).is_file()}
-        changed = {name for name in checksums.keys() - missing if sha256(layout.folder / name) != checksums[name]}
+        missing = set(result.missing_files(case, record) if record else [])
+        present = [name for name in checksums if (layout.folder / name).is_file()]
+        changed = {name for name in present if sha256(layout.folder / name) != checksums[name]}
 
         mask_path = layout.mask_path(case)
         mask_files = [layout.name_of(path) for path in layout.with_sidecars(mask_path)]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from nnunet_unc.calibration.thresholds import Thresholds
 from nnunet_unc.errors import DamagedFileError, UserError
+from nnunet_unc.io.files import sha256
 from nnunet_unc.io.grid import Grid
 from nnunet_unc.io.nnunet import Dataset
 from nnunet_unc.results.case import CaseResult, stored_grid
@@ -77,6 +78,11 @@ class Result(ABC):
     def mask_path(self, case: str) -> Path:
         """Return the path of a case's mask."""
 
+    def mask_checksums(self, case: str) -> dict[str, str]:
+        """Return the checksums, by file name, of a case's mask and of any file that holds its voxels or spacing."""
+        mask = self.mask_path(case)
+        return {path.name: sha256(path) for path in [mask, *self.dataset.reader.format.companions(mask)]}
+
     @abstractmethod
     def grid(self, case: str) -> Grid:
         """Return the geometry of a case's maps."""
@@ -103,12 +109,19 @@ class ResultFolder(Result):
     def record(self, case: str) -> CaseRecord:
         path = self.layout.record_path(case)
         record = CaseRecord.read(path, self.run) if path.is_file() else None
-        if record is None or record.run != self.run.id:
+        if record is None or record.run != self.run.id or self.run.has_superseded(case, record.inputs):
             raise UserError(f"{self.folder} has no finished result for {case}. Run `{self.run.command}` for it.")
-        for name in record.files:
-            if not (self.folder / name).is_file():
-                raise DamagedFileError(f"{self.folder / name} is missing. {REPAIR}")
+        if missing := self.missing_files(case, record):
+            raise DamagedFileError(f"{self.folder / missing[0]} is missing. {REPAIR}")
         return record
+
+    def missing_files(self, case: str, record: CaseRecord) -> list[str]:
+        """List the recorded files that are gone. A mask that was saved again may keep its voxels in another file."""
+        missing = [name for name in record.files if not (self.folder / name).is_file()]
+        mask = self.mask_path(case)
+        if missing and mask.is_file() and sha256(mask) != record.checksums.get(mask.name):
+            return [name for name in missing if self.folder / name not in self.layout.with_sidecars(mask)]
+        return missing
 
     def mask_path(self, case: str) -> Path:
         return self.layout.mask_path(case)

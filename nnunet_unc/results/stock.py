@@ -8,7 +8,7 @@ import numpy as np
 
 from nnunet_unc.errors import UserError
 from nnunet_unc.io import npz
-from nnunet_unc.io.files import digest, listing, read_json, sha256
+from nnunet_unc.io.files import digest, listing, read_json
 from nnunet_unc.io.grid import Grid, Reorientation, alignment
 from nnunet_unc.io.nnunet import Dataset
 from nnunet_unc.io.splits import find_splits
@@ -93,8 +93,14 @@ class StockResult(Result):
             images = self._our_result.image_folder()
             return str(images) if images else None
         arguments = folder / "predict_from_raw_data_args.json"
-        source = read_json(arguments).get("list_of_lists_or_source_folder") if arguments.exists() else None
-        return source if isinstance(source, str) else None
+        given = read_json(arguments) if arguments.exists() else {}
+        source = given.get("list_of_lists_or_source_folder")
+        if not isinstance(source, str):
+            return None
+        # A relative path holds only in the folder where nnU-Net ran, from which its output folder is this one.
+        output = Path(str(given.get("output_folder_or_list_of_truncated_output_files")))
+        is_same_place = not output.is_absolute() and output.resolve() == folder.resolve()
+        return source if Path(source).is_absolute() or is_same_place else None
 
     @property
     def input_folders(self) -> list[Path]:
@@ -123,8 +129,7 @@ class StockResult(Result):
         return self._probabilities is not None and case in self._probabilities.files
 
     def record(self, case: str) -> CaseRecord:
-        mask = self.mask_path(case)
-        mask_checksums = [sha256(path) for path in [mask, *self.dataset.reader.format.companions(mask)]]
+        mask_checksums = list(self.mask_checksums(case).values())
         files = [npz.checksum(self._probabilities.path(case))] if self._probabilities else mask_checksums
         inputs = CaseInputs(files=files, members=[0], context=digest(mask_checksums))  # the mask holds the geometry
         if self._our_result:
@@ -140,6 +145,8 @@ class StockResult(Result):
     def case(self, name: str) -> CaseResult:
         record, grid = self.record(name), self.grid(name)
         prediction = combine_members([self], name, grid, "probabilities", None)
+        if self._probabilities and name in self._probabilities.edited_masks:
+            record = record.model_copy(update={"edited": True})
         layout = Layout(self._masks[name].parent, self.dataset)
         return CaseResult(name, layout, self.run, record, grid, self.thresholds, prediction)
 

@@ -46,10 +46,15 @@ class _MaskCheck:
 
 
 class StockProbabilities:
-    """The .npz `files` of a stock result and the `masks` beside them, both by case."""
+    """The .npz `files` of a stock result and the `masks` beside them, both by case.
+
+    Attributes:
+        edited_masks: of the cases that `heads` has checked, those whose mask is not the one that the .npz gives.
+    """
 
     def __init__(self, dataset: Dataset, masks: Mapping[str, Path], files: Mapping[str, Path]) -> None:
         self.files, self._masks, self._dataset = files, masks, dataset
+        self.edited_masks: set[str] = set()
         self._chosen: dict[tuple[object, ...], int] = {}
 
     def path(self, case: str) -> Path:
@@ -100,6 +105,7 @@ class StockProbabilities:
                 f"{self.path(case)} contradicts most of {self._masks[case]}, so they are not of one prediction. "
                 f"{_AGAIN}."
             )
+        self.edited_masks.add(case)
 
     def _possible_orders(self, case: str, grid: Grid) -> list[Reorientation]:
         orders = self._dataset.probability_layouts(grid)

@@ -25,6 +25,7 @@ class RunSummary:
         self._devices: set[str] = set()
         self._precisions: set[str] = set()
         self._objections: dict[str, list[str]] = {}
+        self._unchecked = 0
 
     def add(self, records: Mapping[str, CaseRecord]) -> None:
         """Take in the next cases, by name."""
@@ -38,6 +39,7 @@ class RunSummary:
             if record.device and record.precision:
                 self._devices.add(record.device)
                 self._precisions.add(record.precision)
+            self._unchecked += record.scan is None
             if record.scan and (objections := record.scan.objections(self._run.settings.calibration)):
                 self._objections[case] = objections
 
@@ -53,6 +55,7 @@ class RunSummary:
         """Return the fields of `RunRecord` that are known only at the end."""
         return {
             "timings": self._timings,
+            "superseded": {case: inputs for case, inputs in self._run.superseded.items() if case not in self._timings},
             "device": " and ".join(sorted(self._devices)) or None,
             "precision": " and ".join(sorted(self._precisions)) or None,
         }
@@ -66,6 +69,16 @@ class RunSummary:
                 lines[_MAX_NAMED_CASES:] = ["`nnunet-unc triage` lists the others."]
             heading = f"{len(self._objections)} image(s) are not what the model knows, so check their results:"
             sentences.append("\n  ".join([heading, *lines]))
+        calibration = self._run.settings.calibration
+        if (
+            self._unchecked
+            and calibration
+            and any(fit.bounds or fit.case_models for fit in calibration.labels.values())
+        ):
+            sentences.append(
+                f"The images of {self._unchecked} case(s) are not at hand, so nothing checked that they are like those "
+                "of the calibration, as its bounds require. `nnunet-unc triage --images` checks that."
+            )
         return sentences
 
 

@@ -1,16 +1,17 @@
 """Writing a result folder so that a rerun, a kill at any moment or a second writer loses nothing."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from nnunet_unc.errors import DamagedFileError, UserError
-from nnunet_unc.io.files import sha256, to_json
+from nnunet_unc.io.files import digest, sha256, to_json
 from nnunet_unc.io.nnunet import Dataset
 from nnunet_unc.parallel import default_workers, run_all
 from nnunet_unc.results.layout import Layout, file_name
 from nnunet_unc.results.output_folder import OutputFolder, checksums_of
+from nnunet_unc.results.provenance import Provenance
 from nnunet_unc.results.records import RUN_FILE, CaseInputs, CaseRecord, RunRecord
 from nnunet_unc.results.rerun import EarlierCase, case_group
 from nnunet_unc.results.result import ResultFolder
@@ -39,6 +40,7 @@ class ResultWriter:
         self.output, self.dataset, self.run, self.overwrite = output, dataset, run, overwrite
         self.earlier_run = self._stored_run()
         self._has_begun = False
+        self._planned: set[str] = set()
 
     def _stored_run(self) -> RunRecord | None:
         if (self.output.path / RUN_FILE).is_file():
@@ -54,11 +56,15 @@ class ResultWriter:
         """List the cases that the folder holds and this run does not."""
         return sorted(set(Layout(self.output.path, self.dataset).started_cases()) - set(self.run.cases))
 
-    def plan(self, inputs: Mapping[str, CaseInputs]) -> list[str]:
+    def plan(
+        self, inputs: Mapping[str, CaseInputs], provenances: Mapping[str, Provenance], unreadable: Collection[str]
+    ) -> list[str]:
         """Check what the folder holds against this run, and return the cases that are left to do.
 
         Args:
             inputs: for each case that this process is to write, what it is computed from.
+            provenances: whether the members were trained on each of them, as far as that is known now.
+            unreadable: this process's other cases, whose inputs could not be read.
 
         Raises:
             UserError: before anything is changed, if results would be replaced without `overwrite`, or a mask that the
@@ -69,20 +75,30 @@ class ResultWriter:
             self.output.refuse_inputs([*_RUN_FILES, *(layout.name_of(layout.mask_path(case)) for case in inputs)])
             self.earlier_run = self._stored_run()
             dropped = self._dropped_cases()
-            names = [*inputs, *dropped]
+            names = [*inputs, *dropped, *(unreadable if self.overwrite else ())]
             earlier = dict(zip(names, run_all(self._inspect, names, default_workers()), strict=True))
             if not self.overwrite:
                 self._refuse_conflicts(earlier, inputs)
             for case, state in earlier.items():
-                if state.is_ours:
+                if state.is_ours and case not in unreadable:
                     self._protect_user_mask(case, state, inputs.get(case))
+            self._planned = {*inputs, *(unreadable if self.overwrite else ())}
+            superseded = {
+                case: digest(state.record.inputs.model_dump())
+                for case, state in earlier.items()
+                if state.record and case in self._planned
+                if case in unreadable or state.has_other_inputs(inputs[case], self.run)
+            }
+            self.run = self.run.model_copy(update={"superseded": superseded})
             if not any(state.record for state in earlier.values()) and not self._holds_cases_of_another_run():
                 self._begin()
 
         todo = []
         for case in inputs:
             record = earlier[case].record
-            if self.overwrite or record is None or record.run != self.run.id or not earlier[case].whole:
+            is_done = record and record.run == self.run.id and earlier[case].whole and case not in superseded
+            is_better_known = record and provenances[case] not in (record.provenance, Provenance.UNKNOWN)
+            if self.overwrite or not is_done or is_better_known:
                 todo.append(case)
         self._announce(earlier, todo)
         return todo
@@ -99,12 +115,13 @@ class ResultWriter:
         difference = self.earlier_run and _difference(self.earlier_run, self.run)
         if difference and self._holds_cases_of_another_run():
             raise UserError(f"{folder} was made with {difference}. {_OVERWRITE}")
-        # A case of neither run is left from an --overwrite that was interrupted, and may go.
-        run_id = (self.earlier_run or self.run).id
+        # A superseded case, or one of neither run, is left from an --overwrite that was interrupted, and may go.
+        run = self.earlier_run or self.run
         conflicts = [
             case
             for case, record in records.items()
-            if record.run == run_id and (case not in inputs or earlier[case].has_other_inputs(inputs[case], self.run))
+            if record.run == run.id and not run.has_superseded(case, record.inputs)
+            if case not in inputs or earlier[case].has_other_inputs(inputs[case], self.run)
         ]
         if conflicts:
             raise UserError(f"{folder} holds results for other input files ({', '.join(conflicts[:5])}). {_OVERWRITE}")
@@ -143,14 +160,24 @@ class ResultWriter:
         self.run = self.run.model_copy(update=fields)
         with self.output.lock:
             if (stored := self._stored_run()) and stored.id == self.run.id:
+                self._adopt_superseded()
                 self._write_run()
 
     def _begin(self) -> None:
         """Make the folder this run's. The tables would look complete, so they go until `finish`."""
         self.output.remove("tables", formerly=TABLE_FILES)
         if not self._has_begun:
+            self._adopt_superseded()
             self._write_run()
             self._has_begun = True
+
+    def _adopt_superseded(self) -> None:
+        """Take over from run.json which cases other processes of this run have found superseded."""
+        stored = self._stored_run()
+        theirs = stored.superseded if stored and stored.id == self.run.id else {}
+        superseded = {case: inputs for case, inputs in theirs.items() if case not in self._planned}
+        superseded |= {case: inputs for case, inputs in self.run.superseded.items() if case in self._planned}
+        self.run = self.run.model_copy(update={"superseded": superseded})
 
     def _write_run(self) -> None:
         content = {"dataset.json": self.dataset.description, "plans.json": self.dataset.plans}
@@ -200,8 +227,9 @@ class ResultWriter:
 
         If this process's cases are `complete`, those of the earlier run that this one does not have are removed.
         """
-        result = ResultFolder(self.output.path, self.dataset, self.run)
         with self.output.lock:
+            self._adopt_superseded()
+            result = ResultFolder(self.output.path, self.dataset, self.run)
             self.earlier_run = self._stored_run()
             if self._holds_cases_of_another_run():  # no new case was finished, so the earlier result stays whole
                 return

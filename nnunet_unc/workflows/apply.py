@@ -67,5 +67,6 @@ def apply(
     outputs = Outputs.choose(scheme, maps, result.labels, replace(options, **changes), fitted)
     decided = read_decisions(Path(decisions), result.cases, outputs.labels) if decisions else {}
     other_inputs = [Path(path) for path in (calibration, decisions) if path]
-    members = ResultSource(result, None if new_masks else decided, reviewed=reviewed, other_inputs=other_inputs)
+    kept = None if new_masks else decided
+    members = ResultSource(result, kept, reviewed=reviewed, other_inputs=other_inputs, check_images=bool(calibration))
     return write_result(members, Path(output), outputs, overwrite=overwrite, progress=progress, workers=workers)

@@ -40,7 +40,7 @@ def combine(
         workers: the number of cases that are worked on at once; by default one for each core, up to 8.
         scheduler: the address of a Dask scheduler, whose workers then do the cases.
     """
-    source = StockSource(open_members(as_list(folders)), average)
+    source = StockSource(open_members(as_list(folders)), average, check_images=bool(calibration))
     if source.from_masks:
         if calibration or set(maps or ()) - {"lesions"}:
             raise UserError(

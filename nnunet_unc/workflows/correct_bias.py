@@ -15,7 +15,7 @@ from nnunet_unc.io.files import StrPath, listing, sha256, to_json
 from nnunet_unc.io.formats import NOTED_ENDINGS, ImageFormat, Itk
 from nnunet_unc.io.nnunet import Dataset
 from nnunet_unc.parallel import Progress, default_workers, no_progress, run_all, run_cases
-from nnunet_unc.results.output_folder import OutputFolder, checksums_of
+from nnunet_unc.results.output_folder import OutputFolder, checksums_of, loses_nothing
 from nnunet_unc.settings import KEY
 
 logger = logging.getLogger(__name__)
@@ -35,9 +35,9 @@ def correct_bias(
 ) -> None:
     """Write corrected float32 images under their own names. A rerun finishes what is missing.
 
-    A dataset's images* folders are corrected and its other files copied. Its new dataset.json records the correction,
-    so that `predict` repeats it on raw inputs for any model trained on it. In a plain folder, an image whose name has
-    no channel number counts as channel 0.
+    A dataset's images* folders are corrected and its other files copied; a copy that was edited since is kept. Its new
+    dataset.json records the correction, so that `predict` repeats it on raw inputs for any model trained on it. In a
+    plain folder, an image whose name has no channel number counts as channel 0.
 
     Args:
         source: a dataset in nnUNet_raw, or a folder of images.
@@ -56,7 +56,9 @@ def correct_bias(
     if output.resolve().is_relative_to(source.resolve()):
         raise UserError(f"{output} lies within {source}. Choose a folder beside it.")
     folders = [path for path in listing(source) if path.is_dir()] if dataset else []
-    files = [path for folder in [source, *folders] for path in listing(folder) if path.is_file()]
+    within = [path for folder in folders for path in sorted(folder.rglob("*")) if path.is_dir()]
+    visible = [path for path in within if not any(part.startswith(".") for part in path.relative_to(source).parts)]
+    files = [path for folder in [source, *folders, *visible] for path in listing(folder) if path.is_file()]
     images = {
         path: int(match[1]) if (match := re.search(r"_([0-9]{4})\.[a-z.]+$", path.name.lower())) else 0
         for path in files
@@ -76,13 +78,16 @@ def correct_bias(
         group = f"{name} by {code_version()}"
         if folder.written(group) and folder.is_unchanged(group, [name]):
             return
+        if jobs[name] not in images and (output / name).is_file() and not loses_nothing(output / name, jobs[name]):
+            logger.warning("%s was changed after it was copied, and is kept.", output / name)
+            return
         with folder.staging() as stage:
             written = stage / jobs[name].name.lower()  # ITK knows only endings in lower case
             if images.get(jobs[name]) in correction.channels:
                 _correct(jobs[name], written, correction, image_format)
             else:
                 shutil.copyfile(jobs[name], written)
-            (stage / name).parent.mkdir(exist_ok=True)
+            (stage / name).parent.mkdir(parents=True, exist_ok=True)
             written.replace(stage / name)
             folder.commit(group, stage, checksums_of(stage))
 

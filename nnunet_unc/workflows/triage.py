@@ -86,7 +86,8 @@ def triage(
         title=run.folder.name,
         dataset=(run.dataset.plans or {}).get("dataset_name"),
         note=note,
-        review_command=shlex.join(map(str, review)),
+        review_command=shlex.join(map(str, review)) if run.probability_labels else None,
+        has_other_labels=len(run.labels) < len(run.dataset.labels.names),
     )
     with folder:
         folder.publish(files)
