@@ -63,6 +63,15 @@ def test_predict_corrects_exactly_once(reader, raw, tmp_path, cli):
         probability(tmp_path / "otherwise")
 
 
+def test_nested_files_are_copied_and_a_corrected_label_is_kept(raw, tmp_path, cli):
+    fakes.save(raw / "ratersTs/first/a.nii.gz", HEAD.astype(np.uint8))
+    command = ["correct-bias", "-i", raw, "-o", tmp_path / "out", *QUICK]
+    cli(*command)
+    assert (fakes.load(tmp_path / "out/ratersTs/first/a.nii.gz") == HEAD).all()
+    fakes.save(tmp_path / "out/labelsTr/a.nii.gz", np.ones(SHAPE, np.uint8))
+    assert "is kept" in cli(*command) and fakes.load(tmp_path / "out/labelsTr/a.nii.gz").all()
+
+
 def test_a_folder_with_a_bad_image(raw, tmp_path, cli):
     folder = raw / "imagesTr"
     for ending in ("nrrd", "mha"):

@@ -1,15 +1,17 @@
 """`explain` from folders to its page."""
 
+import io
 import logging
 import re
 import shutil
-import subprocess
+import unicodedata
 import warnings
 
 import fakes
 import matplotlib
 import numpy as np
 import pandas as pd
+import pypdf
 import pytest
 import SimpleITK as sitk
 
@@ -98,15 +100,14 @@ def test_the_page(root, open_page):
     )
 
 
-@pytest.mark.skipif(not shutil.which("pdftotext"), reason="pdftotext is not installed")
-def test_printing_keeps_every_cell(root, open_page, tmp_path):
+def test_printing_keeps_every_cell(root, open_page):
     page = open_page(root / "out/report.html")
-    page.pdf(path=tmp_path / "page.pdf", format="A4")
-    printed = subprocess.run(["pdftotext", "-raw", tmp_path / "page.pdf", "-"], capture_output=True, check=True).stdout
+    sheets = pypdf.PdfReader(io.BytesIO(page.pdf(format="A4"))).pages
+    printed = unicodedata.normalize("NFKC", "".join(sheet.extract_text() for sheet in sheets))
     rows = page.locator("tr").all_inner_texts()
     assert len(rows) > 15
     for row in rows:
-        assert "".join(row.split()) in "".join(printed.decode().split())
+        assert "".join(unicodedata.normalize("NFKC", row).split()) in "".join(printed.split())
 
 
 def test_long_names_stay_within_the_figures():
