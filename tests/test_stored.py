@@ -1,5 +1,6 @@
 """What earlier releases stored still opens. Never remake these files: add a folder for each new format."""
 
+import shutil
 from pathlib import Path
 
 import fakes
@@ -29,3 +30,23 @@ def test_result_folder_and_calibration(stored, tmp_path):
         expected = fakes.table(stored / old)
         pd.testing.assert_frame_equal(fakes.table(tmp_path / new)[list(expected)], expected)
     assert len(fakes.table(stored / "result/lesions.csv")) > 3
+
+
+def test_triage(stored, tmp_path):
+    nnunet_unc.triage(stored / "result", tmp_path, calibration=stored / "calibration.json", min_dice=0.5, risk=0.2)
+    table = fakes.table(tmp_path / "triage.csv")
+    if stored.name == "format1":  # its calibration has no estimate of Dice
+        assert table["verdict"].tolist() == ["review"] * 3
+    else:
+        expected = fakes.table(stored / "triage.csv")
+        pd.testing.assert_frame_equal(table[list(expected)], expected)
+
+
+def test_a_rerun_keeps_an_edited_mask(stored, tmp_path):
+    out = shutil.copytree(stored / "result", tmp_path / "out")
+    fakes.save(out / "s1.nii.gz", 1 - fakes.load(out / "s1.nii.gz"))
+    nnunet_unc.predict(nnunet_unc.Ensemble(stored / "model", precision="fp32", device="cpu"), stored / "images", out)
+    masks = {
+        case: [fakes.load(folder / f"{case}.nii.gz") for folder in (out, stored / "result")] for case in ("s0", "s1")
+    }
+    assert np.mean(np.equal(*masks["s0"])) > 0.99 and not np.equal(*masks["s1"]).any()
