@@ -62,9 +62,9 @@ class Bounds(Part):
     def interval_columns(self, size: MaskSize, voxel_ml: float) -> dict[str, float]:
         """Return the intervals of a mask as columns of cases.csv. They are NaN if its kind of mask has no limits."""
         limits = self.non_empty if size.voxels else self.empty
-        volumes = size.volume_interval(limits.volume) if limits else (math.nan, math.nan)
+        low, high = size.volume_interval(limits.volume) if limits else (math.nan, math.nan)
         fewest, most = size.lesion_interval(limits.lesions) if limits else (math.nan, math.nan)
-        return volume_columns(*volumes, voxel_ml) | {"lesions_low": fewest, "lesions_high": most}
+        return volume_columns(low, high, voxel_ml) | {"lesions_low": fewest, "lesions_high": most}
 
 
 class LabelCalibration(Part):

@@ -104,7 +104,7 @@ def measure_image(scan: Scan, training: TrainingImages) -> ImageFeatures:
         Six features of the geometry and about twenty of each channel. They are finite for any image, even a blank one.
     """
     cropped = CroppedScan.of(scan)
-    values = {}
+    values: dict[str, float] = {}
     for axis, spacing, size in zip("zyx", cropped.spacing, cropped.field_of_view, strict=True):
         values |= {f"spacing_{axis}": math.log(spacing), f"size_{axis}": math.log(size)}
     slice_axis = _slice_axis(cropped)

@@ -45,7 +45,8 @@ class PreparedCase:
         With `check`, the first model's scan is also compared with its training images.
         """
         inputs: dict[Hashable, Preprocessed] = {}
-        headers, scan_record = [], None
+        headers: list[Scan] = []
+        scan_record = None
         for model in models:
             if model.input_key not in inputs:
                 scan = read(model)

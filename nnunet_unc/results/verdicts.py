@@ -26,7 +26,7 @@ def read_verdicts(path: Path, cases: Sequence[str], labels: Sequence[str]) -> di
     """Read a triage.csv, or the one in the folder `path`, and return the verdict on each of these cases and labels."""
     path = path / "triage.csv" if path.is_dir() else path
     case_named, label_named = NameMatcher(cases, "case"), NameMatcher(labels, "label")
-    rows = {}
+    rows: dict[tuple[str, str], tuple[str, str]] = {}
     for where, row in read_table(path, ["case", "label", "verdict"]):
         if (verdict := row["verdict"].casefold()) not in VERDICTS:
             raise UserError(f"{where}: the verdict {row['verdict']!r} is none of {', '.join(VERDICTS)}. Correct it.")
