@@ -1,5 +1,6 @@
 """The commands that need no network, at their usual size and at ten times the cases, members, lesions or classes."""
 
+import json
 import shutil
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -103,7 +104,10 @@ def run(folder: Path, data: Path, name: str) -> None:
     report = command("report", "-i", out, *reference, *images, "-o", folder / "report")
     show(f"report, {name}", report, "reading its files", call(_only_files, read, [], folder / "scratch"))
     show(f"review, {name}", command("review", "-i", out, *images, "-o", folder / "review"))
-    show(f"calibrate, {name}", command("calibrate", "-i", out, *reference, "-o", folder / "calibration.json"))
+    show(
+        f"calibrate, {name}",
+        command("calibrate", "-i", out, *reference, "--held-out", "-o", folder / "calibration.json"),
+    )
     show(
         f"apply, {name}",
         command("apply", "-i", out, "-o", folder / "applied", "--calibration", folder / "calibration.json"),
@@ -113,7 +117,7 @@ def run(folder: Path, data: Path, name: str) -> None:
         show(f"explain --seeds 1, {name}", command(*explain, "-o", folder / "explanation"))
 
 
-def _build_crowd(folder: Path) -> None:
+def _build_crowd(folder: Path, cases: int = 500) -> None:
     import fakes
 
     mask = np.zeros((32, 64, 64), bool)
@@ -121,8 +125,9 @@ def _build_crowd(folder: Path) -> None:
         mask[tuple(slice(start, start + 4) for start in corner)] = True
     fakes.make_members(folder, {"c0": cohorts.members(mask, 3)})
     fakes.make_images(folder / "images", ["c0"], shape=mask.shape)
+    fakes.save(folder / "labels/c0.nii.gz", mask.astype(np.uint8))
     for path in list(folder.glob("*/c0*")):
-        for number in range(1, 500):
+        for number in range(1, cases):
             path.with_name(f"c{number}{path.name[2:]}").hardlink_to(path)
 
 
@@ -153,6 +158,22 @@ def crowd(folder: Path) -> None:
     )
     show("  opening the page in Chromium", call(_browse, folder / "review/review.html", 0, repeats=3))
     show("  going to the next case", call(_browse, folder / "review/review.html", 1, repeats=3))
+
+
+def triage(folder: Path) -> None:
+    """`combine --calibration` records the checks of the images, as `predict` does."""
+    for name, cases in (("known", 40), ("new", 5000)):
+        apart(_build_crowd, folder / name, cases)
+        arguments = {"list_of_lists_or_source_folder": str(folder / name / "images")}
+        (folder / name / "m0/predict_from_raw_data_args.json").write_text(json.dumps(arguments))
+    known, members, fit = folder / "known", sorted(folder.glob("new/m?")), folder / "calibration.json"
+    command("combine", "-i", *sorted(known.glob("m?")), "-o", known / "out")
+    command("calibrate", "-i", known / "out", "--reference", known / "labels", "--held-out", "-o", fit)
+    show(
+        "combine --calibration, 5,000 cases",
+        command("combine", "-i", *members, "--calibration", fit, "-o", folder / "out"),
+    )
+    show("triage of them", command("triage", "-i", folder / "out", "-o", folder / "triage"))
 
 
 def start_up(data: Path, folder: Path) -> None:

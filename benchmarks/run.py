@@ -33,6 +33,7 @@ def main() -> None:
     if data:
         parts["start-up"] = lambda folder: commands.start_up(data, folder)
         parts["crowd"] = commands.crowd
+        parts["triage"] = commands.triage
         for part in (arrays.lesions, surface.surfaces, arrays.calibration, arrays.radiomics, arrays.regression):
             parts[part.__name__] = lambda _, part=part: part(data)
         for name in commands.COHORTS:

@@ -13,7 +13,7 @@ import tifffile
 import torch
 from oracles import as_stock_reads, stock_probabilities
 from PIL import Image
-from scipy.special import entr
+from scipy.special import entr, expit
 
 import nnunet_unc
 from nnunet_unc.inference import memory
@@ -98,7 +98,8 @@ def test_kinds_of_model(kind, tmp_path, monkeypatch):
     output = check_against_stock(model, files, tmp_path)
     for path in output.rglob("*.nii.gz"):
         np.testing.assert_allclose(nibabel.load(path).affine, nibabel.load(files[0]).affine, atol=1e-5)
-        assert not fakes.load(path)[0].any(), "outside the crop all is background"
+        border = expit(fakes.load(path)[0]).round(20) if "mean_logit" in path.parts else fakes.load(path)[0]
+        assert not border.any(), "outside the crop all is background"
 
 
 def test_moments_on_disk(tmp_path, monkeypatch):
@@ -291,7 +292,7 @@ def test_real_plans(source, name, real_data, tmp_path):
 
 def test_unmodified_stock_on_a_real_scan(real_data, tmp_path):
     """The promise as users would check it, against stock's own float16 blending; and the default precision."""
-    model = next((real_data / "results").glob("*/*smallPlans*"))
+    model = next((real_data / "results").glob("Dataset501*/*smallPlans*"))
     crop = sitk.ReadImage(real_data / "raw/Dataset501_MSFlair/imagesTs/ms04_0000.nii.gz")[56:200, 56:200, 9:14]
     sitk.WriteImage(crop, path := tmp_path / "a_0000.nii.gz")
     members = np.array([stock_probabilities(model, [path], [fold], exact=False)[0][1] for fold in (0, 1)])

@@ -57,6 +57,7 @@ def test_the_result_folder(predict, out):
         "mutual_information/",
         "lesions/lesion/",
         "candidates/lesion/",
+        "members/mean_logit/lesion/",
     ]
     expected = {f"{folder}{case}.nii.gz" for folder in maps for case in "abc"}
     expected |= {f"members/{case}.{ending}" for case in "abc" for ending in ("npz", "json")}
@@ -320,18 +321,21 @@ def test_killed_at_random_moments(model, tmp_path):
     """Each run is killed a little after it has started to write. The last one ends as an uninterrupted run does."""
     images = fakes.make_images(tmp_path / "many", [f"c{number}" for number in range(24)])
     nnunet_unc.predict(nnunet_unc.Ensemble(model, mirror=False), images, tmp_path / "whole")
-    whole, out, rng = fakes.contents(tmp_path / "whole"), tmp_path / "out", random.Random(0)
+    late = ["device", "precision"]  # run.json gets these at the end
+    whole, out, rng = fakes.contents(tmp_path / "whole", late), tmp_path / "out", random.Random(0)
     command = [sys.executable, "-m", "nnunet_unc", "predict", "-m", model, "-i", images, "-o", out, "--disable_tta"]
     for _ in range(3):
         with subprocess.Popen(command, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True) as process:
             next(line for line in process.stderr if "is done" in line or "done before" in line)
             time.sleep(rng.uniform(0.1, 0.35))
             process.kill()
-        visible = {name: content for name, content in fakes.contents(out).items() if "partial" not in name}
+        visible = {name: content for name, content in fakes.contents(out, late).items() if "partial" not in name}
         assert visible.items() <= whole.items(), "a visible file is whole"
     assert visible != whole
     subprocess.run(command, check=True, capture_output=True)
-    assert {name: content for name, content in fakes.contents(out).items() if not name.endswith(".partial")} == whole
+    assert {
+        name: content for name, content in fakes.contents(out).items() if not name.endswith(".partial")
+    } == fakes.contents(tmp_path / "whole")
 
 
 def test_checkpoints_from_ddp_compile_and_numpy_1(predict, model, out):
