@@ -79,7 +79,9 @@ def test_the_later_commands_equal_local_runs(cluster, tmp_path, cli, monkeypatch
         cli("review", "-i", f"{side}/out", "--images", "in", "-o", f"{side}/review", *flags)
         explain = ["explain", "--train", f"{side}/out", "--images", "in", "--atlas", "none", "--scale", "case"]
         assert "features are in" in cli(*explain, "-o", f"{side}/explain", *flags, status=2)
-    assert fakes.contents(tmp_path / "shared") == fakes.contents(tmp_path / "local")
+    on_cluster = fakes.contents(tmp_path / "shared")
+    on_cluster["report/report.html"] = on_cluster["report/report.html"].replace(b"-i shared/", b"-i local/")
+    assert on_cluster == fakes.contents(tmp_path / "local")
 
     (tmp_path / "in/c3_0000.nii.gz").write_bytes(b"no image")
     failed = cli("review", "-i", "local/out", "--images", "in", "-o", "r", "--scheduler", cluster[0], status=1)
