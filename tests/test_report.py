@@ -438,7 +438,7 @@ def test_a_failed_fold_is_named(study, tmp_path, undrawn):
     broken = {case: np.concatenate([members[case][:3], 0.4 * members[case][3:]]) for case in CASES[:3]}
     nnunet_unc.combine(fakes.make_members(tmp_path, broken, affine=AFFINE), tmp_path / "broken")
     nnunet_unc.write_report([root / "out", tmp_path / "broken"], root / "truth", tmp_path / "report")
-    (notice,) = notices(undrawn[0], "disagrees with the other folds")
+    (notice,) = notices(undrawn[0], "disagrees with the others")
     assert notice.serious and notice.text.startswith("broken") and "m3 disagrees" in notice.text
 
     def dice(first, second):

@@ -32,7 +32,7 @@ class OutlyingFold:
 
     def __str__(self) -> str:
         return (
-            f"{self.name} disagrees with the other folds: its masks have a Dice of {self.agreement:.2f} with theirs, "
+            f"{self.name} disagrees with the others: its masks have a Dice of {self.agreement:.2f} with theirs, "
             f"which have {self.others:.2f} with each other. Its training may have failed. Check it, and leave it out "
             "or train it again; until then the ensemble's probabilities and uncertainty mislead."
         )
