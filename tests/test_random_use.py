@@ -9,7 +9,7 @@ from pathlib import Path
 import fakes
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, Phase, settings
+from hypothesis import HealthCheck, Phase, assume, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
@@ -99,6 +99,7 @@ def test_nothing_is_lost_in_random_use(tmp_path):
 
         def choose(self, number):
             names = sorted(name for name in visible(self.folder) if not name.startswith("set_aside"))
+            assume(names)
             return names[number % len(names)]
 
         def forget(self, name):

@@ -218,7 +218,9 @@ class OutputFolder:
             during = {name: known.get(name, set()) | entry.get(name, set()) for name in [*known, *entry]}
             if during != known:
                 self._ledger.write(group, during)
-            for name in names:
+            # The last new file may say that the group is finished, so what is stale must be gone before it appears.
+            last = list(checksums)[-1:]
+            for name in [*(name for name in names if name not in last), *(name for name in last if name in names)]:
                 if name in checksums:
                     _move(stage / name, self.path / name)
                 else:
