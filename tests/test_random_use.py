@@ -195,7 +195,12 @@ def test_nothing_is_lost_in_random_use(tmp_path):
                 self.the_users_work_is_there()
                 shutil.rmtree(self.folder.parent)
 
-    budget = {"max_examples": int(os.environ.get("RANDOM_USE_EXAMPLES", 16)), "stateful_step_count": 12}
+    state = Folder()  # a small budget may not chance upon this
+    state.start(command="combine")
+    state.edit_a_mask(case="a")
+    state.teardown()
+
+    budget = {"max_examples": int(os.environ.get("RANDOM_USE_EXAMPLES", 30)), "stateful_step_count": 12}
     run_state_machine_as_test(
         Folder, settings=settings(**budget, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
     )

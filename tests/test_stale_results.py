@@ -10,6 +10,7 @@ import SimpleITK as sitk
 
 import nnunet_unc
 from nnunet_unc import CasesFailedError, Provenance, UserError
+from nnunet_unc.results import output_folder
 
 SHAPE = (10, 24, 22)
 CASES = ["c0", "c1", "c2", "c3"]
@@ -113,3 +114,17 @@ def test_a_relative_image_folder_holds_only_where_nnunet_ran(members, tmp_path, 
     assert nnunet_unc.open_result("m0").image_folder().resolve() == tmp_path / "images"
     monkeypatch.chdir(fakes.make_images(tmp_path / "other_site/images", CASES, shape=SHAPE).parent)
     assert nnunet_unc.open_result(members[0]).image_folder() is None
+
+
+def test_stale_maps_are_gone_before_the_record_appears(members, tmp_path, monkeypatch):
+    move, was_stale = output_folder._move, []
+
+    def watch(source, target):
+        if target.name == "c0.json":
+            was_stale.append((tmp_path / "out/entropy/c0.nii.gz").exists())
+        move(source, target)
+
+    nnunet_unc.combine(members, "out")
+    monkeypatch.setattr(output_folder, "_move", watch)
+    nnunet_unc.combine(members, "out", maps=["probability"], overwrite=True)
+    assert was_stale == [False]
