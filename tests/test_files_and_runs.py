@@ -67,7 +67,7 @@ def test_the_result_folder(predict, out):
     assert fakes.load(out / "probability/lesion/a.nii.gz").dtype == np.float32
     run = json.loads((out / "run.json").read_text())
     assert (run["format"], len({member["sha256"] for member in run["members"]}), set(run["timings"])) == (
-        2,
+        3,
         4,
         set("abc"),
     )
@@ -296,7 +296,7 @@ def test_no_command_writes_into_a_folder_that_it_did_not_make(predict, cli, imag
 
 def test_a_later_format_is_refused(predict, out):
     predict()
-    fakes.edit_json(out / "run.json", lambda run: run.update(format=3))
+    fakes.edit_json(out / "run.json", lambda run: run.update(format=4))
     assert "Upgrade nnunet-unc" in predict("--overwrite", status=2)
 
 

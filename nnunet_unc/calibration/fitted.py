@@ -22,7 +22,8 @@ from nnunet_unc.settings import PROBABILITY_OPTIONS
 
 FORMAT = 2
 _REMEDY = "Make it again with `nnunet-unc calibrate`."
-_SHAPING = (*PROBABILITY_OPTIONS, "out_of_fold")
+_SHAPING = (*PROBABILITY_OPTIONS, "out_of_fold", "fast")
+"""The settings that shape a probability. Results of formats 1 and 2 have `fast`, where later ones have `passes`."""
 
 
 def ensemble_id(ensemble: str, settings: Mapping[str, Any]) -> str:

@@ -92,6 +92,5 @@ def _describe_run(description: SourceDescription, outputs: Outputs, folder: Path
         images=str(images) if images else None,
         images_relative=images_relative,
         source=str(description.source.absolute()) if description.source else None,
-        shortcut=description.shortcut,
     )
     return run.model_copy(update={"caveats": outputs.caveats(run)})

@@ -45,7 +45,6 @@ class ResultSource(MemberSource[CaseResult]):
             inputs=[*result.input_folders, *other_inputs],
             images=result.image_folder(),
             source=result.folder,
-            shortcut=result.run.shortcut,
         )
 
     def inspect(self, name: str) -> CaseInput:

@@ -40,7 +40,6 @@ class SourceDescription:
     inputs: list[Path]
     images: Path | None = None
     source: Path | None = None
-    shortcut: list[dict[str, Any]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -65,6 +64,7 @@ class CaseOutput:
         edited: whether that mask was edited by hand.
         scan: what is known of the case's image.
         device, precision: what the network ran on.
+        network: which form of it ran, as in `CaseRecord`.
         write_more: a function that writes further files into the case's staging folder.
     """
 
@@ -75,6 +75,7 @@ class CaseOutput:
     scan: ScanRecord | None = None
     device: str | None = None
     precision: str | None = None
+    network: str | None = None
     write_more: Callable[[Path], None] | None = None
 
 

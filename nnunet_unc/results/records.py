@@ -17,7 +17,7 @@ from nnunet_unc.results.provenance import Provenance
 from nnunet_unc.results.scan_record import ScanRecord
 from nnunet_unc.uncertainty.prediction import Average
 
-FORMAT = 2
+FORMAT = 3
 RUN_FILE = "run.json"
 REPAIR = "Run the command that made this folder again, which repairs it."
 TableName = Literal["lesions", "candidates", "cases"]
@@ -77,6 +77,8 @@ class MemberRecord(_Record):
     fold: str | None = None
     epoch: int | None = None
     sample: int | None = None
+    view: str | None = None
+    """How the member sees each tile, in words such as "mirror 0,2". None is the mean over all mirrors."""
     sha256: str | None = None
     trainer: str | None = None
     training: dict[str, Any] | None = None
@@ -84,7 +86,7 @@ class MemberRecord(_Record):
 
     @property
     def training_run(self) -> str:
-        """A name that the snapshots and the dropout samples of one trained fold share."""
+        """A name that the snapshots, dropout samples and views of one trained fold share."""
         return self.name if self.fold is None else self.name.rpartition("/")[0]
 
 
@@ -115,6 +117,8 @@ class RunRecord(_Record):
     """What the check of --fast found."""
     device: str | None = None
     precision: str | None = None
+    network: str | None = None
+    """The different values of `CaseRecord.network` among its cases."""
     timings: dict[str, dict[str, float]] = {}
 
     @classmethod
@@ -180,6 +184,8 @@ class CaseRecord(_Record):
     """Whether the mask was edited by hand in the result that `apply` took it from."""
     device: str | None = None
     precision: str | None = None
+    network: str | None = None
+    """Which form of the network ran: "optimized", or "plain" with the reason. Formats 1 and 2 do not say."""
     tables: dict[str, dict[TableName, Columns]] = {}
     """For each label, the case's rows of lesions.csv, candidates.csv and cases.csv."""
     signals: dict[str, CaseSignals] = {}

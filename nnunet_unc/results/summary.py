@@ -24,6 +24,7 @@ class RunSummary:
         self._timings: dict[str, dict[str, float]] = {}
         self._devices: set[str] = set()
         self._precisions: set[str] = set()
+        self._networks: set[str] = set()
         self._objections: dict[str, list[str]] = {}
         self._unchecked = 0
 
@@ -39,6 +40,8 @@ class RunSummary:
             if record.device and record.precision:
                 self._devices.add(record.device)
                 self._precisions.add(record.precision)
+            if record.network:
+                self._networks.add(record.network)
             self._unchecked += record.scan is None
             if record.scan and (objections := record.scan.objections(self._run.settings.calibration)):
                 self._objections[case] = objections
@@ -58,6 +61,7 @@ class RunSummary:
             "superseded": {case: inputs for case, inputs in self._run.superseded.items() if case not in self._timings},
             "device": " and ".join(sorted(self._devices)) or None,
             "precision": " and ".join(sorted(self._precisions)) or None,
+            "network": " and ".join(sorted(self._networks)) or None,
         }
 
     def warnings(self) -> list[str]:
