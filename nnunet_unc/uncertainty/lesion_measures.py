@@ -13,6 +13,7 @@ from nnunet_unc.metrics.additive import ratio
 from nnunet_unc.metrics.case_scores import MemberOverlaps
 from nnunet_unc.metrics.measures import MEASURES
 from nnunet_unc.metrics.raters import dice_matrix, pack_mask
+from nnunet_unc.uncertainty.boxed_map import BoxedMap
 
 LESION_COLUMNS = (
     *("voxels", "volume_ml", "x", "y", "z", "lsu", "votes"),
@@ -70,9 +71,10 @@ class Findings:
     components: Components
     table: pd.DataFrame
 
-    def means(self, values: np.ndarray) -> np.ndarray:
+    def means(self, values: np.ndarray | BoxedMap) -> np.ndarray:
         """Average a map (z, y, x) over each component. Returns (components,)."""
-        return self.components.means(values.ravel()[self.components.indices])
+        boxed = values if isinstance(values, BoxedMap) else BoxedMap.whole(values)
+        return self.components.means(boxed.at(self.components.indices))
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,7 @@ class Assessment:
             return math.nan
         return float(np.average(table["mean_entropy"].to_numpy(), weights=table["voxels"].to_numpy()))
 
-    def measure(self, kind: str, values: np.ndarray) -> None:
+    def measure(self, kind: str, values: np.ndarray | BoxedMap) -> None:
         """Fill in the column that averages a map (z, y, x), such as "entropy". One thread at a time may do so."""
         for findings in (self.lesions, self.candidates):
             findings.table[f"mean_{kind}"] = findings.means(values)

@@ -15,6 +15,7 @@ from nnunet_unc.io.grid import Reorientation
 from nnunet_unc.io.labels import LabelScheme
 from nnunet_unc.lesions.masks import LesionOptions, binarize_slabs, to_label_map
 from nnunet_unc.uncertainty import sparse_members as sparse
+from nnunet_unc.uncertainty.boxed_map import BoxedMap
 from nnunet_unc.uncertainty.moments import RunningMoments, activate, recover_logits
 from nnunet_unc.uncertainty.storage import Array, Workspace, temporary_file
 
@@ -169,6 +170,10 @@ class Prediction:
         index = 0 if label is None else self.labels.index(label)
         outside = -_MAX_LOGIT if kind == MEAN_LOGIT else 0
         return self._assemble(lambda rows: read(slice(index, index + 1), rows)[0], outside)
+
+    def boxed_map(self, kind: str, label: str | None = None) -> BoxedMap:
+        """Return the same as `map`, but only within the box outside of which its label is negligible."""
+        return BoxedMap.whole(self.map(kind, label))
 
     def _probability(self, labels: slice, rows: slice) -> np.ndarray:
         if self._averages_logits:
