@@ -413,3 +413,16 @@ def test_2d_images_classes_and_cases_without_lesions(scale, tmp_path, cli):
     assert f"tumour: No regression: there are 0 {scale}s" in printed
     table = fakes.table(tmp_path / "out/features.csv")
     assert len(table) == len(fakes.table(tmp_path / f"result/{scale}s.csv")) and "original_shape2D_Perimeter" in table
+
+
+def test_a_scan_of_one_slice_among_3d_scans_gets_3d_shapes(tmp_path, cli):
+    maps = {"flat": np.zeros((2, 1, 12, 12)), "thick": np.zeros((2, 4, 12, 12)), "thicker": np.zeros((2, 5, 12, 12))}
+    for case, members in maps.items():
+        members[:, 0, 2:4, 2:9] = 1
+        fakes.make_images(tmp_path / "in", [case], shape=members.shape[1:], affine=AFFINE)
+    nnunet_unc.combine(fakes.make_members(tmp_path, maps, affine=AFFINE), tmp_path / "result")
+    flags = ["--train", tmp_path / "result", "--images", tmp_path / "in", "--atlas", "none"]
+    cli("explain", *flags, "-o", tmp_path / "out", status=2)
+    shapes = fakes.table(tmp_path / "out/features.csv").filter(like="_shape")
+    assert shapes.shape == (3, 14) and shapes["original_shape_VoxelVolume"].tolist() == pytest.approx([28] * 3)
+    np.testing.assert_allclose(shapes.iloc[0], shapes.iloc[1])

@@ -1,6 +1,7 @@
 """Our radiomics against PyRadiomics itself."""
 
 import logging
+import tracemalloc
 
 import cc3d
 import fakes
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 
 import nnunet_unc
 from nnunet_unc.interpret.radiomics.library import library_table
+from nnunet_unc.interpret.radiomics.table import radiomics_table
 from nnunet_unc.lesions.components import Components
 
 extractors = pytest.importorskip("radiomics.featureextractor")
@@ -68,6 +70,34 @@ def test_real_lesions(case, real_data):
     assert_equal_to_library(sitk.GetArrayFromImage(image), lesions * (lesions <= 80), image.GetSpacing()[::-1], 25)
 
 
+@pytest.mark.parametrize("shape", [(7, 9, 8), (14, 13)])
+def test_large_lesions_go_one_direction_at_a_time_and_small_ones_in_batches(shape, monkeypatch):
+    for module in ("table", "voxels"):
+        monkeypatch.setattr(f"nnunet_unc.interpret.radiomics.{module}.BATCH_VOXELS", 6)
+    lesions = cc3d.connected_components(fakes.noise(shape, 3, 0.6) > 0.8, connectivity=6 if shape[2:] else 4)
+    sizes = np.bincount(lesions.ravel())[1:]
+    assert (sizes > 6).any() and (sizes[:-1] + sizes[1:] <= 6).any()
+    assert_equal_to_library(fakes.noise(shape, 4), lesions, (2, 1, 0.7)[-len(shape) :], 0.5)
+
+
+def test_a_large_lesion_needs_little_memory():
+    image = fakes.noise((50, 50, 50))
+    tracemalloc.start()
+    nnunet_unc.lesion_radiomics(image, np.ones(image.shape, np.uint8), bin_width=0.1)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 300 * image.size
+
+
+def test_one_slice_of_a_3d_scan_has_the_features_of_that_slice_within_a_larger_scan():
+    image, lesions = fakes.noise((3, 12, 12)), np.zeros((3, 12, 12), int)
+    lesions[1] = cc3d.connected_components(fakes.noise((12, 12), 1) > 0.3)
+    spacing = np.array([2.5, 0.7, 0.7])
+    alone = radiomics_table(Components.of_numbers(lesions[1:2]), {"": image[1:2]}, spacing, 0.5, planar=False)
+    within = nnunet_unc.lesion_radiomics(image, lesions, spacing=spacing, bin_width=0.5)
+    np.testing.assert_allclose(alone, within)
+
+
 def test_tiny_and_constant_lesions_keep_their_rows():
     lesions = np.zeros((5, 8, 8), int)
     lesions[0, 0, 0], lesions[0, 2, :5], lesions[2, :3, :3], lesions[3:, 5:, 5:] = 1, 2, 3, 4
@@ -105,7 +135,7 @@ def test_a_parameter_file_on_crops_equals_the_whole_image(filters, tmp_path):
     )
     image, lesions = fakes.noise((21, 71, 60)).astype(float), np.zeros((21, 71, 60), np.int32)
     lesions[0:3, 1:4, 1:5], lesions[9:12, 35:38, 28:33], lesions[20, 70, 59] = 1, 2, 3
-    found = library_table(Components.of_numbers(lesions), {"T1_": image}, np.array([2, 1, 1.0]), path)
+    found = library_table(Components.of_numbers(lesions), {"T1_": image}, np.array([2, 1, 1.0]), path, planar=False)
     expected = library(extractors.RadiomicsFeatureExtractor(str(path)), image, lesions, (2, 1, 1))
     assert found.loc[3].isna().all() and "original_shape_Sphericity" in found and "T1_original_firstorder_Mean" in found
     np.testing.assert_allclose(found.loc[[1, 2]], expected, rtol=1e-3, atol=1e-6)

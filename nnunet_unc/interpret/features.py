@@ -128,6 +128,7 @@ class Extractor:
         locator: how lesions are located, or None to leave that out.
         channel: the number of the channel that is registered and shown.
         orientation: the cohort's `commonest_orientation`. Shape features depend on the axis order, so all get this.
+        planar: whether every image of the cohort has one slice. Only then are shapes measured in 2D.
         cache: where appearance and registrations are kept. Location and `iou_adj` are quick, and never cached.
     """
 
@@ -137,6 +138,7 @@ class Extractor:
     locator: Locator | None
     channel: int
     orientation: Reorientation
+    planar: bool
     cache: Cache
 
     def __call__(self, name: str, results: Mapping[str, Result]) -> CaseFeatures:
@@ -184,7 +186,8 @@ class _Scan:
         self._name, self._grid = name, grid
         self._paths = self._files.image_files(name)
         self._format = self._files.dataset.reader.format
-        self._frame = _to_orientation(grid, extractor.orientation)
+        self._planar = extractor.planar
+        self._frame = Reorientation(grid.shape) if self._planar else _to_orientation(grid, extractor.orientation)
         alignment(self._format.grid(self._paths[0]), grid)  # refuses an image on another grid than its result's
         if self._options.masked and name not in self._files.masks:
             raise UserError(f"--mask has no mask for {name}. Add it, or name its folder too.")
@@ -227,6 +230,7 @@ class _Scan:
             "images": self.key,
             "channels": self._files.dataset.channels,
             "frame": repr(self._frame),
+            "planar": self._planar,
             "mask": image_checksums(self._files.masks[self._name], self._format) if options.masked else None,
             "z_scores": options.z_scores,
             "bin_width": options.bin_width,
@@ -241,9 +245,9 @@ class _Scan:
 
         def compute() -> list[tuple[str, list[float]]]:
             if options.parameters:
-                table = library_table(lesions, self._intensities, spacing, options.parameters)
+                table = library_table(lesions, self._intensities, spacing, options.parameters, planar=self._planar)
             else:
-                table = radiomics_table(lesions, self._intensities, spacing, options.bin_width)
+                table = radiomics_table(lesions, self._intensities, spacing, options.bin_width, planar=self._planar)
             if options.surroundings:
                 table = table.join(surroundings_table(lesions, self._intensities, spacing))
             return list(table.to_dict("list").items())
@@ -255,9 +259,7 @@ class _Scan:
 
 
 def _to_orientation(grid: Grid, orientation: Reorientation) -> Reorientation:
-    """Go from a grid's axis order to the canonical one, and from there back along `orientation`. 2D images stay."""
-    if grid.shape[0] == 1:
-        return Reorientation(grid.shape)
+    """Go from a grid's axis order to the canonical one, and from there back along `orientation`."""
     canonical = to_canonical(grid)
     flips = tuple(there != back for there, back in zip(canonical.flips, orientation.flips, strict=True))
     return replace(canonical, flips=flips).compose(np.argsort(orientation.axes).tolist())

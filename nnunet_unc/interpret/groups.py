@@ -76,18 +76,20 @@ class Groups:
         """Return each group's variance, divided by the number of its items."""
         return self.mean(self.centred(values) ** 2)
 
-    def histogram(self, values: np.ndarray) -> "Histogram":
-        """Count `values`, which are integers from 0 up, within each group."""
+    def histogram(self, values: np.ndarray, repeats: np.ndarray | None = None) -> "Histogram":
+        """Count `values`, which are integers from 0 up, within each group. An item counts `repeats` times, or once."""
         width = int(values.max(initial=0)) + 1
-        keys = self.of.astype(np.int64) * width + values
+        keys = self.of.astype(np.int64, copy=False) * width + values
         if self.count * width <= 8 * len(keys):  # few enough bins to count them all, which is faster than sorting
-            counts = np.bincount(keys)
+            counts = np.bincount(keys, repeats)
             filled = np.flatnonzero(counts)
             counts = counts[filled]
-        else:
+        elif repeats is None:
             filled, counts = np.unique(keys, return_counts=True)
-        bins = Groups(filled // width, self.count)
-        return Histogram(bins, filled % width, counts / self.sizes[bins.of])
+        else:
+            filled, bin_of_item = np.unique(keys, return_inverse=True)
+            counts = np.bincount(bin_of_item, repeats)
+        return Histogram(Groups(filled // width, self.count), filled % width, counts)
 
 
 @dataclass(frozen=True)
@@ -97,12 +99,17 @@ class Histogram:
     Attributes:
         bins: the group of each bin.
         values: (bins,) the value that each bin counts.
-        shares: (bins,) the share of its group's items that it holds.
+        counts: (bins,) the number of items that it holds.
     """
 
     bins: Groups
     values: np.ndarray
-    shares: np.ndarray
+    counts: np.ndarray
+
+    @cached_property
+    def shares(self) -> np.ndarray:
+        """The share of its group's items that each bin holds, of shape (bins,)."""
+        return self.counts / self.bins.sum(self.counts)[self.bins.of]
 
     def expect(self, values: np.ndarray) -> np.ndarray:
         """Return each group's expectation of `values` (bins,)."""

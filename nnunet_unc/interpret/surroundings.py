@@ -30,13 +30,15 @@ def surroundings_table(lesions: Components, images: Mapping[str, np.ndarray], sp
     finest = spacing[np.array(lesions.shape) > 1].min(initial=spacing.max())
     reach = SHELL_VOXELS * finest * (1 + 1e-6)
     margins = [math.floor(reach / step) for step in spacing]
+    offsets = np.meshgrid(*(np.arange(-margin, margin + 1) for margin in margins), indexing="ij")
+    ball = np.linalg.norm(np.stack(offsets, axis=-1) * spacing, axis=-1) <= reach
     contrast, spread = np.full((2, len(images), len(lesions)), np.nan)
     for index, box in enumerate(ndimage.find_objects(numbers)):
         crop = tuple(
             slice(max(part.start - margin, 0), part.stop + margin) for part, margin in zip(box, margins, strict=True)
         )
         inside = numbers[crop] == index + 1
-        shell = (ndimage.distance_transform_edt(~inside, spacing) <= reach) & (numbers[crop] == 0)
+        shell = ndimage.binary_dilation(inside, ball) & (numbers[crop] == 0)
         if not shell.any():
             continue
         for channel, image in enumerate(images.values()):

@@ -144,6 +144,7 @@ def explain(
         locator=Locator.open(location) if location else None,
         channel=channel,
         orientation=commonest_orientation(grids.values()),
+        planar=all(grid.shape[0] == 1 for grid in grids.values()),
         cache=_open_cache(folder, path(cache), inputs),
     )
     with executor(Processes(workers) if appearance.parameters else workers, scheduler) as pool:

@@ -1,37 +1,46 @@
 """Grey level co-occurrence: the levels i and j of neighbouring voxels, in each direction that has any."""
 
+from functools import partial
+
 import numpy as np
 
 from nnunet_unc.interpret.groups import Features, Groups, Histogram, ratio
-from nnunet_unc.interpret.radiomics.voxels import DIRECTIONS, GreyLevels
+from nnunet_unc.interpret.radiomics.voxels import GreyLevels, Pairs
 
-_BATCH_VALUES = 2**22
+_BATCH_VALUES = 2**20
 
 
 def glcm(grey: GreyLevels) -> Features:
-    """Compute the 24 features for each lesion, as means over its directions. A single voxel has none.
+    """Compute the 24 features for each lesion, as means over its directions. A single voxel has none."""
+    return grey.voxels.mean_over_directions(partial(_by_direction, grey))
+
+
+def _by_direction(grey: GreyLevels, pairs: Pairs) -> tuple[Features, np.ndarray]:
+    """Compute the features for each lesion and direction, and say which of these have any pair.
 
     The symmetric matrix p(i, j) is never built. The features come from histograms, one for each lesion and direction:
     `joint` is p(i, j), `marginal` is p(i), `sums` is that of i + j, and `gaps` is that of k = |i - j|.
     """
-    direction, first, second = grey.voxels.pairs
-    pairs = grey.voxels.by_direction(direction, first)
-    i, j = grey.levels[first], grey.levels[second]
+    groups = pairs.by_direction(pairs.direction, pairs.first)
+    i, j = grey.levels[pairs.first], grey.levels[pairs.second]
     width = int(grey.levels.max(initial=0)) + 1
-    both_ways = Groups(np.tile(pairs.of, 2), pairs.count)
-    joint = both_ways.histogram(np.concatenate([i * width + j, j * width + i]))
-    marginal = both_ways.histogram(np.concatenate([i, j]))
-    sums, gaps = pairs.histogram(i + j), pairs.histogram(np.abs(i - j))
+    # The pairs are counted once. All other histograms are made from the bins of that one, which are far fewer.
+    one_way = groups.histogram(i * width + j)
+    i, j = np.divmod(one_way.values, width)
+    both_ways, counts = Groups(np.tile(one_way.bins.of, 2), groups.count), np.tile(one_way.counts, 2)
+    joint = both_ways.histogram(np.concatenate([i * width + j, j * width + i]), counts)
+    marginal = both_ways.histogram(np.concatenate([i, j]), counts)
+    sums, gaps = one_way.bins.histogram(i + j, one_way.counts), one_way.bins.histogram(np.abs(i - j), one_way.counts)
 
     mean = marginal.expect(marginal.values)
     variance = marginal.expect((marginal.values - mean[marginal.bins.of]) ** 2)
     cluster = sums.values - 2 * mean[sums.bins.of]
     k, mean_gap = gaps.values, gaps.expect(gaps.values)
-    relative_k = k / grey.voxels.lesions.max(grey.levels)[gaps.bins.of // len(DIRECTIONS)]
+    relative_k = k / grey.voxels.lesions.max(grey.levels)[gaps.bins.of // len(pairs.steps)]
     tendency, contrast = sums.expect(cluster**2), gaps.expect(k**2)
     covariance = (tendency - contrast) / 4
     information = (2 * marginal.entropy - joint.entropy).clip(0)
-    constant = np.repeat(grey.histogram.bins.sizes == 1, len(DIRECTIONS))
+    constant = np.repeat(grey.histogram.bins.sizes == 1, len(pairs.steps))
     features = {
         "Autocorrelation": covariance + mean**2,
         "ClusterProminence": sums.expect((cluster**2) ** 2),
@@ -58,7 +67,7 @@ def glcm(grey: GreyLevels) -> Features:
         "SumEntropy": sums.entropy,
         "SumSquares": variance,
     }
-    return grey.voxels.over_directions(features, pairs.sizes > 0)
+    return features, groups.sizes > 0
 
 
 def _maximal_correlation(joint: Histogram, marginal: Histogram, width: int) -> np.ndarray:

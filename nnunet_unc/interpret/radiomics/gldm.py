@@ -26,6 +26,8 @@ NAMES = {
 
 def gldm(grey: GreyLevels) -> Features:
     """Compute the 14 features for each lesion."""
-    _, first, second = grey.equal_pairs
-    dependence = 1 + np.bincount(np.concatenate([first, second]), minlength=len(grey.levels))
+    dependence = np.ones(len(grey.levels), np.intp)
+    for pairs in grey.voxels.pairs():
+        equal = pairs.with_equal(grey.levels)
+        dependence += np.bincount(np.concatenate([equal.first, equal.second]), minlength=len(dependence))
     return emphases(grey.voxels.lesions, grey.levels, dependence, NAMES)

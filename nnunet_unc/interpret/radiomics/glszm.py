@@ -31,8 +31,12 @@ NAMES = {
 def glszm(grey: GreyLevels) -> Features:
     """Compute the 16 features for each lesion."""
     lesions = grey.voxels.lesions
-    _, first, second = grey.equal_pairs
-    links = coo_array((np.ones(len(first), bool), (first, second)), shape=(len(grey.levels),) * 2)
-    _, zone_of_voxel = connected_components(links, directed=False)
+    zone_of_voxel = np.arange(len(grey.levels), dtype=np.int32)
+    for pairs in grey.voxels.pairs():
+        equal = pairs.with_equal(grey.levels)
+        ends = zone_of_voxel[equal.first], zone_of_voxel[equal.second]
+        links = coo_array((np.ones(len(equal.first), bool), ends), shape=(len(grey.levels),) * 2)
+        _, joined_zones = connected_components(links, directed=False)
+        zone_of_voxel = joined_zones[zone_of_voxel]
     _, first_voxel, sizes = np.unique(zone_of_voxel, return_index=True, return_counts=True)
     return emphases(Groups(lesions.of[first_voxel], lesions.count), grey.levels[first_voxel], sizes, NAMES)

@@ -70,7 +70,12 @@ def library_version() -> str:
 
 
 def library_table(
-    lesions: Components, images: Mapping[str, np.ndarray], spacing: np.ndarray, parameters: Path
+    lesions: Components,
+    images: Mapping[str, np.ndarray],
+    spacing: np.ndarray,
+    parameters: Path,
+    *,
+    planar: bool,
 ) -> pd.DataFrame:
     """Do what `radiomics_table` does, with PyRadiomics and the parameter file `parameters`.
 
@@ -80,7 +85,7 @@ def library_table(
     rows: dict[int, dict[str, float]] = {number: {} for number in range(1, len(lesions) + 1)}
 
     def to_itk(array: np.ndarray) -> sitk.Image:
-        image = sitk.GetImageFromArray(array[0] if lesions.shape[0] == 1 else array)
+        image = sitk.GetImageFromArray(array[0] if planar else array)
         image.SetSpacing(spacing[::-1][: image.GetDimension()].tolist())
         return image
 

@@ -8,10 +8,11 @@ from scipy.spatial.distance import cdist
 from skimage.measure import marching_cubes
 
 from nnunet_unc.interpret.groups import Groups
-from nnunet_unc.interpret.radiomics.voxels import DIRECTIONS, Voxels
+from nnunet_unc.interpret.radiomics.voxels import Voxels
 
 _FEW_POINTS = 20
-_BLOCK_POINTS = 256
+_BLOCK_DISTANCES = 2**18
+_FULL_CUBE = 255
 _CORNERS = np.array([(0, 0, 0), (0, 0, 1), (0, 1, 1), (0, 1, 0), (1, 0, 0), (1, 0, 1), (1, 1, 1), (1, 1, 0)])
 
 
@@ -33,17 +34,22 @@ def _triangles() -> np.ndarray:
 
 
 def _cells(voxels: Voxels, corners: np.ndarray) -> tuple[Groups, np.ndarray, np.ndarray]:
-    """Find the cubes or squares that have one of their `corners` (corners, 3) in a lesion.
+    """Find the cubes or squares that have one of their `corners` (corners, 3) in a lesion, but for the full cubes.
 
     Returns:
         Their lesions, their kinds (cells,), and the array indices of their first corners (cells, 3).
     """
-    span = int(voxels.padded.max(initial=0)) + 1
-    keys = (voxels.lesions.of * span + voxels.padded)[None] - (corners @ voxels.strides)[:, None]
-    _, first, cell = np.unique(keys.ravel(), return_index=True, return_inverse=True)
-    kinds = np.bincount(cell, np.repeat(2.0 ** np.arange(len(corners)), keys.shape[1])).astype(int)
-    corner, voxel = np.divmod(first, max(keys.shape[1], 1))
-    return Groups(voxels.lesions.of[voxel], voxels.lesions.count), kinds, voxels.coordinates.T[voxel] - corners[corner]
+    has_neighbour = cache(lambda *step: voxels.has_neighbour(np.array(step)))
+    lesions, kinds, origins = [], [], []
+    for number, corner in enumerate(corners):  # each cell is listed by the first of its corners that is in the lesion
+        kind = np.zeros(len(voxels.lesions.of), np.uint8)
+        for bit, step in enumerate((corners - corner).tolist()):
+            kind |= has_neighbour(*step).astype(np.uint8) << bit
+        listed = (kind % 2**number == 0) & (kind != _FULL_CUBE)
+        lesions.append(voxels.lesions.of[listed])
+        kinds.append(kind[listed])
+        origins.append(voxels.coordinates.T[listed] - corner)
+    return Groups(np.concatenate(lesions), voxels.lesions.count), np.concatenate(kinds), np.concatenate(origins)
 
 
 def area_and_volume(voxels: Voxels, spacing: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -86,13 +92,10 @@ def vertices(voxels: Voxels, axes: list[int]) -> tuple[Groups, np.ndarray]:
     """
     owners, points = [], []
     for axis, sign in itertools.product(axes, (-1, 1)):
-        step = np.eye(3, dtype=int)[axis]
-        following = voxels.following[DIRECTIONS.tolist().index(step.tolist())]
-        exposed = following < 0
-        if sign < 0:
-            exposed = np.bincount(following[~exposed], minlength=len(following)) == 0
+        step = sign * np.eye(3, dtype=int)[axis]
+        exposed = ~voxels.has_neighbour(step)
         owners.append(voxels.lesions.of[exposed])
-        points.append(2 * voxels.coordinates.T[exposed] + sign * step)
+        points.append(2 * voxels.coordinates.T[exposed] + step)
     return Groups(np.concatenate(owners), voxels.lesions.count), np.concatenate(points)
 
 
@@ -121,8 +124,9 @@ def _largest_squared_distance(groups: Groups, points: np.ndarray) -> np.ndarray:
     is_large = groups.sizes > _FEW_POINTS
     for start, size in zip(groups.starts[is_large], groups.sizes[is_large], strict=True):
         members = points[start : start + size]
-        for block in range(0, size, _BLOCK_POINTS):
-            squared = cdist(members[block : block + _BLOCK_POINTS], members[block:], "sqeuclidean")
+        step = max(1, _BLOCK_DISTANCES // size)
+        for block in range(0, size, step):
+            squared = cdist(members[block : block + step], members[block:], "sqeuclidean")
             farthest[start] = max(farthest[start], squared.max())
     # In all the small groups at once, compare each point with the one that comes `lag` places later.
     group_of, first = np.append(groups.of, -1), np.flatnonzero(~is_large[groups.of])

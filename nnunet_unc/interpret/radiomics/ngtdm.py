@@ -12,10 +12,7 @@ def ngtdm(grey: GreyLevels) -> Features:
     The letters are PyRadiomics': level i has the share p, and its voxels' differences add up to s.
     """
     lesions = grey.voxels.lesions
-    _, first, second = grey.voxels.pairs
-    neighbours = Groups(np.concatenate([first, second]), len(grey.levels))
-    neighbours_mean = neighbours.mean(grey.levels[np.concatenate([second, first])])
-    differences = np.nan_to_num(np.abs(grey.levels - neighbours_mean))
+    differences = np.nan_to_num(np.abs(grey.levels - _mean_of_neighbours(grey)))
     bins, i, p = grey.histogram.bins, grey.histogram.values, grey.histogram.shares
     width = i.max(initial=0) + 1
     bin_of_voxel = np.searchsorted(bins.of * width + i, lesions.of * width + grey.levels)
@@ -32,3 +29,14 @@ def ngtdm(grey: GreyLevels) -> Features:
         "Contrast": spread * total / lesions.sizes,
         "Strength": ratio(level_pairs.sum((p[a] + p[b]) * gap**2), total, 0),
     }
+
+
+def _mean_of_neighbours(grey: GreyLevels) -> np.ndarray:
+    """Return the mean level of each voxel's neighbours, as (voxels,). It is NaN for a voxel that has none."""
+    sums, counts = np.zeros((2, len(grey.levels)))
+    for pairs in grey.voxels.pairs():
+        for voxel, neighbour in ((pairs.first, pairs.second), (pairs.second, pairs.first)):
+            neighbours = Groups(voxel, len(grey.levels))
+            sums += neighbours.sum(grey.levels[neighbour])
+            counts += neighbours.sizes
+    return ratio(sums, counts)

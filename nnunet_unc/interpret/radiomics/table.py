@@ -1,7 +1,9 @@
 """All families as one table."""
 
 import math
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 
 import numpy as np
 import pandas as pd
@@ -15,14 +17,17 @@ from nnunet_unc.interpret.radiomics.glrlm import glrlm
 from nnunet_unc.interpret.radiomics.glszm import glszm
 from nnunet_unc.interpret.radiomics.ngtdm import ngtdm
 from nnunet_unc.interpret.radiomics.shape import shape, shape2d
-from nnunet_unc.interpret.radiomics.voxels import GreyLevels, Voxels
+from nnunet_unc.interpret.radiomics.voxels import BATCH_VOXELS, GreyLevels, Voxels
 from nnunet_unc.lesions.components import Components
 
 _TEXTURES = {"glcm": glcm, "gldm": gldm, "glrlm": glrlm, "glszm": glszm, "ngtdm": ngtdm}
+_HUGE_VOXELS = 2**20
+_HUGE_LESIONS = threading.Semaphore(2)
+"""Only two threads at a time work on a lesion of more than `_HUGE_VOXELS`, so that memory does not grow with them."""
 
 
 def radiomics_table(
-    lesions: Components, images: Mapping[str, np.ndarray], spacing: np.ndarray, bin_width: float
+    lesions: Components, images: Mapping[str, np.ndarray], spacing: np.ndarray, bin_width: float, *, planar: bool
 ) -> pd.DataFrame:
     """Compute PyRadiomics' default features for all lesions of one image.
 
@@ -31,13 +36,35 @@ def radiomics_table(
         images: each channel's (z, y, x) voxels, by the prefix of its columns.
         spacing: (3,) the size of a voxel along (z, y, x).
         bin_width: the width of a grey level.
+        planar: whether the image is 2D, and so gets the shape2D features. A single slice of some thickness is 3D.
 
     Returns:
         A row for each lesion number, with the shape features and then each channel's intensity and texture.
     """
-    voxels = Voxels(lesions)
+    tables = []
+    for batch in _batches(lesions):
+        with _HUGE_LESIONS if len(batch.indices) > _HUGE_VOXELS else nullcontext():
+            tables.append(_batch_table(Voxels(batch), images, spacing, bin_width, planar=planar))
+    return pd.concat(tables).set_axis(pd.RangeIndex(1, len(lesions) + 1))
+
+
+def _batches(lesions: Components) -> Iterator[Components]:
+    """Yield the lesions in order, as many at a time as have `BATCH_VOXELS` together, and a larger one alone."""
+    batch_of_lesion, batch, filled = np.zeros(len(lesions), int), 0, 0
+    for index, size in enumerate(lesions.sizes.tolist()):
+        if filled and filled + size > BATCH_VOXELS:
+            batch, filled = batch + 1, 0
+        batch_of_lesion[index] = batch
+        filled += size
+    for number in range(batch + 1):
+        yield lesions.select(batch_of_lesion == number)
+
+
+def _batch_table(
+    voxels: Voxels, images: Mapping[str, np.ndarray], spacing: np.ndarray, bin_width: float, *, planar: bool
+) -> pd.DataFrame:
     families: dict[str, Features] = {}
-    if lesions.shape[0] == 1:
+    if planar:
         families["original_shape2D"] = shape2d(voxels, spacing)
     else:
         families["original_shape"] = shape(voxels, spacing)
@@ -50,7 +77,7 @@ def radiomics_table(
         for family, compute in _TEXTURES.items():
             families[f"{prefix}original_{family}"] = compute(grey)
     columns = {f"{family}_{name}": features[name] for family, features in families.items() for name in features}
-    return pd.DataFrame(np.column_stack(list(columns.values())), pd.RangeIndex(1, len(lesions) + 1), list(columns))
+    return pd.DataFrame(np.column_stack(list(columns.values())), columns=list(columns))
 
 
 def lesion_radiomics(
@@ -87,5 +114,6 @@ def lesion_radiomics(
         raise UserError("The lesions must be numbered with whole numbers from 1, and 0 elsewhere.")
     if image.ndim == 2:
         image, steps = image[None], np.insert(steps, 0, 1)
-    table = radiomics_table(Components(image.shape, indices, ranks + 1), {"": image}, steps, bin_width)
+    components = Components(image.shape, indices, ranks + 1)
+    table = radiomics_table(components, {"": image}, steps, bin_width, planar=len(image) == 1)
     return table.set_axis(pd.Index(numbers.astype(int), name="lesion"))
