@@ -7,14 +7,22 @@ from nnunet_unc.cli.terminal import progress_bar
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's flags."""
     parser.add_argument("-i", required=True, metavar="DIR", help="a result folder, or a stock probability folder")
-    parser.add_argument("--decisions", metavar="FILE", help="the CSV that the review page saved")
+    parser.add_argument(
+        "--decisions",
+        action="extend",
+        nargs="+",
+        metavar="FILE",
+        help="the CSV that the review page saved; give one for each reader",
+    )
     options.add_workers(parser)
     options.add_output_options(parser)
     options.add_lesion_options(parser, "Those that are not given stay as they were.")
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Write the new result, and print where it is."""
     from nnunet_unc.workflows.apply import apply
 
     with progress_bar("Applying", disable=arguments.disable_progress_bar) as progress:

@@ -1,5 +1,6 @@
 """A new result folder from an old one, with a calibration, other lesion options or a reader's decisions."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,9 @@ from nnunet_unc.calibration.fitted import Calibration
 from nnunet_unc.errors import UserError
 from nnunet_unc.inference.pipeline import write_result
 from nnunet_unc.inference.result_source import ResultSource
-from nnunet_unc.io.files import StrPath
+from nnunet_unc.io.files import StrPath, as_list
 from nnunet_unc.parallel import Progress, no_progress
-from nnunet_unc.results.decisions import read_decisions
+from nnunet_unc.results.decisions_file import read_decisions
 from nnunet_unc.results.opening import open_result
 from nnunet_unc.results.outputs import Outputs
 from nnunet_unc.results.recalibrated import as_applicable_to
@@ -24,7 +25,7 @@ def apply(
     connectivity: int | None = None,
     min_lesion_voxels: int | None = None,
     calibration: StrPath | None = None,
-    decisions: StrPath | None = None,
+    decisions: StrPath | Sequence[StrPath] | None = None,
     overwrite: bool = False,
     workers: int | None = None,
     progress: Progress = no_progress,
@@ -40,8 +41,8 @@ def apply(
         threshold, connectivity, min_lesion_voxels: see `LesionOptions`. Those that are not given stay as they were, or
             become those of `calibration`. A case whose mask was edited by hand fails, since this would undo the edit.
         calibration: a file that `calibrate` wrote.
-        decisions: the CSV that the review page saves. Rejected lesions leave the masks, and accepted candidates join
-            them.
+        decisions: the CSV that the review page saves, or those of several readers. Rejected lesions leave the masks,
+            and accepted candidates join them. A finding on which readers disagree stays as it is, and is named.
         overwrite: replace results that `output` holds already.
         workers: the number of cases that are worked on at once; by default one for each core, up to 8.
         progress: is called with the number of cases that are done, and the total.
@@ -65,8 +66,9 @@ def apply(
     options = fitted.lesion_options if fitted and calibration else result.thresholds.options
     maps = settings.maps if result.run.command != "stock" else [*settings.maps, "lesions"]
     outputs = Outputs.choose(scheme, maps, result.labels, replace(options, **changes), fitted)
-    decided = read_decisions(Path(decisions), result.cases, outputs.labels) if decisions else {}
-    other_inputs = [Path(path) for path in (calibration, decisions) if path]
+    decision_files = [Path(path) for path in as_list(decisions) if path]
+    decided = read_decisions(decision_files, result.cases, outputs.labels)
+    other_inputs = [Path(calibration)] if calibration else decision_files
     kept = None if new_masks else decided
     members = ResultSource(result, kept, reviewed=reviewed, other_inputs=other_inputs, check_images=bool(calibration))
     return write_result(members, Path(output), outputs, overwrite=overwrite, progress=progress, workers=workers)
