@@ -1,74 +1,118 @@
-"""A working folder in which a study runs the public commands, and prints each. A rerun skips what is done."""
+"""A working folder in which the studies run the public commands, several at once, and print each."""
 
 import argparse
 import os
 import shlex
-import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
+
+DATASETS = {"nodules": "Dataset503_LungNodules", "hippocampus": "Dataset004_Hippocampus", "ms": "Dataset501_MSFlair"}
+TRAINER = "nnUNetTrainerCheckpointSampling"
+FINAL = "checkpoint_final.pth"
+ENSEMBLE_SIZE = 8
+DROPOUT_RATES = (0.03, 0.1)
+
+# The networks are small, so each command gets one core, and `--jobs` fills the machine.
+ONE_CORE = {"nnUNet_def_n_proc": "1", "nnUNet_compile": "false", "OMP_NUM_THREADS": "1"}
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
+    """Return a parser with the arguments that all steps of the studies share."""
     options = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    options.add_argument("raw", type=Path, help="an nnU-Net raw dataset with imagesTs and labelsTs")
-    options.add_argument("work", type=Path, help="where models, results and reports go")
-    options.add_argument("-c", default="3d_fullres", help="the planner's configuration to start from")
-    options.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="trainer settings")
-    options.add_argument("--predict", default="", metavar="FLAGS", help="more flags for predict, as one argument")
-    options.add_argument("--leave-out", nargs="+", default=[], metavar="CASE", help="test cases to leave out")
-    options.add_argument("--device", default="cuda")
+    options.add_argument("data", type=Path, help="the folder with the datasets in raw/ and given models in results/")
+    options.add_argument("work", type=Path, help="where models, results, reports and logs go")
+    options.add_argument("--jobs", type=int, default=1, help="commands to run at once")
     return options
 
 
+@dataclass(frozen=True)
+class Job:
+    """One command.
+
+    Attributes:
+        name: What the command makes. Its log has this name.
+        command: The program and its arguments. Relative paths start from the working folder.
+        stop_at: A file whose appearance ends the command early, as a success.
+        environment: Further environment variables.
+    """
+
+    name: str
+    command: Sequence[object]
+    stop_at: Path | None = None
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+
 class Lab:
+    """The folders of the studies, and the running of commands in them."""
+
     def __init__(self, arguments: argparse.Namespace) -> None:
-        self.raw, self.work, self._arguments = arguments.raw.absolute(), arguments.work.absolute(), arguments
-        self.dataset = self.raw.name
-        roots = {"raw": self.raw.parent, "preprocessed": self.work / "preprocessed", "results": self.work / "models"}
-        self._environment = {**os.environ, **{f"nnUNet_{name}": str(path) for name, path in roots.items()}}
-        self.work.mkdir(parents=True, exist_ok=True)
-        self.images = {name: self.raw / name for name in ("imagesTr", "imagesTs")}
-        if arguments.leave_out:
-            shutil.rmtree(kept := self.work / "imagesTs_kept", ignore_errors=True)
-            others = shutil.ignore_patterns(*(f"{case}_[0-9][0-9][0-9][0-9].*" for case in arguments.leave_out))
-            self.images["imagesTs"] = shutil.copytree(self.raw / "imagesTs", kept, ignore=others)
+        self.data: Path = arguments.data.absolute()
+        self.work: Path = arguments.work.absolute()
+        self._jobs_at_once: int = arguments.jobs
+        self._failed: list[str] = []
+        self._environment = {
+            **os.environ,
+            **ONE_CORE,
+            "nnUNet_raw": str(self.data / "raw"),
+            "nnUNet_preprocessed": str(self.work / "preprocessed"),
+            "nnUNet_results": str(self.work / "models"),
+        }
+        for folder in ("logs", "preprocessed"):
+            (self.work / folder).mkdir(parents=True, exist_ok=True)
 
-    def run(self, program: str, *arguments: object) -> None:
-        words = list(map(str, arguments))
-        print("$", shlex.join([program, *words]), flush=True)
-        start, command = time.monotonic(), [Path(sys.executable).with_name(program), *words]
-        environment = dict(self._environment)
-        if program == "nnUNetv2_train" and self._arguments.device == "cpu":
-            environment["nnUNet_n_proc_DA"] = "0"  # augmentation workers would only compete with the network
-        with (self.work / "log.txt").open("ab") as log:
-            if subprocess.run(command, cwd=self.work, env=environment, stdout=log, stderr=log).returncode:
-                sys.exit(f"That command failed; see {log.name}.")
-        print(f"  {time.monotonic() - start:.0f} s", flush=True)
+    def raw(self, cohort: str) -> Path:
+        """Return the folder of a cohort's nnU-Net dataset."""
+        return self.data / "raw" / DATASETS[cohort]
 
-    def configure(self, name: str, trainer: str, *settings: str, seeds: int | None = None) -> None:
-        base = self._arguments.c
-        if not (self.work / "preprocessed" / self.dataset / "gt_segmentations").is_dir():
-            (self.work / "preprocessed").mkdir(exist_ok=True)
-            self.run("nnUNetv2_plan_and_preprocess", "-d", self.dataset[7:10], "-c", base, "-np", 1, "-npfp", 1)
-        chosen = [f"--set={setting}" for setting in (*self._arguments.set, *settings)]
-        chosen += [f"--seeds={seeds}"] if seeds else []
-        self.run("nnunet-unc", "configure", "-d", self.dataset, "-c", base, "-tr", trainer, "--name", name, *chosen)
+    def model(self, cohort: str, configuration: str) -> Path:
+        """Return the folder of a model that `train.py` trains."""
+        return self.work / "models" / DATASETS[cohort] / f"{TRAINER}__nnUNetPlans__{configuration}"
 
-    def train(self, name: str, trainer: str, fold: int) -> Path:
-        """Returns the model's folder."""
-        model = self.work / "models" / self.dataset / f"{trainer}__nnUNetPlans__{name}"
-        if not (model / f"fold_{fold}" / "checkpoint_final.pth").is_file():
-            again = ["--c"] if (model / f"fold_{fold}" / "checkpoint_latest.pth").is_file() else []
-            self.run(
-                "nnUNetv2_train", self.dataset, name, fold, "-tr", trainer, "-device", self._arguments.device, *again
+    def run(self, jobs: Sequence[Job]) -> None:
+        """Run the jobs that have not yet succeeded in this folder, in their order. A failure stops no other job."""
+        to_do = [job for job in jobs if not self._log(job).with_suffix(".done").exists()]
+        with ThreadPoolExecutor(self._jobs_at_once) as pool:
+            list(pool.map(self._run_job, to_do))
+
+    def exit_if_any_failed(self) -> None:
+        """End the script with the names of the jobs that have failed, if there are any."""
+        if self._failed:
+            sys.exit(f"These failed: {', '.join(self._failed)}. Their logs are in {self.work / 'logs'}.")
+
+    def _log(self, job: Job) -> Path:
+        return self.work / "logs" / f"{job.name.replace('/', '-')}.log"
+
+    def _run_job(self, job: Job) -> None:
+        program, *arguments = map(str, job.command)
+        print(f"$ {shlex.join([program, *arguments])}", flush=True)
+        start = time.monotonic()
+        with self._log(job).open("ab") as log:
+            process = subprocess.Popen(
+                [Path(sys.executable).with_name(program), *arguments],
+                cwd=self.work,
+                env={**self._environment, **job.environment},
+                stdout=log,
+                stderr=log,
             )
-        return model
+            succeeded = _wait(process, job.stop_at)
+        if succeeded:
+            self._log(job).with_suffix(".done").touch()
+        else:
+            self._failed.append(job.name)
+        print(f"{job.name}: {'done' if succeeded else 'FAILED'} after {time.monotonic() - start:.0f} s", flush=True)
 
-    def predict(self, images: str, output: str, *flags: object) -> None:
-        more = ["-device", self._arguments.device, *shlex.split(self._arguments.predict)]
-        self.run("nnunet-unc", "predict", "-i", self.images[images], "-o", output, *flags, *more)
 
-    def report(self, output: str, *runs: str, labels: str = "labelsTs") -> None:
-        self.run("nnunet-unc", "report", "-i", *runs, "--reference", self.raw / labels, "-o", output)
+def _wait(process: subprocess.Popen[bytes], stop_at: Path | None) -> bool:
+    """Wait until a process has ended or written the file `stop_at`, and return whether it succeeded."""
+    if stop_at is None:
+        return process.wait() == 0
+    while process.poll() is None and not stop_at.exists():
+        time.sleep(0.1)
+    process.terminate()
+    process.wait()
+    return stop_at.exists()
