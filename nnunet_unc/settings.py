@@ -26,6 +26,7 @@ KEY = "nnunet_unc"
 """The key of our settings in a plans configuration, and of our record in a checkpoint."""
 DEFAULT_SAMPLES = 10
 MAX_SAMPLES = 1000
+MAX_PASSES = 1000
 
 
 class TrainingSettings(BaseModel):
@@ -168,11 +169,13 @@ class EnsembleOptions:
         mirror: Whether each tile is averaged over the mirrors that the model was trained with.
         average: With "logits", the probability and the mask come from the mean logits, as in stock nnU-Net.
         precision: "auto", "fp32", "bf16" or "fp16".
-        fast: Whether each snapshot runs on one mirror only, and takes the others from its fold's mean weights. That
-            is checked against the full computation on the first case, and folds where it fails get more mirrors.
+        passes: The number of forward passes for each tile, each of which is then a member. They are dealt evenly over
+            the folds, then over checkpoints and dropout samples, then over views: mirrors and, once those are used up,
+            small shifts with mild changes of intensity. By default every checkpoint and sample runs on all mirrors.
+        fast: Whether `passes` is one for each checkpoint or sample, and at least ten where the mirrors allow it.
         samples: The number of dropout samples of each checkpoint. By default it is 10 for our dropout trainers, and
             0 turns dropout off.
-        seed: The seed of those samples. It draws the same ones on the same kind of device.
+        seed: The seed of those samples. It draws the same ones on every device.
         bias_corrected: Whether the inputs have had N4 already. If not, a model that was trained on the output of
             `correct_bias` corrects each input whose header does not say that it was.
         network_from_plans: Whether to build the network from plans.json and never ask the model's trainer, which
@@ -180,6 +183,8 @@ class EnsembleOptions:
             nothing else about the network, such as its activation.
         reorient: Whether a scan that is stored in another axis order than the training images is brought to theirs.
             The results are on the scan's own grid either way.
+        plain_network: Whether the network runs untouched, as in stock nnU-Net. By default it is rewritten for speed,
+            and that version is used if it matches the untouched one on the first tiles and is no slower.
         on_device: If false, everything but the network stays in main memory.
         trust: Packages besides torch.nn and dynamic_network_architectures whose network classes the plans may name.
         tune_process: Whether settings of the whole process may be changed for speed, as the command does: glibc's
@@ -193,12 +198,14 @@ class EnsembleOptions:
     mirror: bool = field(default=True, metadata=_SHAPES_PROBABILITIES)
     average: Literal["probabilities", "logits"] = field(default="probabilities", metadata=_SHAPES_PROBABILITIES)
     precision: str = field(default="auto", metadata=_RECORDED)
-    fast: bool = field(default=False, metadata=_SHAPES_PROBABILITIES)
+    passes: int | None = field(default=None, metadata=_SHAPES_PROBABILITIES)
+    fast: bool = False  # results record the `passes` that it chose
     samples: int | None = field(default=None, metadata=_SHAPES_PROBABILITIES)
     seed: int = field(default=0, metadata=_SHAPES_PROBABILITIES)
     bias_corrected: bool = field(default=False, metadata=_SHAPES_PROBABILITIES)
     network_from_plans: bool = field(default=False, metadata=_SHAPES_PROBABILITIES)
     reorient: bool = True
+    plain_network: bool = field(default=False, metadata=_RECORDED)
     on_device: bool = True
     trust: Collection[str] = ()
     tune_process: bool = False
@@ -208,6 +215,10 @@ class EnsembleOptions:
             raise UserError(f"The step size must be between 0.01 and 1, not {self.step_size}.")
         if self.samples is not None and not 0 <= self.samples <= MAX_SAMPLES:
             raise UserError(f"--samples must be from 0 to {MAX_SAMPLES}, not {self.samples}.")
+        if self.passes is not None and not 1 <= self.passes <= MAX_PASSES:
+            raise UserError(f"--passes must be from 1 to {MAX_PASSES}, not {self.passes}.")
+        if self.passes is not None and self.fast:
+            raise UserError("--fast chooses the number of passes itself. Pass either it or --passes.")
         if self.average not in ("probabilities", "logits"):
             raise UserError(f"average must be 'probabilities' or 'logits', not {self.average!r}.")
         for name in ("folds", "trust"):  # as tuples, which the caller cannot change afterwards

@@ -55,12 +55,11 @@ class StrictDevice(TorchFunctionMode):
 
 @contextmanager
 def pretend_cuda(monkeypatch, free_bytes):
-    autocast, generator = torch.autocast, torch.Generator
+    autocast = torch.autocast
     answers = {"is_available": True, "device_count": 1, "mem_get_info": (free_bytes, free_bytes), "empty_cache": None}
     answers |= {"memory_reserved": 0, "memory_allocated": 0}
     with monkeypatch.context() as patch, StrictDevice() as device:
         for name, answer in answers.items():
             patch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
         patch.setattr(torch, "autocast", lambda _, dtype: autocast("cpu", dtype))
-        patch.setattr(torch, "Generator", lambda _: generator())
         yield device

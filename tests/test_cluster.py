@@ -1,6 +1,5 @@
 """Several devices, several parts, and a real Dask scheduler on loopback."""
 
-import json
 import os
 import subprocess
 import sys
@@ -64,7 +63,6 @@ def test_a_killed_worker_changes_nothing(root, cluster, cli, monkeypatch):
         cli("predict", "-m", "model", "-i", "in", "-o", "shared", "--fast", "-device", "cpu", "--scheduler", address)
     assert 0 < killed.result() < len(CASES)
     assert fakes.contents(root / "shared") == fakes.contents(root / "alone")
-    assert json.loads((root / "shared/run.json").read_text())["shortcut"][0]["checks"][0]["anchored"]
 
 
 def test_the_later_commands_equal_local_runs(cluster, tmp_path, cli, monkeypatch):

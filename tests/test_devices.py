@@ -9,16 +9,19 @@ import torch
 from pretend_cuda import CUDA, pretend_cuda
 
 import nnunet_unc
-from nnunet_unc.inference import memory, shortcut
+from nnunet_unc.inference import memory, network_check
+from nnunet_unc.inference.device import choose_device
 from nnunet_unc.inference.network import MemberNetwork
 from nnunet_unc.inference.process_settings import process_settings
+from nnunet_unc.models.frozen_dropout import draw_mask
 
+REAL = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
 KINDS = {  # each model's plans, the labels, and the ensemble's options
     "classes": ([{"spacing": (4, 1.2, 0.9)}], fakes.CLASSES, {}),
     "regions, logits, cubic": ([{"spacing": (1.3, 1.2, 0.9), **fakes.CUBIC}], fakes.REGIONS, {"average": "logits"}),
     "2d and transposed": (
         [{"patch": (16, 16), "spacing": (1, 1)}, {"transpose": (2, 0, 1), "spacing": (1, 1, 4)}], fakes.LESION, {}),
-    "fast": ([{}], fakes.LESION, {"fast": True}),
+    "views": ([{"patch": (8, 32, 32)}], fakes.LESION, {"passes": 7, "mirror": False}),
     "all but the network on the host": ([{"spacing": (4, 1.2, 0.9)}], fakes.CLASSES, {"on_device": False}),
     "half precision": ([{}], fakes.CLASSES, {"precision": "auto"}),
 }  # fmt: skip
@@ -27,10 +30,9 @@ KINDS = {  # each model's plans, the labels, and the ensemble's options
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("name", ["cuda", "mps", "pretended", "pretended, full"])
 def test_accelerators_equal_the_cpu(name, kind, tmp_path, monkeypatch):
-    real = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
-    if not real.get(name, True):
+    if not REAL.get(name, True):
         pytest.skip(f"no {name} device")
-    monkeypatch.setattr(shortcut, "_TILES", (2, 2))
+    monkeypatch.setattr(network_check, "_SLOWER_SECONDS", 60)  # these networks are too small to be timed
     plans, labels, options = KINDS[kind]
     models = [
         fakes.make_model(
@@ -41,29 +43,84 @@ def test_accelerators_equal_the_cpu(name, kind, tmp_path, monkeypatch):
     images = fakes.make_images(tmp_path / "in", ["a"], shape=(9, 17, 16))
 
     def predict(folder, **more):
-        mirror = name in real or kind == "fast"  # the pretended device is slow
+        mirror = name in REAL  # the pretended device is slow
         ensemble = nnunet_unc.Ensemble(models, **{"precision": "fp32", "mirror": mirror, **options, **more})
         nnunet_unc.predict(ensemble, images, tmp_path / folder, save_probabilities=True)
 
     predict("cpu", device="cpu", precision="fp32")
-    with nullcontext() if name in real else pretend_cuda(monkeypatch, 0 if "full" in name else 2**30) as device:
-        predict("device", device=name if name in real else "cuda")
-    assert name in real or {"conv3d", "batch_norm"} <= device.used
+    with nullcontext() if name in REAL else pretend_cuda(monkeypatch, 0 if "full" in name else 2**30) as device:
+        predict("device", device=name if name in REAL else "cuda")
+    assert name in REAL or {"conv3d", "batch_norm"} <= device.used
     maps = [path for kind in ("probability", "variance") for path in (tmp_path / "cpu" / kind).rglob("*.nii.gz")]
     for path in maps:
         found = fakes.load(tmp_path / "device" / path.relative_to(tmp_path / "cpu"))
         np.testing.assert_allclose(found, fakes.load(path), atol=1e-2 if kind == "half precision" else 1e-4)
-    assert maps
+    network = nnunet_unc.open_result(tmp_path / "device").run.network
+    assert maps and network == ("plain" if name == "mps" else "optimized")
 
 
-def test_dropout_masks_are_drawn_on_the_device(tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ["cuda", "mps", "pretended"])
+def test_accelerators_draw_the_dropout_masks_of_the_cpu(name, tmp_path, monkeypatch):
+    if not REAL.get(name, True):
+        pytest.skip(f"no {name} device")
     plans = fakes.plans_json()
     dropout = {"dropout_op": "torch.nn.Dropout", "dropout_op_kwargs": {"p": 0.1}}
     plans["configurations"]["net"]["architecture"]["arch_kwargs"] |= dropout
     model, image = fakes.make_model(tmp_path, plans, folds=[0]), fakes.noise((8, 16, 16))[None]
-    with pretend_cuda(monkeypatch, 2**30) as device:
-        found = nnunet_unc.Ensemble(model, samples=2, mirror=False).predict_array(image, (1, 1, 1))
-    assert "rand" in device.used and found.variance().max() > 1e-4
+
+    def variance(device, **options):
+        ensemble = nnunet_unc.Ensemble(model, samples=2, mirror=False, precision="fp32", device=device, **options)
+        return ensemble.predict_array(image, (1, 1, 1)).variance()
+
+    expected = variance("cpu", plain_network=True)
+    with nullcontext() if name in REAL else pretend_cuda(monkeypatch, 2**30):
+        np.testing.assert_allclose(variance(name if name in REAL else "cuda"), expected, atol=1e-5)
+    assert expected.max() > 1e-4
+
+
+def test_dropout_masks_have_the_rate_and_no_pattern():
+    masks = [draw_mask((20, 40, 40, 16), 0.3, seed, torch.device("cpu")).numpy() for seed in (1, 2)]
+    assert masks[0].mean() == pytest.approx(0.7, abs=0.003)
+    for axis in range(4):
+        assert abs(np.corrcoef(masks[0].ravel(), np.roll(masks[0], 1, axis).ravel())[0, 1]) < 0.01
+        kept_in_line = masks[0].sum(axis)
+        assert kept_in_line.var() == pytest.approx(masks[0].shape[axis] * 0.3 * 0.7, rel=0.06)  # as binomials have
+    assert abs(np.corrcoef(masks[0].ravel(), masks[1].ravel())[0, 1]) < 0.01
+
+
+def test_a_gpu_that_torch_cannot_use_is_named_before_any_work(tmp_path, monkeypatch):
+    program = tmp_path / "nvidia-smi"
+    program.write_text("#!/bin/sh\necho 'NVIDIA RTX A5000, 470.1'\n")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    for name in (None, "cuda"):
+        with pytest.raises(nnunet_unc.UserError, match=r"RTX A5000, driver 470\.1.*cannot use it.*-device cpu"):
+            choose_device(name)
+    assert choose_device("cpu").type == "cpu"
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert choose_device(None).type != "cuda"
+
+
+def test_a_gpu_without_kernels_is_named_too(monkeypatch):
+    def no_kernel(*_, **__):
+        raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "ones", no_kernel)
+    with pytest.raises(nnunet_unc.UserError, match=r"no kernel image.*Install the torch that fits"):
+        choose_device(None)
+
+
+def test_cudnn_without_an_engine_is_not_called_a_lack_of_memory(tmp_path, monkeypatch):
+    def no_engine(*_):
+        raise RuntimeError("FIND was unable to find an engine to execute this computation")
+
+    monkeypatch.setattr(MemberNetwork, "__call__", no_engine)
+    ensemble = nnunet_unc.Ensemble(fakes.make_model(tmp_path), device="cpu")
+    with pytest.raises(nnunet_unc.UserError, match=r"cuDNN cannot run this network.*unable to find an engine"):
+        ensemble.predict_array(fakes.noise()[None], (1, 1, 1))
 
 
 def test_the_pretended_device_is_strict(monkeypatch):

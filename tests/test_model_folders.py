@@ -69,7 +69,7 @@ def test_a_model_with_only_its_best_checkpoint_is_told_the_flag(tmp_path):
     (model / "fold_0/checkpoint_best.pth").symlink_to(blob)  # as in Hugging Face's cache
     with pytest.raises(UserError, match=r"pass -chk checkpoint_best\.pth"):
         load(model)
-    assert len(load(model, checkpoint="checkpoint_best.pth").members) == 1
+    assert len(load(model, checkpoint="checkpoint_best.pth").members) == 8  # its mirrors
 
 
 @pytest.mark.parametrize(

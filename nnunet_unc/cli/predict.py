@@ -33,6 +33,8 @@ def _add_member_arguments(parser: argparse.ArgumentParser) -> None:
     add("-chk", dest="checkpoint", metavar="FILE", help="a name or a glob (default: the snapshots, else the final one)")
     add("--samples", type=int, metavar="N", help="dropout samples a checkpoint (default: 10 with our dropout trainers)")
     add("--seed", type=int, metavar="N", help="the seed of those samples (default: 0)")
+    add("--passes", type=int, metavar="N", help="run N forward passes a tile, each of which is a member")
+    add("--fast", action="store_true", help="one pass for each checkpoint or dropout sample, and at least ten in all")
     add("--out-of-fold", action="store_true", help="predict each training case with the members that never saw it")
     add("--splits", metavar="FILE", help="a stock model's splits_final.json, if --out-of-fold does not find it")
     add("--trust", nargs="+", metavar="PACKAGE", help="let the plans name network classes from these")
@@ -48,7 +50,6 @@ def _add_network_arguments(parser: argparse.ArgumentParser) -> None:
     add("-step_size", type=float, metavar="SHARE", help="distance between tiles (default: 0.5)")
     add("--disable_tta", dest="mirror", action="store_false", help="do not average over mirrors")
     add("-prev_stage_predictions", metavar="DIR", help="the previous stage's masks, for a cascade")
-    add("--fast", action="store_true", help="run each snapshot on one mirror, if a check on these images allows it")
     add(
         "-device",
         dest="devices",
@@ -62,6 +63,7 @@ def _add_network_arguments(parser: argparse.ArgumentParser) -> None:
         choices=["auto", "fp32", "bf16", "fp16"],
         help="the default, auto, is fp16 on CUDA, bf16 on a CPU that has it, else fp32",
     )
+    add("--plain-network", action="store_true", help="run the network untouched, and not rewritten for speed")
     add("--not_on_device", dest="on_device", action="store_false", help="keep all but the network in main memory")
     add("--bias-corrected", action="store_true", help="the images have had N4, though their headers do not say so")
     add(

@@ -1,24 +1,59 @@
 """Choosing the device and its precision, and asking it about its memory."""
 
+import os
+import subprocess
+
 import torch
 
-from nnunet_unc.errors import UserError
+from nnunet_unc.errors import UserError, cause_of
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_FIX = "Install the torch that fits the GPU and its driver (see pytorch.org), or pass -device cpu to go without it."
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
-    """Return the named device or, without a name, the first of CUDA, MPS and the CPU that is there."""
+    """Return the named device or, without a name, the first of CUDA, MPS and the CPU that is there.
+
+    Without a name, a machine whose NVIDIA GPU torch cannot use is refused: the CPU would take hours for its minutes.
+    """
     is_available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
-    kinds = [kind for kind in is_available if is_available[kind]]
-    if not name:
-        return torch.device(kinds[0])
-    names = list(kinds)
+    names = [kind for kind in is_available if is_available[kind]]
     if is_available["cuda"]:
         names += [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    if str(name) not in names:
+    elif (not name or str(name).startswith("cuda")) and (gpu := _unhidden_nvidia_gpu()):
+        build = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "is built without CUDA"
+        raise UserError(
+            f"This machine has a GPU ({gpu}), but torch {torch.__version__} {build} and cannot use it. {_FIX}"
+        )
+    if name and str(name) not in names:
         raise UserError(f"The device {name} is not available. Choose -device from: {', '.join(names)}.")
-    return torch.device(name)
+    device = torch.device(name or names[0])
+    if device.type == "cuda":
+        _require_kernels(device)
+    return device
+
+
+def _unhidden_nvidia_gpu() -> str | None:
+    """Return the name and the driver of the first GPU that the driver lists, unless CUDA_VISIBLE_DEVICES hides all."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles"):  # the last is SLURM's, in a job with none
+        return None
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    try:
+        listed = subprocess.run(query, capture_output=True, text=True, check=True, timeout=30).stdout
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return listed.partition("\n")[0].replace(", ", ", driver ") or None
+
+
+def _require_kernels(device: torch.device) -> None:
+    """Refuse a GPU that torch lists but has no code for, as happens with very old and very new ones."""
+    try:
+        torch.ones(1, device=device).add(1).cpu()
+    except RuntimeError as error:
+        remedy = "Free it, or pass -device cpu." if is_out_of_memory(error) else _FIX
+        raise UserError(
+            f"torch {torch.__version__} cannot compute on {device} ({cause_of(error)}). {remedy}"
+        ) from error
 
 
 def choose_precision(name: str, device: torch.device) -> str:
@@ -46,6 +81,11 @@ def free_bytes(device: torch.device) -> int:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """Return whether an error may be for lack of device memory. MPS, cuDNN and cuBLAS raise a plain RuntimeError."""
-    signs = ("out of memory", "ALLOC_FAILED", "unable to find an engine")
+    """Return whether an error is for lack of device memory. MPS, cuDNN and cuBLAS raise a plain RuntimeError."""
+    signs = ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED")
     return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
+
+
+def may_be_out_of_memory(error: Exception) -> bool:
+    """Return whether less on the device may help. cuDNN finds no engine without room, but for other reasons too."""
+    return is_out_of_memory(error) or "unable to find an engine" in str(error)

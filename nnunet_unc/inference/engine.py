@@ -3,18 +3,23 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 
 from nnunet_unc.errors import UserError, cause_of
-from nnunet_unc.inference.anchors import AnchorGroup, AnchorScheme
-from nnunet_unc.inference.device import PRECISIONS, choose_device, choose_precision, is_out_of_memory
+from nnunet_unc.inference.device import (
+    PRECISIONS,
+    choose_device,
+    choose_precision,
+    is_out_of_memory,
+    may_be_out_of_memory,
+)
 from nnunet_unc.inference.members import Member
 from nnunet_unc.inference.memory import REDUCED_BATCH_SHARE, MemoryPlan
 from nnunet_unc.inference.network import MemberNetwork
+from nnunet_unc.inference.passes import count_passes
 from nnunet_unc.inference.prepared_case import PreparedCase
 from nnunet_unc.inference.process_settings import process_settings
 from nnunet_unc.inference.sliding_window import SlidingWindowPredictor
@@ -24,7 +29,6 @@ from nnunet_unc.settings import EnsembleOptions
 from nnunet_unc.uncertainty.prediction import Prediction
 
 logger = logging.getLogger(__name__)
-Result = TypeVar("Result")
 
 
 class Engine:
@@ -36,6 +40,11 @@ class Engine:
         self.precision = choose_precision(options.precision, self.device)
         self.networks: dict[str, MemberNetwork] = {}
         self._memory = MemoryPlan(moments=options.on_device, volumes=options.on_device)
+
+    @property
+    def network_choice(self) -> str | None:
+        """Whether the optimised networks run or the plain ones, as a result records it. None before the first case."""
+        return "; ".join(dict.fromkeys(network.choice for network in self.networks.values() if network.choice)) or None
 
     def add_network(self, member: Member) -> None:
         """Build the network of a member's model, unless it is there, and refuse the member if it does not fit."""
@@ -55,17 +64,17 @@ class Engine:
         self,
         case: PreparedCase,
         members: Sequence[Member],
-        anchored: Mapping[AnchorGroup, int],
         scratch: Path | None,
         progress: Progress,
     ) -> Prediction:
-        """Run members on a case, as `Ensemble.run` describes. `anchored` is empty without `--fast`."""
+        """Run members on a case, as `Ensemble.run` describes."""
         labels, folds = members[0].model.dataset.labels, [member.fold_folder for member in members]
+        is_lone = members[0].is_part and len({(member.checkpoint, member.sample) for member in members}) == 1
+        average = "logits" if is_lone else self._options.average
 
         def attempt(memory: MemoryPlan) -> Prediction:
             workspace = memory.workspace(self.device, scratch)
-            anchors = AnchorScheme(members, anchored)
-            counter = _PassCounter(progress, len(members), anchors.passes_per_tile)
+            counter = _PassCounter(progress, len(members), count_passes(members))
 
             @functools.lru_cache(maxsize=1)  # a model's members follow each other, and share its image on the device
             def window_of(model: Model) -> SlidingWindowPredictor:
@@ -78,16 +87,15 @@ class Engine:
                     on_passes=counter.add,
                 )
 
-            prediction = Prediction(labels, case.frame, workspace, self._options.average, folds)
+            prediction = Prediction(labels, case.frame, workspace, average, folds)
             for member in members:
-                window = window_of(member.model)
-                logits = anchors.logits(window, member) if member in anchors else window.logits(member)
+                logits = window_of(member.model).logits(member)
                 prediction.add_member(case.resample(logits, member.model, workspace), logits=True)
             return prediction.finish()
 
-        return self.retry_on_oom(attempt)
+        return self._retry_on_oom(attempt)
 
-    def retry_on_oom(self, attempt: Callable[[MemoryPlan], Result]) -> Result:
+    def _retry_on_oom(self, attempt: Callable[[MemoryPlan], Prediction]) -> Prediction:
         """Make an attempt in inference mode. If the device runs out of memory, start again with less on it."""
         memory = self._memory
         while True:
@@ -98,14 +106,19 @@ class Engine:
                 ):
                     return attempt(memory)
             except RuntimeError as error:
-                if not is_out_of_memory(error):
+                if not may_be_out_of_memory(error):
                     raise
-                lighter = memory.lighter()
+                cause, lighter = cause_of(error), memory.lighter()
+                if lighter is None and not is_out_of_memory(error):
+                    raise UserError(
+                        f"cuDNN cannot run this network on {self.device} ({cause}). If the device has free memory, "
+                        "try --plain-network or --precision fp32, or install the torch that is built for it."
+                    ) from error
                 if lighter is None:
                     raise UserError(
-                        f"Even one tile does not fit on {self.device} ({cause_of(error)}). Free it, or use -device cpu."
-                    ) from None
-            logger.warning("%s ran out of memory. Starting the case again with less on the device.", self.device)
+                        f"Even one tile does not fit on {self.device} ({cause}). Free it, or use -device cpu."
+                    ) from error
+            logger.warning("%s failed (%s). Starting the case again with less on it.", self.device, cause[:100])
             memory = lighter
             self._memory = dataclasses.replace(self._memory, batch_share=REDUCED_BATCH_SHARE)  # for later cases too
             self._release_memory(memory)

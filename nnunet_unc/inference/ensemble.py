@@ -12,11 +12,10 @@ import numpy as np
 import torch
 
 from nnunet_unc.errors import UserError
-from nnunet_unc.inference import shortcut
 from nnunet_unc.inference.engine import Engine
 from nnunet_unc.inference.members import Member, fingerprint, list_members
+from nnunet_unc.inference.passes import deal_passes, fast_passes, mirrors_as_members
 from nnunet_unc.inference.prepared_case import PreparedCase, array_grid, array_scan
-from nnunet_unc.inference.shortcut import Check
 from nnunet_unc.inference.training_cases import FoldCases, cases_of_folds
 from nnunet_unc.io.bias import BiasCorrection
 from nnunet_unc.io.files import StrPath, as_list, sha256
@@ -34,19 +33,21 @@ from nnunet_unc.uncertainty.prediction import Prediction
 class Ensemble:
     """The members of one or more nnU-Net model folders, each with the same weight.
 
-    A fold's members are its snapshots if it has any, else `checkpoint_final.pth`. Threads may share an ensemble: they
-    read and preprocess side by side, and take turns on the network.
+    A fold's members are its snapshots if it has any, else `checkpoint_final.pth`. Where that is only one checkpoint in
+    all, its mirrors are the members. Threads may share an ensemble: they read and preprocess side by side, and take
+    turns on the network.
 
     Args:
         models: One or more folders that hold plans.json and fold_N, as `model_folders` finds them. A fold's own
             folder stands for that fold, and an unpacked download for the one model in it.
         options: Which members to use, and how to run them.
         **keywords: Single fields of `EnsembleOptions`, which explains each: `folds`, `checkpoint`, `device`,
-            `precision`, `step_size`, `mirror`, `average`, `fast`, `samples`, `seed` and so on.
+            `precision`, `step_size`, `mirror`, `average`, `passes`, `fast`, `samples`, `seed` and so on.
 
     Attributes:
         options: The options, with the keywords applied.
         members: The members, fold by fold.
+        passes: The budget of forward passes a tile that `passes` or `fast` set, or None for the full computation.
         dataset: The labels, channels and reader of the first model. All models have the same labels.
         device: The device that was chosen.
         precision: The precision that was chosen: "fp32", "bf16" or "fp16".
@@ -60,20 +61,24 @@ class Ensemble:
         self.options = dataclasses.replace(options or EnsembleOptions(), **keywords)
         self._paths = [Path(path).absolute() for path in as_list(models)]
         self._engine = Engine(self.options)
-        self.members = list_members(locate_models(self._paths, self.options.folds), self.options)
+        in_full = list_members(locate_models(self._paths, self.options.folds), self.options)
+        self.passes = fast_passes(in_full) if self.options.fast else self.options.passes
+        if self.passes:
+            self.members = deal_passes(in_full, self.passes)
+        else:
+            self.members = mirrors_as_members(in_full) if len(in_full) == 1 else in_full
         self._models = list(dict.fromkeys(member.model for member in self.members))
         for model in self._models:
             self._engine.add_network(next(member for member in self.members if member.model is model))
             if self.options.reorient:
                 model.orientation = model.training_orientation()
         self.dataset = self._models[0].dataset
-        self.device, self.precision, self.fast = self._engine.device, self._engine.precision, self.options.fast
+        self.device, self.precision = self._engine.device, self._engine.precision
         self.cascade = any(model.cascade for model in self._models)
-        self.fingerprint = fingerprint(self.members)
+        self.fingerprint = fingerprint(in_full)
         self._token = uuid.uuid4().hex
-        self._engine_lock = threading.RLock()
+        self._engine_lock = threading.Lock()
         self._fold_cases_lock = threading.Lock()
-        self._checks: dict[tuple[Member, ...], list[Check]] = {}
         self._fold_cases: dict[tuple[Path | None, str | None], dict[Path, FoldCases]] = {}
 
     # What the ensemble is
@@ -81,7 +86,7 @@ class Ensemble:
     @property
     def settings(self) -> dict[str, Any]:
         """The options that a result folder records, as JSON data, less those that mean nothing for these models."""
-        settings = self.options.recorded()
+        settings = self.options.recorded() | {"passes": self.passes}
         if any(member.sample is not None for member in self.members):
             settings["samples"] = self.options.samples or DEFAULT_SAMPLES
         else:
@@ -91,6 +96,11 @@ class Ensemble:
         if not (self.options.network_from_plans and any(map(has_foreign_trainer, self._models))):
             del settings["network_from_plans"]
         return settings
+
+    @property
+    def network(self) -> str | None:
+        """Whether the "optimized" network runs or the "plain" one, and why. It is None until a case has decided it."""
+        return self._engine.network_choice
 
     def was_trained_on(self, case: str, members: Sequence[Member], splits_file: StrPath | None = None) -> bool | None:
         """Return whether any of `members` was trained on the case of this name, or None if that is unknown.
@@ -186,7 +196,6 @@ class Ensemble:
         case: PreparedCase,
         members: Sequence[Member] | None = None,
         *,
-        checks: Sequence[Check] | None = None,
         scratch: Path | None = None,
         progress: Progress = no_progress,
     ) -> Prediction:
@@ -194,24 +203,12 @@ class Ensemble:
 
         Args:
             case: What `prepare` returned.
-            members: Some of `self.members`, in their order. By default all are run.
-            checks: With `fast`, what `check_shortcut` returned for these members. By default the first case is checked.
+            members: Some of `self.members` or their mirrors, in their order. By default all are run.
             scratch: The folder for what does not fit into memory. By default it is the system's temporary folder.
             progress: It is called with the number of members that are done, and their total.
         """
-        chosen = tuple(members or self.members)
         with self._engine_lock:
-            if self.fast and checks is None:
-                checks = self._checks.get(chosen) or self.check_shortcut([case], chosen)
-                if shortcut.are_conclusive(checks):  # or the next case is checked
-                    self._checks[chosen] = checks
-            anchored = shortcut.anchored_groups(checks or (), self.members)
-            return self._engine.predict(case, chosen, anchored, scratch, progress)
-
-    def check_shortcut(self, cases: Sequence[PreparedCase], members: Sequence[Member]) -> list[Check]:
-        """Find the groups of members for which `fast` holds, on the most uncertain tiles of these cases."""
-        with self._engine_lock:
-            return shortcut.check_members(self._engine, cases, members, self.members)
+            return self._engine.predict(case, members or self.members, scratch, progress)
 
     # Copies on other devices and in other processes
 

@@ -1,6 +1,5 @@
 """The members of an ensemble: what one is, and which ones the options ask for."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from nnunet_unc.errors import UserError
-from nnunet_unc.inference.tiles import Mirror, mirror_combinations
+from nnunet_unc.inference.views import View, mirror_combinations
 from nnunet_unc.io.files import digest
 from nnunet_unc.models.checkpoints import Checkpoint
 from nnunet_unc.models.folders import ModelFolder
@@ -26,13 +25,16 @@ class Member:
         model: The model that the checkpoint belongs to.
         checkpoint: The source of the weights.
         sample: The number of its draw of the dropout masks, or None without dropout.
-        view: The mirrors of each tile, whose logits are averaged.
+        view: The mirrors whose logits it averages, and the variation of the image that it sees.
+        is_part: Whether it is one mirror of what would be the only member. The ensemble's probability then comes from
+            the mean of the logits, and so is the one that this member would give.
     """
 
     model: Model = field(compare=False, repr=False)
     checkpoint: Checkpoint
     sample: int | None
-    view: tuple[Mirror, ...]
+    view: View
+    is_part: bool = False
 
     @property
     def fold_folder(self) -> Path:
@@ -48,8 +50,8 @@ class Member:
         """Read the network's state dict."""
         return self.checkpoint.weights()
 
-    def describe(self) -> dict[str, Any]:
-        """Return the member's entry in run.json."""
+    def describe(self, *, with_view: bool) -> dict[str, Any]:
+        """Return the member's entry in run.json. Its view is worth naming if that is not the mean of all mirrors."""
         checkpoint, record = self.checkpoint, self.checkpoint.record
         training = {"run_id": record.run_id, "settings": record.settings.model_dump(mode="json")} if record else None
         return {
@@ -57,6 +59,7 @@ class Member:
             "fold": self.fold_folder.name.removeprefix("fold_"),
             "epoch": checkpoint.epoch,
             "sample": self.sample,
+            "view": str(self.view) if with_view else None,
             "sha256": checkpoint.sha256,
             "trainer": checkpoint.trainer,
             "training": training,
@@ -64,7 +67,7 @@ class Member:
 
 
 def list_members(folders: Sequence[ModelFolder], options: EnsembleOptions) -> list[Member]:
-    """Read the checkpoints of each model, and return their members in order, fold by fold."""
+    """Read the checkpoints of each model, and return the members of the full computation, fold by fold."""
     members: list[Member] = []
     files: set[Path] = set()
     for folder in folders:
@@ -82,13 +85,13 @@ def list_members(folders: Sequence[ModelFolder], options: EnsembleOptions) -> li
 
 
 def _members_of(model: Model, checkpoint: Checkpoint, options: EnsembleOptions) -> Iterator[Member]:
-    """Yield one member for each pair of a dropout sample and a view."""
+    """Yield one member for each dropout sample. Each averages over all mirrors."""
     sample_count = options.samples
     if sample_count is None and model.dropout:
         sample_count = DEFAULT_SAMPLES
     samples: Sequence[int | None] = range(sample_count) if sample_count else [None]
-    views = [tuple(mirror_combinations(checkpoint.mirror_axes if options.mirror else ()))]
-    for sample, view in itertools.product(samples, views):
+    view = View(tuple(mirror_combinations(checkpoint.mirror_axes if options.mirror else ())))
+    for sample in samples:
         yield Member(model, checkpoint, sample, view)
 
 
@@ -104,10 +107,10 @@ def _require_compatible(first: Model, other: Model) -> None:
 
 
 def fingerprint(members: Sequence[Member]) -> str:
-    """Hash the members, their grouping into folds and their plans, wherever the files lie.
+    """Hash the members of the full computation, their grouping into folds and their plans, wherever the files lie.
 
-    Stored calibrations hold this hash, so it must stay the same for the same members. Views follow from the options,
-    which a calibration's identity hashes beside it.
+    Stored calibrations hold this hash, so it must stay the same for the same members. Views and passes follow from
+    the options, which a calibration's identity hashes beside it.
     """
     folds = list(dict.fromkeys(member.fold_folder for member in members))
     return digest(

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from nnunet_unc.models.frozen_dropout import CHANNELS_LAST
-
+_CHANNELS_LAST = {2: torch.channels_last, 3: torch.channels_last_3d}
 _CONVOLUTIONS = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _SMALL_VOXELS = 2**10
 
@@ -99,13 +98,11 @@ def optimize_for_inference(
     Returns:
         The memory layout that its input should have.
     """
-    if device.type == "mps":  # exactly as stock nnU-Net runs it
-        return torch.contiguous_format
     for layer in network.modules():
         if type(layer) in _CONVOLUTIONS:
             layer.to(dtype)
             if layer.weight.ndim == dimensions + 2:
-                layer.to(memory_format=CHANNELS_LAST[dimensions])  # type: ignore[call-overload]
+                layer.to(memory_format=_CHANNELS_LAST[dimensions])  # type: ignore[call-overload]
     use_one_dnn = device.type == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available()
     for parent in list(network.modules()):
         for name, child in parent.named_children():
@@ -113,4 +110,4 @@ def optimize_for_inference(
                 setattr(parent, name, ChannelsLastInstanceNorm(child))  # type: ignore[arg-type]
             elif use_one_dnn and OneDnnConv3d.can_replace(child):
                 setattr(parent, name, OneDnnConv3d(child))  # type: ignore[arg-type]
-    return CHANNELS_LAST[dimensions]
+    return _CHANNELS_LAST[dimensions]

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from nnunet_unc.errors import UserError
 from nnunet_unc.inference.members import Member
+from nnunet_unc.inference.passes import mirrors_as_members
 from nnunet_unc.inference.training_cases import cases_of_folds
 
 
@@ -14,10 +15,13 @@ class OutOfFold:
     Args:
         members: All members of the ensemble.
         splits_file: The splits_final.json of stock folds, or None to look for their splits.
+
+    Attributes:
+        members: Those members or, where each case would get a lone checkpoint, their mirrors.
     """
 
     def __init__(self, members: Sequence[Member], splits_file: Path | None) -> None:
-        self._members = members
+        self.members = list(members)
         for member in members:
             if "all" in (member.checkpoint.fold, member.fold_folder.name.removeprefix("fold_")):
                 raise UserError(
@@ -30,6 +34,11 @@ class OutOfFold:
                     f"{fold} does not record its training cases. "
                     "Pass --splits with the dataset's splits_final.json from nnUNet_preprocessed."
                 )
+        if all(len(self._unseen_by(case)) <= 1 for cases in self._folds.values() for case in cases.held_out):
+            self.members = mirrors_as_members(members)
+
+    def _unseen_by(self, case: str) -> list[Member]:
+        return [member for member in self.members if self._folds[member.fold_folder].was_trained_on(case) is False]
 
     def unseen_by(self, case: str) -> list[Member]:
         """Return the members that were not trained on the training case of this name."""
@@ -38,7 +47,7 @@ class OutOfFold:
                 f"{case} is in no split, so it is unknown which members saw it. Give training cases their training "
                 "names, and predict other cases without --out-of-fold."
             )
-        unseen = [member for member in self._members if self._folds[member.fold_folder].was_trained_on(case) is False]
+        unseen = self._unseen_by(case)
         if not unseen:
             raise UserError(f"Every member was trained on {case}. Add the fold that held it out.")
         return unseen

@@ -1,6 +1,6 @@
 """One network over one image: a member's logits, tile by tile."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from nnunet_unc.errors import UserError
 from nnunet_unc.inference.members import Member
 from nnunet_unc.inference.memory import MemoryPlan, TorchWorkspace
 from nnunet_unc.inference.network import MemberNetwork
-from nnunet_unc.inference.tiles import Mirror, TiledImage
+from nnunet_unc.inference.tiles import TiledImage
 
 
 class SlidingWindowPredictor:
@@ -35,34 +35,27 @@ class SlidingWindowPredictor:
         step_size: float,
         workspace: TorchWorkspace,
         memory: MemoryPlan,
-        on_passes: Callable[[float], None] = lambda passes: None,
+        on_passes: Callable[[float], None],
     ) -> None:
-        self.network, self.workspace, self.memory = network, workspace, memory
-        self.logits_shape = (network.heads, *image.shape[1:])
-        slab_rows = workspace.rows_per_slab(self.logits_shape)
+        self._network, self._memory = network, memory
+        slab_rows = workspace.rows_per_slab((network.heads, *image.shape[1:]))
         self._image = TiledImage(image.to(workspace.device), network.patch, step_size, slab_rows)
         self._channels, self._on_passes = len(image), on_passes
 
     def logits(self, member: Member) -> Iterator[Tensor]:
         """Yield a member's logits, averaged over the mirrors of its view."""
-        self.network.load(member, keep=self.memory.keep_weights)
-        for slab in self.blend(member.view):
+        network, view = self._network, member.view
+        network.load(member, keep=self._memory.keep_weights)
+        if network.choice is None:  # a corner tile is often empty, and would show no fault
+            network.choose(member, lambda: self._image.central_tiles(view, self._batch_size()))
+        slabs = self._image.blended_logits(
+            network, view, self._batch_size(), lambda share: self._on_passes(share * len(view.mirrors))
+        )
+        for slab in slabs:
             if not slab.sum().isfinite():
-                remedy = "Try --precision fp32" if self.network.dtype == torch.float16 else "Retrain that fold"
+                remedy = "Try --precision fp32" if network.dtype == torch.float16 else "Retrain that fold"
                 raise UserError(f"{member.checkpoint.path} gives NaN or infinite outputs. {remedy}, or leave it out.")
             yield slab
 
-    def blend(self, mirrors: Sequence[Mirror]) -> Iterator[Tensor]:
-        """Yield the logits of whatever weights the network holds, averaged over `mirrors`."""
-        return self._image.blended_logits(
-            self.network, mirrors, self._batch_size(), lambda share: self._on_passes(share * len(mirrors))
-        )
-
-    def tiles(self, member: Member) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield each tile (channels, z, y, x) with a member's logits for it, without mirrors or blending."""
-        self.network.load(member, keep=self.memory.keep_weights)
-        for position, logits in self._image.tile_logits(self.network, [()], self._batch_size()):
-            yield self._image.tile(position), logits
-
     def _batch_size(self) -> int:
-        return self.network.batch_size(self._channels, self.memory.batch_share)
+        return self._network.batch_size(self._channels, self._memory.batch_share)

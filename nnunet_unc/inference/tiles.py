@@ -3,6 +3,7 @@
 import bisect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from operator import itemgetter
 
 import numpy as np
 import torch
@@ -10,10 +11,10 @@ from nnunetv2.inference.sliding_window_prediction import compute_steps_for_slidi
 from torch import Tensor
 from torch.nn import functional
 
+from nnunet_unc.inference.views import View, shift
+
 TilePosition = tuple[int, ...]
 """The number of a tile along z, y and x."""
-Mirror = tuple[int, ...]
-"""The axes of the patch that are flipped."""
 
 
 def _blending_weights(size: int, tile: int, starts: list[int]) -> Tensor:
@@ -31,13 +32,18 @@ def _blending_weights(size: int, tile: int, starts: list[int]) -> Tensor:
     return torch.tensor(np.array([gaussian / total[start : start + tile] for start in starts]), dtype=torch.float32)
 
 
-def mirror_combinations(axes: Sequence[int]) -> list[Mirror]:
-    """Return every subset of the axes, with the smaller ones first.
+def batch_sizes(passes: int, largest: int) -> list[int]:
+    """Split passes into full batches, and the rest into powers of two. Each new size is tuned or compiled anew.
 
-    >>> mirror_combinations([0, 1])
-    [(), (0,), (1,), (0, 1)]
+    >>> batch_sizes(21, 8)
+    [8, 8, 4, 1]
     """
-    return [chosen for count in range(len(axes) + 1) for chosen in itertools.combinations(axes, count)]
+    full, rest = divmod(passes, largest)
+    return [largest] * full + [2**bit for bit in reversed(range(rest.bit_length())) if rest >> bit & 1]
+
+
+def _flip(tile: Tensor, axes: Sequence[int]) -> Tensor:
+    return tile.flip(list(axes)) if axes else tile  # `flip` would copy the tile even so
 
 
 class TiledImage:
@@ -72,59 +78,63 @@ class TiledImage:
         starts = (self._starts[axis][index] for axis, index in enumerate(position))
         return [slice(start, start + tile) for start, tile in zip(starts, self._patch, strict=True)]
 
-    def tile(self, position: TilePosition) -> Tensor:
-        """Return the tile (channels, z, y, x) at a position."""
-        return self._image[:, *self._window(position)]
+    def central_tiles(self, view: View, batch_size: int) -> Tensor:
+        """Return a batch of the size of a view's first, made of the tiles nearest to the image's centre."""
+        size = batch_sizes(len(self._positions) * len(view.mirrors), batch_size)[0]
+        centre = np.array([len(starts) - 1 for starts in self._starts]) / 2
+        positions = sorted(self._positions, key=lambda position: float(np.square(position - centre).sum()))
+        chosen = itertools.islice(itertools.cycle(positions), size)
+        tiles = torch.stack([self._image[:, *self._window(position)] for position in chosen])
+        return tiles[:, :, 0] if self._is_2d else tiles
 
-    def tile_logits(
-        self, network: Callable[[Tensor], Tensor], mirrors: Sequence[Mirror], batch_size: int
+    def _passes(
+        self, network: Callable[[Tensor], Tensor], view: View, batch_size: int
     ) -> Iterator[tuple[TilePosition, Tensor]]:
-        """Yield each tile's position and logits (heads, z, y, x), averaged over `mirrors`. A batch may span tiles."""
+        """Yield a tile's position and logits (heads, z, y, x) for each of its mirrors. A batch may span tiles."""
         first_axis = 2 if self._is_2d else 1  # of the patch, within a tile (channels, z, y, x)
-        mirrors = [tuple(first_axis + axis for axis in mirror) for mirror in mirrors]
+        mirrors = [tuple(first_axis + axis for axis in mirror) for mirror in view.mirrors]
+        image, shifts = view.with_intensities(self._image), view.shifts(self._patch[first_axis - 1 :])
+        shifts_back = [-voxels for voxels in shifts]
         passes = itertools.product(self._positions, mirrors)
-        while batch := list(itertools.islice(passes, batch_size)):
-            tiles = torch.stack([self.tile(position).flip(mirror) for position, mirror in batch])
-            outputs = network(tiles[:, :, 0])[:, :, None] if self._is_2d else network(tiles)
+        for size in batch_sizes(len(self._positions) * len(mirrors), batch_size):
+            batch = list(itertools.islice(passes, size))
+            tiles = [_flip(shift(image[:, *self._window(position)], shifts), mirror) for position, mirror in batch]
+            stacked = torch.stack(tiles)
+            outputs = network(stacked[:, :, 0])[:, :, None] if self._is_2d else network(stacked)
             for (position, mirror), logits in zip(batch, outputs, strict=True):
-                if mirror == mirrors[0]:
-                    total = logits.flip(mirror).contiguous()
-                else:
-                    total += logits.flip(mirror)
-                if mirror == mirrors[-1]:
-                    yield position, total.div_(len(mirrors))
+                yield position, shift(_flip(logits, mirror), shifts_back).to(image.device)
 
     def blended_logits(
-        self,
-        network: Callable[[Tensor], Tensor],
-        mirrors: Sequence[Mirror],
-        batch_size: int,
-        on_tile: Callable[[float], None],
+        self, network: Callable[[Tensor], Tensor], view: View, batch_size: int, on_tile: Callable[[float], None]
     ) -> Iterator[Tensor]:
         """Yield consecutive float32 slabs (heads, z, y, x) that fill the image.
 
         Args:
             network: It turns a batch of tiles into their logits.
-            mirrors: The mirrors that each tile is averaged over.
-            batch_size: The number of tiles and mirrors in one call of `network`.
+            view: The mirrors that each tile is averaged over, and the variation of the image.
+            batch_size: The most tiles and mirrors in one call of `network`.
             on_tile: It is called after each tile, with that tile's share of the work.
         """
         rows, *plane = self._unpadded
         edges = [*range(rows.start, rows.stop, self._slab_rows), rows.stop]
+        weights_z, weights_y, weights_x = self._weights
+        weights_z = weights_z / len(view.mirrors)
         open_slabs: dict[int, Tensor] = {}
-        for position, logits in self.tile_logits(network, mirrors, batch_size):
+        for position, passes in itertools.groupby(self._passes(network, view, batch_size), itemgetter(0)):
             z, y, x = self._window(position)
             for slab in [slab for slab in open_slabs if edges[slab + 1] <= z.start]:
                 yield open_slabs.pop(slab)[:, :, *plane]
-            along_z, along_y, along_x = (self._weights[axis][index] for axis, index in enumerate(position))
-            logits = logits.to(self._image.device).mul_(along_z[:, None, None] * (along_y[:, None] * along_x))
+            weights = weights_z[position[0], :, None, None] * (weights_y[position[1], :, None] * weights_x[position[2]])
             first = max(bisect.bisect_right(edges, z.start) - 1, 0)
-            for slab in range(first, min(bisect.bisect_left(edges, z.stop), len(edges) - 1)):
-                top, bottom = edges[slab : slab + 2]
-                if slab not in open_slabs:
-                    open_slabs[slab] = logits.new_zeros(len(logits), bottom - top, *self._image.shape[2:])
-                start, stop = max(top, z.start), min(bottom, z.stop)
-                open_slabs[slab][:, start - top : stop - top, y, x] += logits[:, start - z.start : stop - z.start]
+            reached = range(first, min(bisect.bisect_left(edges, z.stop), len(edges) - 1))
+            for _, logits in passes:
+                for slab in reached:
+                    top, bottom = edges[slab : slab + 2]
+                    if slab not in open_slabs:
+                        open_slabs[slab] = weights.new_zeros(len(logits), bottom - top, *self._image.shape[2:])
+                    start, stop = max(top, z.start), min(bottom, z.stop)
+                    in_tile = slice(start - z.start, stop - z.start)
+                    open_slabs[slab][:, start - top : stop - top, y, x].addcmul_(logits[:, in_tile], weights[in_tile])
             on_tile(1 / len(self._positions))
         for slab in list(open_slabs):
             yield open_slabs.pop(slab)[:, :, *plane]

@@ -1,12 +1,13 @@
 """MC dropout in which a sample is one fixed network."""
 
+import math
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from nnunet_unc.io.files import digest
 
-CHANNELS_LAST = {2: torch.channels_last, 3: torch.channels_last_3d}
-"""The channels-last layout for each number of spatial axes."""
 _BY_CHANNEL = (nn.Dropout2d, nn.Dropout3d)
 
 
@@ -19,24 +20,42 @@ class FrozenDropout(nn.Module):
     def __init__(self, dropout: nn.Dropout | nn.Dropout2d | nn.Dropout3d) -> None:
         super().__init__()
         self._rate, self._by_channel = dropout.p, isinstance(dropout, _BY_CHANNEL)
-        self.draw(None)
+        self._seed: int | None = None
+        self._mask: Tensor | None = None
 
     def draw(self, key: object) -> None:
         """Switch to the sample that `key` names, which is any JSON data. None switches dropout off."""
-        self._seed = None if key is None else int(digest(key)[:15], 16)
-        self._mask: Tensor | None = None
+        seed = None if key is None else int(digest(key)[:15], 16)
+        if seed != self._seed:
+            self._seed, self._mask = seed, None
 
     def forward(self, batch: Tensor) -> Tensor:
         if self._seed is None:
             return batch
         _, channels, *extent = batch.shape
-        shape = (1, channels, *[1] * len(extent)) if self._by_channel else (1, channels, *extent)
-        if self._mask is None or self._mask.shape != shape:
-            generator = torch.Generator(batch.device).manual_seed(self._seed)
-            self._mask = torch.rand(shape, generator=generator, device=batch.device) >= self._rate
-            if (layout := CHANNELS_LAST.get(len(extent))) and batch.is_contiguous(memory_format=layout):
-                self._mask = self._mask.contiguous(memory_format=layout)
+        shape = (*([1] * len(extent) if self._by_channel else extent), channels)
+        if self._mask is None or self._mask.shape[1:] != (channels, *shape[:-1]):
+            self._mask = draw_mask(shape, self._rate, self._seed, batch.device).movedim(-1, 0)[None]
+            if batch.is_contiguous():
+                self._mask = self._mask.contiguous()
         return batch.div(1 - self._rate).mul_(self._mask)
+
+
+def draw_mask(shape: tuple[int, ...], rate: float, seed: int, device: torch.device) -> Tensor:
+    """Return booleans of which a share `rate` is false. A seed gives the same ones on every device.
+
+    A device's own generator differs between GPU models, and drawing every element on the host would take far longer
+    than a GPU's forward pass. So the host draws one small table of 16-bit numbers for each axis, which lacks that axis,
+    and the device adds them up with overflow. Each sum is uniform, and any 2^n - 1 sums of n axes are independent.
+    """
+    bits = np.random.PCG64(seed)
+    total = torch.zeros(shape, dtype=torch.int16, device=device)
+    for axis in range(len(shape)):
+        table_shape = (*shape[:axis], 1, *shape[axis + 1 :])
+        size = math.prod(table_shape)
+        table = bits.random_raw(-(-size // 4)).view(np.int16)[:size].reshape(table_shape)
+        total += torch.from_numpy(table).to(device)
+    return total >= min(round(rate * 2**16), 2**16 - 1) - 2**15
 
 
 def freeze_dropout(network: nn.Module) -> list[FrozenDropout]:
