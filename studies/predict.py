@@ -1,0 +1,140 @@
+"""The studies' second step: every run of `nnunet-unc predict`. A rerun skips what is done.
+
+The results go to results/COHORT/SPLIT/NAME in the working folder. The nodules' `stock` is a five-fold model of stock
+nnU-Net. `final`, `logits` and `snapshots` are the five folds that have snapshots: their final checkpoints, the same
+with logits averaged, and all 50 snapshots. The runs named eight_* take eight forward passes a tile.
+"""
+
+import fnmatch
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from lab import DATASETS, DROPOUT_RATES, ENSEMBLE_SIZE, FINAL, Job, Lab, parser
+
+# Some runs leave out maps that no study reads, which changes no figure.
+PROBABILITY = ["--maps", "probability", "lesions"]
+WITH_VARIANCE = [*PROBABILITY, "variance"]
+
+
+@dataclass(frozen=True)
+class Run:
+    """One result.
+
+    Attributes:
+        name: COHORT/SPLIT/NAME. The split `Tr` is predicted out of fold.
+        flags: The model and further flags of `predict`.
+        parts: The number of processes that share the cases.
+    """
+
+    name: str
+    flags: Sequence[object]
+    parts: int = 1
+
+
+def five_fold_runs(cohort: str, model: Sequence[object], snapshot_parts: int) -> list[Run]:
+    """Return the runs on the test cases of a five-fold model with snapshots."""
+    final = [*model, "-chk", FINAL]
+    return [
+        Run(f"{cohort}/Ts/snapshots", model, snapshot_parts),
+        Run(f"{cohort}/Ts/snapshots_fast", [*model, "--fast"], snapshot_parts),
+        Run(f"{cohort}/Ts/final", final),
+        Run(f"{cohort}/Ts/final_fast", [*final, "--fast"]),
+        Run(f"{cohort}/Ts/logits", [*final, "--average", "logits", *PROBABILITY]),
+    ]
+
+
+def nodule_runs(lab: Lab) -> list[Run]:
+    """Return the runs on the lung nodules."""
+    sampled = ["-m", lab.model("nodules", "sampled")]
+    stock = ["-m", lab.data / "results" / DATASETS["nodules"] / "nnUNetTrainer__smallPlans__2d"]
+    other_seeds = [lab.model("nodules", f"deep_seed{seed}") for seed in range(1, ENSEMBLE_SIZE)]
+    one_network = [*sampled, "-f", 0, "-chk", FINAL]
+    equal_passes = {
+        "ensemble": [*sampled, *other_seeds, "-f", 0, "-chk", FINAL],
+        **{
+            f"dropout{rate}": ["-m", lab.model("nodules", f"dropout{rate}"), "-f", 0, "--samples", ENSEMBLE_SIZE]
+            for rate in DROPOUT_RATES
+        },
+        "snapshots": [*sampled, "-f", 0],
+        "views": one_network,
+    }
+    budget = ["--passes", ENSEMBLE_SIZE]
+    return [
+        Run("nodules/Cal/snapshots", [*sampled, *PROBABILITY], parts=3),
+        *five_fold_runs("nodules", sampled, snapshot_parts=3),
+        Run("nodules/Tr/stock", [*stock, *PROBABILITY]),
+        Run("nodules/Cal/stock", [*stock, *PROBABILITY]),
+        Run("nodules/Cal/final", [*sampled, "-chk", FINAL, *PROBABILITY]),
+        *(
+            Run(f"nodules/Cal/eight_{name}", [*equal_passes[name], *budget, *PROBABILITY])
+            for name in ("ensemble", "dropout0.1")
+        ),
+        *(Run(f"nodules/Ts/eight_{name}", [*model, *budget, *WITH_VARIANCE]) for name, model in equal_passes.items()),
+        Run("nodules/Ts/stock", stock),
+        Run("nodules/Ts/stock_fast", [*stock, "--fast"]),
+        Run("nodules/Ts/stock_logits", [*stock, "--average", "logits", *PROBABILITY]),
+        Run("nodules/Ts/one_pass", [*one_network, "--passes", 1, *PROBABILITY]),
+    ]
+
+
+def other_runs(lab: Lab) -> list[Run]:
+    """Return the runs on the hippocampus and on MS lesions."""
+    hippocampus = ["-m", lab.model("hippocampus", "sampled")]
+    ms = ["-m", lab.data / "results" / DATASETS["ms"] / "nnUNetTrainer__smallPlans__3d_fullres", "-step_size", 1]
+    return [
+        *five_fold_runs("hippocampus", hippocampus, snapshot_parts=1),
+        Run("hippocampus/Tr/final", [*hippocampus, "-chk", FINAL, *PROBABILITY]),
+        *five_fold_runs("ms", ms, snapshot_parts=1),
+        Run("ms/Tr/final", [*ms, "-chk", FINAL, *PROBABILITY]),
+    ]
+
+
+def images(lab: Lab, cohort: str, split: str) -> Path:
+    """Return the folder of a split's images. The MS test scan ms12 is of a training patient, and is left out."""
+    folder = lab.raw(cohort) / f"images{split}"
+    if (cohort, split) != ("ms", "Ts"):
+        return folder
+    kept = lab.work / "ms_imagesTs"
+    if not kept.exists():
+        shutil.copytree(folder, kept, ignore=shutil.ignore_patterns("ms12_*"))
+    return kept
+
+
+def jobs_of(lab: Lab, run: Run, device: str) -> list[Job]:
+    """Return the command of each part of a run."""
+    cohort, split, _ = run.name.split("/")
+    command = ["nnunet-unc", "predict", "-i", images(lab, cohort, split), "-o", f"results/{run.name}", *run.flags]
+    command += ["-device", device, "--disable_progress_bar"]
+    if split == "Tr":
+        command += ["--out-of-fold"]
+    if run.parts == 1:
+        return [Job(run.name, command)]
+    return [
+        Job(f"{run.name}-part{part}", [*command, "-num_parts", run.parts, "-part_id", part])
+        for part in range(run.parts)
+    ]
+
+
+def main() -> None:
+    options = parser(__doc__)
+    options.add_argument("--runs", nargs="+", default=["*"], metavar="PATTERN", help="only these, such as 'ms/*'")
+    options.add_argument("--skip", nargs="+", default=[], metavar="PATTERN", help="not these, such as '*_fast'")
+    options.add_argument("--device", default="cuda")
+    arguments = options.parse_args()
+    lab = Lab(arguments)
+
+    def matches(run: Run, patterns: list[str]) -> bool:
+        return any(fnmatch.fnmatch(run.name, pattern) for pattern in patterns)
+
+    jobs = []
+    for run in nodule_runs(lab) + other_runs(lab):
+        if matches(run, arguments.runs) and not matches(run, arguments.skip):
+            jobs += jobs_of(lab, run, arguments.device)
+    lab.run(sorted(jobs, key=lambda job: "/snapshots" not in job.name))  # the longest first
+    lab.exit_if_any_failed()
+
+
+if __name__ == "__main__":
+    main()
