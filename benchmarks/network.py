@@ -1,35 +1,52 @@
-"""The forward pass beside stock nnU-Net at its best: equality, speed and memory. This is also the check of a GPU.
+"""`predict` beside stock nnU-Net: equality, speed and memory. This is also the check of a GPU.
 
-The networks have the planner's usual widths and random weights. Stock is nnUNetPredictor in one process, which
-preprocesses once and then runs member after member. Its time for 50 members is scaled from the few that are run.
+The networks have the planner's usual widths and random weights, and their outputs are mostly background, as real ones
+are. `each_member` sets the Python API beside nnUNetPredictor at its best, in one process that preprocesses once and
+then runs member after member. `whole_command` sets the two commands beside each other on a folder of scans.
 """
 
+import json
+import shutil
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from measure import apart, call, command, show
 
-SIZES = {  # the patch, the stages, the image, and the members that are run in full
-    "small": ((40, 56, 40), 4, (40, 56, 60), 5),
-    "medium": ((64, 96, 96), 5, (64, 96, 96), 3),
-    "brain": ((128, 128, 128), 6, (182, 218, 182), 5),
+
+@dataclass(frozen=True)
+class Size:
+    """A network's patch and number of stages, the shape of a scan, and the number of scans in a folder."""
+
+    patch: tuple[int, ...]
+    stages: int
+    shape: tuple[int, ...]
+    scans: int
+
+
+SIZES = {
+    "small": Size((40, 56, 40), 4, (36, 50, 36), 10),
+    "medium": Size((64, 96, 96), 5, (64, 96, 96), 2),
+    "brain": Size((128, 128, 128), 6, (182, 218, 182), 12),
 }
 FINAL = "checkpoint_final.pth"
 
 
-def _build(folder: Path, patch: tuple[int, ...], stages: int, shape: tuple[int, ...]) -> None:
+def _build(folder: Path, size: Size, snapshots: int) -> None:
     import fakes
 
-    plans = fakes.plans_json(patch=patch, stages=stages)
+    plans = fakes.plans_json(patch=size.patch, stages=size.stages)
     plans["configurations"]["net"]["architecture"]["arch_kwargs"] |= {
-        "features_per_stage": [min(32 * 2**stage, 320) for stage in range(stages)],
-        "n_conv_per_stage": [2] * stages,
-        "n_conv_per_stage_decoder": [2] * (stages - 1),
+        "features_per_stage": [min(32 * 2**stage, 320) for stage in range(size.stages)],
+        "n_conv_per_stage": [2] * size.stages,
+        "n_conv_per_stage_decoder": [2] * (size.stages - 1),
     }
-    fakes.make_model(folder / "model", plans, folds=range(5), snapshots=10, drift=1e-4)
-    fakes.make_images(folder / "images", ["a"], shape=shape)
+    fakes.make_model(folder / "model", plans, folds=range(5), snapshots=snapshots, drift=1e-4, background=8)
+    first = fakes.make_images(folder / "images", ["a"], shape=size.shape) / "a_0000.nii.gz"
+    for number in range(1, size.scans):
+        shutil.copyfile(first, first.with_name(f"copy{number}_0000.nii.gz"))
 
 
 def _stock(folder: Path, members: int, device: str) -> Callable[[], np.ndarray]:
@@ -62,82 +79,57 @@ def _stock(folder: Path, members: int, device: str) -> Callable[[], np.ndarray]:
     return work
 
 
-def _ours(folder: Path, members: int, device: str, precision: str, mode: str) -> Callable[[], Any]:
+def _ours(folder: Path, members: int, device: str, precision: str) -> Callable[[], Any]:
     import nnunet_unc
-    from nnunet_unc.inference import shortcut
 
-    chosen = {"folds": range(members), "checkpoint": FINAL} if mode == "full" else {"fast": True}
-    ensemble = nnunet_unc.Ensemble(folder / "model", device=device, precision=precision, tune_process=True, **chosen)
-    files = [folder / "images/a_0000.nii.gz"]
-    if mode == "check":  # as when it passes at once
-        shortcut.MIN_DICE, shortcut.MIN_CORRELATION, shortcut.VARIANCE_TOLERANCE = 0, -1, np.inf
-        return lambda: ensemble.check_shortcut([ensemble.prepare(files, None)], ensemble.members)
-    # Random weights know nothing of mirrors and would fail the check, so it is timed apart and all folds are anchored.
-    checks = [{"anchored": np.arange(50).reshape(5, 10).tolist(), "mirrors": [1] * 5}] if mode == "fast" else []
+    options = {"device": device, "precision": precision, "tune_process": True}
+    ensemble = nnunet_unc.Ensemble(folder / "model", folds=range(members), checkpoint=FINAL, **options)
+    case = ensemble.prepare([folder / "images/a_0000.nii.gz"], None)
+    ensemble.run(case, ensemble.members if device != "cpu" else ensemble.members[:1])  # the one-off check and tuning
 
     def work() -> np.ndarray:
-        prediction = ensemble.run(ensemble.prepare(files, None), checks=checks)
+        prediction = ensemble.predict_files(folder / "images/a_0000.nii.gz")
         prediction.segmentation(), prediction.mutual_information()
         return np.array([prediction.probability(), prediction.variance()])
 
-    if device != "cpu":
-        work()
+    print(f"  {ensemble.precision}, {ensemble.network} network", flush=True)
     return work
 
 
-def speed(folder: Path, size: str, device: str) -> None:
-    patch, stages, shape, members = SIZES[size]
-    apart(_build, folder, patch, stages, shape)
+def each_member(folder: Path, size: Size, device: str) -> None:
+    """Time the full computation of a few members on one scan, and compare its mean and variance with stock's."""
+    members = 2 if device == "cpu" else 5
+    apart(_build, folder, size, 0)
     stock = call(_stock, folder, members, device)
-    inner = (slice(None), *(slice(tile // 8, -(tile // 8)) for tile in patch))  # stock's float16 is wrong further out
+    inner = (slice(None), *(slice(tile // 8, -(tile // 8)) for tile in size.patch))  # stock's float16 errs further out
     for precision in ("auto", "fp32"):
-        ours = call(_ours, folder, members, device, precision, "full")
-        show(f"predict, {size}, {members} members, {precision}", ours, "stock", stock)
+        ours = call(_ours, folder, members, device, precision)
+        show(f"{members} members of {size.patch}, {precision}", ours, "stock", stock)
         share = (np.abs(ours.result - stock.result)[inner] <= 0.005).all(axis=0).mean()
         print(f"  mean and variance within 0.005 of stock's in {share:.3%} of the voxels")
         if precision == "fp32" and share < 0.999:
             raise SystemExit("The result differs from stock nnU-Net's.")
-        fast = call(_ours, folder, 50, device, precision, "fast")
-        show(f"predict --fast, {size}, 50 members, {precision}", fast, "stock, scaled to 50", stock * (50 / members))
-    show("  its check, once for a run", call(_ours, folder, 50, device, "auto", "check"))
+
+
+def whole_command(folder: Path, size: Size, device: str) -> None:
+    """Time `predict` on a folder. Stock takes one checkpoint of each fold a call, so 50 snapshots are ten such calls."""
+    apart(_build, folder, size, 10)
+    common = ["-m", folder / "model", "-i", folder / "images", "-device", device, "--disable_progress_bar"]
+    stock = command(*common, "-o", folder / "stock", program="nnUNetv2_predict_from_modelfolder")
+    five_folds = command("predict", *common, "-o", folder / "five", "-chk", FINAL, "--fast")
+    show(f"predict --fast, 5 folds, {size.scans} scans of {size.shape}", five_folds, "stock, 5 folds", stock)
+    snapshots = command("predict", *common, "-o", folder / "fifty", "--fast")
+    show("predict --fast, 50 snapshots", snapshots, "ten times that", stock * 10)
+    for name in ("five", "fifty"):
+        timings = list(json.loads((folder / name / "run.json").read_text())["timings"].values())
+        steps = {step: round(float(np.median([case[step] for case in timings])), 2) for step in timings[0]}
+        print(f"  {name}: the median case's seconds are {steps}; the first's members take {timings[0]['members']}")
 
 
 def memory(folder: Path, device: str) -> None:
-    apart(_build, folder, *SIZES["small"][:2], (40, 56, 40))
+    """Compare the peak memory with 50 members and with 5."""
+    apart(_build, folder, Size((40, 56, 40), 4, (40, 56, 40), 1), 10)
     predict = ["predict", "-m", folder / "model", "-i", folder / "images", "-device", device, "--disable_tta"]
     few, many = command(*predict, "-o", folder / "5", "-chk", FINAL), command(*predict, "-o", folder / "50")
     show("nnunet-unc predict, 50 members", many, "5 members", few)
     print(f"  peak memory {many.megabytes / few.megabytes:.2f}x")
-
-
-def _build_large(folder: Path) -> None:
-    import fakes
-
-    labels = {"background": 0} | {f"organ{value}": value for value in range(1, 20)}
-    plans = fakes.plans_json(patch=(96, 128, 128), spacing=(2, 2, 2))
-    model = fakes.make_model(folder / "model", plans, fakes.dataset_json(labels))
-
-    def as_if_trained(checkpoint: dict[str, Any]) -> None:
-        """Smooth organs with sure insides, and mostly background."""
-        for key, value in checkpoint["network_weights"].items():
-            if "seg_layers" in key:
-                value.mul_(3) if key.endswith("weight") else value[:1].add_(16)
-            elif "transpconvs" in key and value.ndim == 5:
-                value.copy_(value.mean((2, 3, 4), keepdim=True).expand_as(value))
-
-    for path in model.glob("*/*.pth"):
-        fakes.edit_checkpoint(path, as_if_trained)
-    coarse = fakes.ndimage.zoom(fakes.noise((13, 16, 16)), (200 / 13, 16, 16), order=3)
-    fakes.save(
-        folder / "images/a_0000.nii.gz", (2000 + 200 * coarse).astype(np.int16).repeat(2, 0).repeat(2, 1).repeat(2, 2)
-    )
-
-
-def large_scan(folder: Path, device: str) -> None:
-    """A tiny network at half the resolution, so that the rest shows."""
-    import json
-
-    apart(_build_large, folder)
-    predict = ["predict", "-m", folder / "model", "-i", folder / "images", "-device", device, "--disable_tta"]
-    show("nnunet-unc predict, 512x512x400, 20 classes", command(*predict, "-o", folder / "out"))
-    print("  seconds:", json.loads((folder / "out/run.json").read_text())["timings"]["a"])

@@ -9,6 +9,7 @@ import argparse
 import os
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import arrays
@@ -24,12 +25,11 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
     data, device = arguments.data, arguments.device
-    parts: dict[str, Callable[[Path], None]] = {
-        f"network {size}": lambda folder, size=size: network.speed(folder, size, device)
-        for size in (["small", "medium"] if device == "cpu" else network.SIZES)
-    }
+    parts: dict[str, Callable[[Path], None]] = {}
+    for name in ["small", "medium"] if device == "cpu" else network.SIZES:
+        for part in (network.each_member, network.whole_command):
+            parts[f"{part.__name__} {name}"] = partial(part, size=network.SIZES[name], device=device)
     parts["memory"] = lambda folder: network.memory(folder, device)
-    parts["large scan"] = lambda folder: network.large_scan(folder, device)
     if data:
         parts["start-up"] = lambda folder: commands.start_up(data, folder)
         parts["crowd"] = commands.crowd
