@@ -72,7 +72,7 @@ def _stock(folder: Path, members: int, device: str) -> Callable[[], np.ndarray]:
             logits = predictor.predict_sliding_window_return_logits(torch.from_numpy(data)).cpu()
             export = convert_predicted_logits_to_segmentation_with_correct_shape
             maps.append(export(logits, *managers, predictor.label_manager, properties, True)[1][1])
-        return np.array([np.mean(maps, axis=0), np.var(maps, axis=0)])
+        return np.array([np.mean(maps, axis=0), np.std(maps, axis=0)])
 
     if device != "cpu":
         work()  # cuDNN's tuning is paid once for a whole folder
@@ -90,14 +90,14 @@ def _ours(folder: Path, members: int, device: str, precision: str) -> Callable[[
     def work() -> np.ndarray:
         prediction = ensemble.predict_files(folder / "images/a_0000.nii.gz")
         prediction.segmentation(), prediction.mutual_information()
-        return np.array([prediction.probability(), prediction.variance()])
+        return np.array([prediction.probability(), np.sqrt(prediction.variance())])
 
     print(f"  {ensemble.precision}, {ensemble.network} network", flush=True)
     return work
 
 
 def each_member(folder: Path, size: Size, device: str) -> None:
-    """Time the full computation of a few members on one scan, and compare its mean and variance with stock's."""
+    """Time the full computation of a few members on one scan, and compare its mean and SD with stock's."""
     members = 2 if device == "cpu" else 5
     apart(_build, folder, size, 0)
     stock = call(_stock, folder, members, device)
@@ -105,14 +105,14 @@ def each_member(folder: Path, size: Size, device: str) -> None:
     for precision in ("auto", "fp32"):
         ours = call(_ours, folder, members, device, precision)
         show(f"{members} members of {size.patch}, {precision}", ours, "stock", stock)
-        share = (np.abs(ours.result - stock.result)[inner] <= 0.005).all(axis=0).mean()
-        print(f"  mean and variance within 0.005 of stock's in {share:.3%} of the voxels")
+        share = (np.abs(ours.result - stock.result) <= 0.05 * stock.result[0])[inner].all(axis=0).mean()
+        print(f"  mean and SD differ from stock's by under 5% of the mean in {share:.3%} of the voxels")
         if precision == "fp32" and share < 0.999:
             raise SystemExit("The result differs from stock nnU-Net's.")
 
 
 def whole_command(folder: Path, size: Size, device: str) -> None:
-    """Time `predict` on a folder. Stock takes one checkpoint of each fold a call, so 50 snapshots are ten such calls."""
+    """Time `predict` on a folder. Stock takes one checkpoint of each fold, so 50 snapshots are ten of its calls."""
     apart(_build, folder, size, 10)
     common = ["-m", folder / "model", "-i", folder / "images", "-device", device, "--disable_progress_bar"]
     stock = command(*common, "-o", folder / "stock", program="nnUNetv2_predict_from_modelfolder")

@@ -102,8 +102,8 @@ def score(lab: Lab) -> None:
         metrics = {"dice": "all", "nll": "candidates_union", **finding}
         show(lab.work / "passes" / name / "comparison.csv", ["label"], metrics)
     print("Dice, then the areas of lesions by LSU, entropy and size, and of cases by pairwise Dice, entropy and size")
-    measures = ["lesion_lsu", "lesion_mean_entropy", "lesion_size", "case_pairwise_dice", "case_mean_entropy"]
-    metrics = dict.fromkeys(["dice", *(f"retention_{measure}" for measure in [*measures, "case_size"])], "all")
+    measures = ["lesion_lsu", "lesion_mean_entropy", "lesion_voxels", "case_pairwise_dice", "case_mean_entropy"]
+    metrics = dict.fromkeys(["dice", *(f"retention_{measure}" for measure in [*measures, "case_volume_voxels"])], "all")
     for name in groups:
         show(lab.work / "passes" / name / "metrics.csv", ["label", "run"], metrics)
 
