@@ -23,6 +23,7 @@ from .workflows.combine import combine as combine
 from .workflows.configure import configure as configure
 from .workflows.correct_bias import correct_bias as correct_bias
 from .workflows.explain import explain as explain
+from .workflows.export import export as export
 from .workflows.predict import predict as predict
 from .workflows.report import write_report as write_report
 from .workflows.review import write_review as write_review

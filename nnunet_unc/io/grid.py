@@ -17,6 +17,8 @@ from nibabel.orientations import axcodes2ornt, io_orientation, ornt_transform
 from nnunet_unc.errors import UserError
 
 MAX_VOXELS = 2**31 - 1
+LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
+"""From the positions of DICOM and ITK to those of NIfTI and of `Grid`. It is its own inverse."""
 TOLERANCE_VOXELS = 0.05
 """How far apart two headers may place the same voxel: above float32 rounding, and far below a visible shift."""
 

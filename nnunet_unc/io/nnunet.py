@@ -20,7 +20,6 @@ from nnunet_unc.io.labels import LabelScheme
 from nnunet_unc.io.readers import Reader
 
 logger = logging.getLogger(__name__)
-_SLICER_ENDING = ".seg.nrrd"
 _COPY = "Copy it from the model's folder in nnUNet_results."
 
 
@@ -206,14 +205,14 @@ class Dataset:
                 continue
             ending = max(matching, key=len)
             name = path.name[: -len(ending)]
-            if ending == _SLICER_ENDING:  # Slicer may keep the ending of the file that it opened
+            if ending == slicer.SEGMENTATION_ENDING:  # Slicer may keep the ending of the file that it opened
                 name = re.sub(r"\.nii(\.gz)?$", "", name)
             differs_in_case = not path.name.endswith(ending)
             candidates.append((preference.index(ending), differs_in_case, name, path))
         files: dict[str, Path] = {}
         for _, _, name, path in sorted(candidates):
             chosen = files.setdefault(name, path)
-            if chosen != path and any(file.name.endswith(_SLICER_ENDING) for file in (chosen, path)):
+            if chosen != path and any(file.name.endswith(slicer.SEGMENTATION_ENDING) for file in (chosen, path)):
                 logger.warning("%s is used, and not %s. Keep the one that counts in a folder of its own.", chosen, path)
         return dict(sorted(files.items()))
 

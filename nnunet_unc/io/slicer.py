@@ -7,8 +7,8 @@ in the order in which they were made, so it is their names that say which label 
 import logging
 import math
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +22,14 @@ from nnunet_unc.io.labels import LabelScheme
 
 logger = logging.getLogger(__name__)
 ENDINGS = (".nrrd", ".nhdr")
+SEGMENTATION_ENDING = ".seg.nrrd"
+_FINDING_NAME = re.compile(r"(?P<label>.*): (?P<kind>doubtful|candidate) [0-9]+", re.DOTALL | re.IGNORECASE)
 _DEFAULT_NAME = re.compile(r"(?:segment|label) ([0-9]+)")
+
+
+def finding_name(label: str, number: int, *, is_candidate: bool) -> str:
+    """Name the segment of a doubtful lesion, which counts as its label, or of a candidate, which does not count."""
+    return f"{label}: {'candidate' if is_candidate else 'doubtful'} {number}"
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,13 @@ class Segment:
     name: str
     layer: int
     value: int | None
+    tags: Mapping[str, str] = field(compare=False)
+
+    @property
+    def is_candidate(self) -> bool:
+        """Whether it still has the name that `export` gives to a candidate, which is no part of the mask."""
+        finding = _FINDING_NAME.fullmatch(self.name)
+        return finding is not None and finding["kind"].lower() == "candidate"
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,8 +85,12 @@ class Segmentation:
             return cls(path, _placed(layers, grid, like, may_overhang=from_slicer), segments)
 
     def foreground(self) -> np.ndarray:
-        """Return where any segment lies, as booleans of shape (z, y, x)."""
-        return np.asarray(self.layers.any(axis=-1))
+        """Return where any segment but a candidate lies, as booleans of shape (z, y, x)."""
+        layers = self.layers != 0
+        for segment in self.segments:
+            if segment.is_candidate:
+                layers[..., segment.layer] &= ~self.voxels(segment)
+        return np.asarray(layers.any(axis=-1))
 
     def label_map(self, labels: LabelScheme) -> np.ndarray:
         """Return the label values of dataset.json, as `labels.dtype` of shape (z, y, x).
@@ -82,18 +100,19 @@ class Segmentation:
         if not self.segments:
             return labels.validated(self.layers[..., 0], self.path)
         self._require_only_named_values()
-        drawn = [segment for segment in self.segments if self._voxels(segment).any()]
+        drawn = [segment for segment in self.segments if not segment.is_candidate and self.voxels(segment).any()]
         values = {segment: self._label_value(segment, labels) for segment in drawn}
         painting_order = [0, *labels.painted, *values.values()]
         label_map = np.zeros(self.layers.shape[:3], labels.dtype)
         for segment in sorted(drawn, key=lambda segment: painting_order.index(values[segment])):
-            label_map[self._voxels(segment)] = values[segment]
+            label_map[self.voxels(segment)] = values[segment]
         if not labels.regions:
             for segment in drawn:
                 self._check_overlap(segment, label_map, values[segment])
         return label_map
 
-    def _voxels(self, segment: Segment) -> np.ndarray:
+    def voxels(self, segment: Segment) -> np.ndarray:
+        """Return where one of `segments` lies, as booleans of shape (z, y, x)."""
         layer = self.layers[..., segment.layer]
         return layer != 0 if segment.value is None else layer == segment.value
 
@@ -114,10 +133,14 @@ class Segmentation:
         by_name = {"background": 0, **dict(zip(map(_plain, labels.names), labels.painted, strict=True))}
         if labels.ignore is not None:
             by_name["ignore"] = labels.ignore
-        name = _plain(segment.name)
-        for candidate in (name, re.sub(r" [0-9]+$", "", name)):  # "Lesion 2" is a second segment of the label "lesion"
-            if candidate in by_name:
-                return by_name[candidate]
+        finding = _FINDING_NAME.fullmatch(segment.name)
+        written = finding["label"] if finding else segment.name
+        if written in labels.names:  # two labels may differ only in their capitals
+            return labels.painted[labels.index(written)]
+        name = _plain(written)
+        for spelling in (name, re.sub(r" [0-9]+$", "", name)):  # "Lesion 2" is a second segment of the label "lesion"
+            if spelling in by_name:
+                return by_name[spelling]
         if len(self.segments) == 1 and len(labels.names) == 1:
             return labels.painted[0]
         default_name = _DEFAULT_NAME.fullmatch(name)
@@ -130,7 +153,7 @@ class Segmentation:
 
     def _check_overlap(self, segment: Segment, label_map: np.ndarray, value: int) -> None:
         """Report the voxels that a segment lost to another label, although the labels exclude each other."""
-        lost = label_map[self._voxels(segment)] != value
+        lost = label_map[self.voxels(segment)] != value
         if value == 0 or not lost.any():
             return
         if lost.all():
@@ -161,6 +184,7 @@ def _segments(metadata: dict[str, str]) -> Iterator[Segment]:
             name=metadata.get(f"{prefix}Name") or metadata.get(f"{prefix}ID", ""),
             layer=int(metadata.get(f"{prefix}Layer", number if value is None else 0)),
             value=None if value is None else int(value),
+            tags=dict(re.findall(r"([^:|]+):([^|]*)", metadata.get(f"{prefix}Tags", ""))),
         )
 
 

@@ -1,0 +1,54 @@
+"""The DICOM export of a result: from a folder of series to the SEG files of each case."""
+
+import logging
+from collections import defaultdict
+from pathlib import Path
+
+from nnunet_unc.exporters.dicom_matching import choose_by_pixels, choose_by_position, placements_of
+from nnunet_unc.exporters.dicom_seg import write_dicom_files
+from nnunet_unc.exporters.dicom_stacks import find_stacks
+from nnunet_unc.parallel import run_cases
+from nnunet_unc.results.images import ResultImages
+
+logger = logging.getLogger(__name__)
+
+
+class DicomExporter:
+    """Finds each case's series, and writes SEG files that refer to it.
+
+    Args:
+        images: the result, and its images as far as they are at hand.
+        source: the folder that holds the series, at any depth.
+        probability: whether the probabilities are written too.
+        failures: gets the cause for each case that fits no series.
+
+    Attributes:
+        cases: the cases that fit a series by their position.
+        unchecked: those of them that were written without a comparison of pixels.
+    """
+
+    def __init__(self, images: ResultImages, source: Path, failures: dict[str, str], *, probability: bool) -> None:
+        self._images, self._result, stacks = images, images.result, find_stacks(source)
+        self._probability_labels = self._result.probability_labels if probability else []
+        self._placements = run_cases(
+            lambda case: placements_of(self._result.grid(case), stacks), self._result.cases, failures, 0
+        )
+        self._cases_of_series = defaultdict(set)
+        for case, placements in self._placements.items():
+            for placement in placements:
+                self._cases_of_series[placement.stack.series].add(case)
+        self.cases = list(self._placements)
+        self.unchecked: list[str] = []
+
+    def write(self, name: str, folder: Path) -> None:
+        """Write the files of one of `cases` into a folder. Several threads may do so at once."""
+        case, placements = self._result.case(name), self._placements[name]
+        image = self._images.first_channel(name, case.record, case.grid)
+        if image is None:
+            placement = choose_by_position(placements, self._cases_of_series[placements[0].stack.series] - {name})
+            self.unchecked.append(name)
+        else:
+            placement = choose_by_pixels(placements, image)
+        logger.debug("%s refers to %s.", name, placement.stack)
+        reviewed = self._result.run.settings.reviewed
+        write_dicom_files(case, placement, folder, self._probability_labels, reviewed=reviewed)
