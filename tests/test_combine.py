@@ -53,7 +53,7 @@ def test_on_disk_and_in_another_axis_order(tmp_path, monkeypatch):
     np.testing.assert_array_equal(fakes.load(tmp_path / "plain/a.nii.gz"), stack.mean(axis=0).argmax(axis=0))
     fakes.reorient(members[1] / "a.nii.gz", [(2, 1), (1, -1), (0, 1)])
     np.savez(members[1] / "a.npz", probabilities=np.asfortranarray(stack[1].transpose(0, 3, 2, 1)[:, :, ::-1]))
-    monkeypatch.setattr(storage, "RAM_BYTES", 0)
+    monkeypatch.setattr(storage, "free_memory", lambda: 0)
     nnunet_unc.combine(members, tmp_path / "other")
     assert fakes.contents(tmp_path / "other", ["inputs"]) == fakes.contents(tmp_path / "plain", ["inputs"])
 

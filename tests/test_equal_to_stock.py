@@ -103,7 +103,7 @@ def test_kinds_of_model(kind, tmp_path, monkeypatch):
 
 
 def test_moments_on_disk(tmp_path, monkeypatch):
-    monkeypatch.setattr(storage, "RAM_BYTES", 0)
+    monkeypatch.setattr(storage, "free_memory", lambda: 0)
     monkeypatch.setitem(memory._SLAB_VALUES, "cpu", 1)
     model = fakes.make_model(tmp_path / "model", dataset=fakes.dataset_json(fakes.CLASSES))
     check_against_stock(model, bordered(tmp_path / "in", spacing=(0.7, 1.2, 0.6)), tmp_path)
@@ -328,7 +328,7 @@ def test_fold_all(tmp_path):
 
 @pytest.mark.parametrize("ram", [0, 2**31])
 def test_models_with_different_plans(ram, tmp_path, monkeypatch):
-    monkeypatch.setattr(storage, "RAM_BYTES", ram)
+    monkeypatch.setattr(storage, "free_memory", lambda: ram)
     other = fakes.plans_json("NibabelIOWithReorient", (1, 2, 0), patch=(16, 16), spacing=(1.3, 1.3))
     models = [fakes.make_model(tmp_path / "one", folds=[0]), fakes.make_model(tmp_path / "two", other, folds=[0])]
     files = bordered(tmp_path / "in")

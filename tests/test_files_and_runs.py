@@ -452,16 +452,16 @@ def test_what_is_held_does_not_grow_with_members_or_cases(tmp_path, monkeypatch)
     """Counts the moments that are alive, not bytes; benchmarks/ measures those."""
     import weakref
 
-    from nnunet_unc.uncertainty import moments
+    from nnunet_unc.uncertainty.running_moments import RunningMoments
 
-    alive, most, start = weakref.WeakSet(), [], moments.RunningMoments.__init__
+    alive, most, start = weakref.WeakSet(), [], RunningMoments.__init__
 
     def counting(self, *arguments, **options):
         start(self, *arguments, **options)
         alive.add(self)
         most.append(len(alive))
 
-    monkeypatch.setattr(moments.RunningMoments, "__init__", counting)
+    monkeypatch.setattr(RunningMoments, "__init__", counting)
     ensemble = nnunet_unc.Ensemble(fakes.make_model(tmp_path / "model", snapshots=3), mirror=False)
     nnunet_unc.predict(ensemble, fakes.make_images(tmp_path / "in", "abcde"), tmp_path / "out", write_workers=0)
     assert most == [1] * 5

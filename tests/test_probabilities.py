@@ -157,8 +157,9 @@ def test_a_temporary_file_on_a_full_disk_goes_without_a_traceback(monkeypatch):
     files, unraisable = [io.BufferedRandom(FullDisk())], []
     monkeypatch.setattr(storage.tempfile, "TemporaryFile", lambda dir: files[0])
     monkeypatch.setattr(sys, "unraisablehook", unraisable.append)
-    array = storage.DiskArray((1, 1, 2, 2), None)
-    array[:, :] = np.ones((1, 1, 2, 2))  # stays in the buffer
-    del array
+    monkeypatch.setattr(storage, "free_memory", lambda: 0)
+    shelf = storage.Shelf(storage.Workspace())
+    shelf.put("ones", np.ones((2, 2)))  # stays in the buffer
+    del shelf
     gc.collect()
     assert files[0].closed and not unraisable

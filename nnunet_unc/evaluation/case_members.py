@@ -59,7 +59,7 @@ def member_mask(case: CaseResult, stored: MemberReader, member: int, label: str)
     """Return a member's mask of a label as ascending flat indices, made by the same rule as the ensemble's."""
     voxels_of, options = stored.binarize(member, case.thresholds.members), case.thresholds.options
     if options.min_lesion_voxels == 1 and not case.labels.regions:  # no components need to be found
-        return voxels_of(case.labels.index(label))
+        return voxels_of(case.labels.index(label)).indices()
     return lesions_of(voxels_of, label, case.grid.shape, case.labels, options).indices
 
 

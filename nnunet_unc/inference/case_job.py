@@ -66,6 +66,7 @@ class CaseJob:
                 edited=output.edited,
                 device=output.device,
                 precision=output.precision,
+                network=output.network,
                 tables=written.tables,
                 signals=written.signals,
                 group_dice={label: group_dice(dice, members) for label, dice in written.member_dice.items()},

@@ -1,6 +1,5 @@
 """How much of a case is put on the device, and the workspace that holds it there."""
 
-import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,8 @@ from nnunet_unc.uncertainty.storage import Array, Workspace
 REDUCED_BATCH_SHARE = 0.25
 _HOST = torch.device("cpu")
 _SLAB_VALUES = {"cpu": 2**20, "cuda": 2**25, "mps": 2**24}
+_FREE_BYTES_PER_SLAB_VALUE = 1024
+"""The arrays that a band of blocks needs at once then take at most a quarter of an accelerator's free memory."""
 
 
 @dataclass(frozen=True)
@@ -43,43 +44,45 @@ class MemoryPlan:
     def workspace(self, device: torch.device, scratch: Path | None) -> "TorchWorkspace":
         """Return the workspace for one case. What fits neither the device nor main memory goes to `scratch`."""
         home = device if self.volumes else _HOST
-        room = free_bytes(home) // 3 if self.moments else 0
-        return TorchWorkspace(scratch=scratch, slab_values=_SLAB_VALUES[home.type], device=home, room=room)
-
-
-class _HostStore:
-    """An array on the host that is read and written as tensors on a device."""
-
-    def __init__(self, array: Array, device: torch.device) -> None:
-        self.array, self._device = array, device
-
-    def __getitem__(self, index: tuple[slice, slice]) -> torch.Tensor:
-        return torch.from_numpy(self.array[index]).to(self._device)
-
-    def __setitem__(self, index: tuple[slice, slice], values: torch.Tensor) -> None:
-        self.array[index] = values.cpu().numpy()
+        free, slab_values = free_bytes(home), _SLAB_VALUES[home.type]
+        if home.type != "cpu":
+            slab_values = min(slab_values, max(free // _FREE_BYTES_PER_SLAB_VALUE, _SLAB_VALUES["cpu"]))
+        room = free // 3 if self.moments else 0
+        return TorchWorkspace(scratch=scratch, slab_values=slab_values, device=home, room=room)
 
 
 @dataclass(frozen=True)
 class TorchWorkspace(Workspace):
-    """A workspace that computes on `device`. Its stores are there too if they take no more than `room` bytes."""
+    """A workspace that computes on `device`."""
 
     device: torch.device = _HOST
-    room: int = 0
 
     @property
     def xp(self) -> Any:
         return torch
 
-    def allocate(self, shapes: list[tuple[int, ...]]) -> list[Array]:
-        if torch.float32.itemsize * sum(map(math.prod, shapes)) <= self.room:
-            return [torch.zeros(shape, dtype=torch.float32, device=self.device) for shape in shapes]
-        return [_HostStore(array, self.device) for array in super().allocate(shapes)]
-
-    def to_host(self, values: Array) -> Array:
-        if isinstance(values, _HostStore):
-            return values.array
+    def to_host(self, values: Array) -> np.ndarray:
         return values.cpu().numpy()
 
     def from_host(self, values: np.ndarray) -> Array:
         return torch.from_numpy(values).to(self.device)
+
+    def take(self, values: Array, index: "slice | Array") -> Array:
+        return values[index] if isinstance(index, slice) else values.index_select(0, index)
+
+    def put(self, values: Array, index: "slice | Array", part: Array) -> None:
+        if isinstance(index, slice) or self.device.type == "mps":  # MPS lacks index_copy_ in older versions of torch
+            values[index] = part
+        else:
+            values.index_copy_(0, index, part)
+
+    def zeros(self, shape: tuple[int, ...]) -> Array:
+        return torch.zeros(shape, dtype=torch.float32, device=self.device)
+
+    def lerp(self, start: Array, end: Array, weight: Array) -> Array:
+        return start.lerp_(end, weight)
+
+    def windows(self, values: Array, shape: tuple[int, ...]) -> Array:
+        for axis, size in enumerate(shape, 1):
+            values = values.unfold(axis, size, 1)
+        return values

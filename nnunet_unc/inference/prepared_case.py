@@ -1,6 +1,7 @@
 """A case that has been read and preprocessed for each model of an ensemble."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -8,12 +9,14 @@ import numpy as np
 from torch import Tensor
 
 from nnunet_unc.errors import UserError
-from nnunet_unc.inference.resampling import reorder_axes, resample
+from nnunet_unc.inference.resampling import linear_interpolation, reorder_axes, resample
 from nnunet_unc.io.bias import BiasCorrection
 from nnunet_unc.io.grid import Grid, Reorientation, check_size
 from nnunet_unc.io.readers import Scan
 from nnunet_unc.models.model import Model, Preprocessed
 from nnunet_unc.results.scan_record import ScanRecord
+from nnunet_unc.uncertainty.blocks import is_small
+from nnunet_unc.uncertainty.interpolation import CoarseSlabs
 from nnunet_unc.uncertainty.storage import Workspace
 
 
@@ -65,9 +68,18 @@ class PreparedCase:
         """Return the input (channels, z, y, x) of a model's network."""
         return self.inputs[model.input_key].data
 
-    def resample(self, logits: Iterable[Tensor], model: Model, workspace: Workspace) -> Iterator[Tensor]:
-        """Turn consecutive slabs (heads, z, y, x) of a model's logits into consecutive slabs on `frame`."""
+    def resample(self, logits: Iterable[Tensor], model: Model, workspace: Workspace) -> Iterable[Tensor] | CoarseSlabs:
+        """Bring consecutive slabs (heads, z, y, x) of a model's logits onto `frame`, for `Prediction.add_member`.
+
+        A large scan that is finer than the only network's grid is left to the prediction, which interpolates each class
+        only where it matters.
+        """
         source, heads = self.inputs[model.input_key], model.dataset.labels.heads
+        is_finer = math.prod(source.data.shape[1:]) < math.prod(self.frame.shape)
+        if len(self.inputs) == 1 and is_finer and not is_small(heads, self.frame.shape):
+            interpolation = linear_interpolation(model, source)
+            if interpolation:
+                return CoarseSlabs(logits, interpolation)
         slabs = resample(logits, model, source, workspace.rows_per_slab((heads, *source.frame.shape)))
         if source.frame == self.frame:
             return slabs

@@ -11,9 +11,11 @@ from typing import Any, Protocol
 from nnunet_unc.inference.case_job import CaseJob
 from nnunet_unc.inference.source import CaseInput, CaseOutput, MemberSource
 from nnunet_unc.parallel import Progress, Workers, prefetch_map, record_failure, run_cases
-from nnunet_unc.uncertainty.storage import fits_memory
+from nnunet_unc.uncertainty.free_memory import free_memory
 
 _MAX_MAP_THREADS = 2
+_BYTES_PER_HEAD, _BYTES_PER_VOXEL = 16, 32
+"""What a case needs for each voxel: so much for each head's member and moments, and so much for masks and maps."""
 _Read = tuple[CaseInput, Callable[[], Any]]
 """A case, and a function that returns what was read of it."""
 
@@ -26,18 +28,22 @@ class Schedule(Protocol):
     ) -> None: ...
 
 
-def _any_large(job: CaseJob, cases: Sequence[CaseInput]) -> bool:
-    """Say whether a case is best worked on alone. Moments, logits and preprocessing all grow with this product."""
-    values_per_voxel = 4 * job.writer.dataset.labels.heads + 8
-    return not all(fits_memory(math.prod(case.grid.shape) * values_per_voxel) for case in cases)
+def _cases_that_fit(job: CaseJob, cases: Sequence[CaseInput]) -> int:
+    """Return how many cases like the largest fit into the free memory at once, if no class is negligible anywhere."""
+    voxels = max((math.prod(case.grid.shape) for case in cases), default=1)
+    return free_memory() // (voxels * (_BYTES_PER_HEAD * job.writer.dataset.labels.heads + _BYTES_PER_VOXEL))
 
 
 def run_side_by_side(
     job: CaseJob, cases: Sequence[CaseInput], failures: dict[str, str], workers: Workers, progress: Progress
 ) -> None:
-    """Give each worker whole cases. Threads share the maps of one case instead, if it is large or the only one."""
-    if isinstance(workers, int) and (len(cases) == 1 or _any_large(job, cases)):
-        job, workers = replace(job, map_threads=min(workers - 1, _MAX_MAP_THREADS)), 0
+    """Give each worker whole cases. If there is room or need for only one, threads share its maps instead."""
+    if isinstance(workers, int):
+        at_once = min(workers, len(cases), _cases_that_fit(job, cases))
+        if at_once > 1:
+            workers = at_once
+        else:
+            job, workers = replace(job, map_threads=min(workers - 1, _MAX_MAP_THREADS)), 0
     by_name = {case.name: case for case in cases}
     run_cases(lambda name: job(by_name[name]), list(by_name), failures, workers, progress)
 
@@ -62,11 +68,12 @@ class Overlapped:
         if not isinstance(workers, int):  # a cluster's workers each have a device, and overlap cases in their threads
             run_side_by_side(job, cases, failures, workers, progress)
             return
-        read_workers, write_workers = (0, 0) if _any_large(job, cases) else (self.read_workers, self.write_workers)
         jobs = [job, *(replace(job, source=load()) for load in self.more_sources[: max(len(cases) - 1, 0)])]
         devices = _Devices(jobs, sum(len(case.inputs.members) for case in cases), progress)
-        computed = devices.compute_all(prefetch_map(job.read, cases, read_workers), read_workers > 0, failures)
-        for item, wait_until_written in prefetch_map(lambda item: job.write(*item), computed, write_workers):
+        computed = devices.compute_all(
+            prefetch_map(job.read, cases, self.read_workers), self.read_workers > 0, failures
+        )
+        for item, wait_until_written in prefetch_map(lambda item: job.write(*item), computed, self.write_workers):
             with record_failure(item[0].name, failures):
                 wait_until_written()
             del item, wait_until_written  # or this case's moments would live through the next case

@@ -11,7 +11,7 @@ from nnunet_unc.io.grid import Grid, alignment
 from nnunet_unc.parallel import Progress, Workers
 from nnunet_unc.results.images import ResultImages
 from nnunet_unc.results.provenance import Provenance
-from nnunet_unc.results.records import CaseInputs, MemberRecord
+from nnunet_unc.results.records import CaseInputs, CaseRecord, MemberRecord
 from nnunet_unc.results.scan_record import ScanRecord
 from nnunet_unc.results.stock import StockResult, combine_members
 from nnunet_unc.results.writer import ResultWriter
@@ -34,6 +34,7 @@ class StockSource(MemberSource[None]):
         self._images = ResultImages.find(first, None) if check_images else None
         self._grids: dict[str, list[Grid]] = {}
         self._scans: dict[str, ScanRecord | None] = {}
+        self._first_records: dict[str, CaseRecord] = {}
         self.from_masks = all(member.run.settings.from_masks for member in members)
         if self.from_masks and average != "probabilities":
             raise UserError("These folders hold only masks, which have no logits. Leave --average out.")
@@ -72,6 +73,7 @@ class StockSource(MemberSource[None]):
         self._grids[name] = [member.grid(name) for member in self._members]
         records = [member.record(name) for member in self._members]
         self._scans[name] = next((record.scan for record in records if record.scan), None)
+        self._first_records[name] = records[0]
         inputs = CaseInputs(
             files=[checksum for record in records for checksum in record.inputs.files],
             members=list(range(len(records))),
@@ -101,5 +103,5 @@ class StockSource(MemberSource[None]):
         prediction = combine_members(self._members, case.name, case.grid, self._average, scratch)
         scan = self._scans[case.name]
         if scan is None and self._images:
-            scan = self._images.scan_record(case.name, self._members[0].record(case.name))
+            scan = self._images.scan_record(case.name, self._first_records[case.name])
         return CaseOutput(prediction, scan=scan)

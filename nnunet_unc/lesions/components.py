@@ -1,59 +1,87 @@
-"""Connected components as lists of voxels, so that work follows the lesions' voxels and not their number."""
+"""Connected components as runs of voxels, so that work follows neither the image's size nor the lesions' number."""
 
 import math
 from dataclasses import dataclass
 from functools import cached_property
 
-import cc3d
 import numpy as np
 
 from nnunet_unc.io.grid import Grid
+from nnunet_unc.io.labels import LabelScheme
+from nnunet_unc.lesions.labelling import number_runs
+from nnunet_unc.lesions.runs import Runs, find_changes
+
+Voxels = np.ndarray | Runs
+"""A set of voxels: their ascending flat indices, or their runs."""
 
 
-@dataclass(frozen=True)
+def as_runs(voxels: Voxels) -> Runs:
+    """Return a set of voxels as runs."""
+    return voxels if isinstance(voxels, Runs) else Runs.of_indices(voxels)
+
+
 class Components:
     """The connected components of a binary mask, numbered from 1 in the order of their first voxels.
 
-    Attributes:
+    Args:
         shape: the mask's shape (z, y, x).
-        indices: (voxels,) the mask's voxels, as ascending flat indices.
-        numbers: (voxels,) the number of the component that each of those voxels belongs to.
+        voxels: the mask's voxels.
+        numbers: the number of the component that each of those indices or runs belongs to.
+
+    Attributes:
+        runs: the mask's voxels. Each run lies within one line along x, and within one component.
+        run_numbers: (runs,) the number of each run's component.
     """
 
-    shape: tuple[int, ...]
-    indices: np.ndarray
-    numbers: np.ndarray
+    def __init__(self, shape: tuple[int, ...], voxels: Voxels, numbers: np.ndarray) -> None:
+        if not isinstance(voxels, Runs):
+            firsts = np.union1d(find_changes(voxels - np.arange(len(voxels))), find_changes(numbers))
+            starts = voxels[firsts]
+            voxels, numbers = Runs.between(starts, starts + np.diff(firsts, append=len(voxels))), numbers[firsts]
+        self.shape = shape
+        self.runs, origins = voxels.split_lines(shape[-1])
+        self.run_numbers = numbers[origins]
 
     @classmethod
-    def find(cls, indices: np.ndarray, shape: tuple[int, ...], connectivity: int) -> "Components":
-        """Label the voxels with these ascending flat `indices`, joining 6, 18 or 26 neighbours."""
-        if not len(indices):
-            return cls(shape, indices, np.zeros(0, np.uint32))
-        plane = shape[1] * shape[2]
-        within = indices - indices[0] // plane * plane  # only the slices that hold voxels are searched
-        mask = np.zeros((within[-1] // plane + 1, *shape[1:]), bool)
-        mask.ravel()[within] = True
-        voxel_labels = cc3d.connected_components(mask, connectivity=connectivity).ravel()[within]
-        labels, firsts = np.unique(voxel_labels[_run_starts(voxel_labels)], return_index=True)
-        renumbered = np.zeros(int(labels[-1]) + 1, np.uint32)
-        renumbered[labels[np.argsort(firsts)]] = np.arange(1, len(labels) + 1)
-        return cls(shape, indices, renumbered[voxel_labels])
+    def find(cls, voxels: Voxels, shape: tuple[int, ...], connectivity: int) -> "Components":
+        """Label some voxels of an image of this shape, joining 6, 18 or 26 neighbours."""
+        runs, _ = as_runs(voxels).joined().split_lines(shape[-1])
+        return cls(shape, runs, number_runs(runs, shape, connectivity) if len(runs) else np.zeros(0, np.uint32))
 
     @classmethod
     def of_mask(cls, mask: np.ndarray, connectivity: int) -> "Components":
         """Label a binary (z, y, x) mask, joining 6, 18 or 26 neighbours."""
-        return cls.find(np.flatnonzero(mask), mask.shape, connectivity)
+        return cls.find(Runs.of_mask(mask), mask.shape, connectivity)
+
+    @classmethod
+    def of_label_map(cls, label_map: np.ndarray, labels: LabelScheme, connectivity: int) -> dict[str, "Components"]:
+        """Return the components of every label by its name, from one pass over a label map (z, y, x)."""
+        runs, values = Runs.of_values(label_map)
+        return {
+            name: cls.find(runs.select(labels.mask(values, name)), label_map.shape, connectivity)
+            for name in labels.names
+        }
 
     @classmethod
     def of_numbers(cls, volume: np.ndarray) -> "Components":
         """Read the components from a (z, y, x) image of their numbers. This is the inverse of `volume`."""
-        indices = np.flatnonzero(volume != 0)
-        return cls(volume.shape, indices, volume.ravel()[indices].astype(np.uint32))
+        runs, numbers = Runs.of_values(volume)
+        return cls(volume.shape, runs, numbers.astype(np.uint32))
+
+    @cached_property
+    def indices(self) -> np.ndarray:
+        """The mask's voxels as ascending flat indices, with shape (voxels,)."""
+        return self.runs.indices()
+
+    @cached_property
+    def numbers(self) -> np.ndarray:
+        """The number of the component that each voxel of `indices` belongs to."""
+        return self.run_numbers.repeat(self.runs.lengths)
 
     @cached_property
     def sizes(self) -> np.ndarray:
         """The number of voxels in each component, with shape (components,)."""
-        return np.bincount(self.numbers, minlength=1)[1:]
+        return self.sum_runs(self.runs.lengths).astype(np.int64)
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -62,14 +90,23 @@ class Components:
         """Return the components where the boolean array `chosen` (components,) is true, numbered anew from 1."""
         if chosen.all():
             return self
-        kept = chosen[self.numbers - 1]
-        return Components(self.shape, self.indices[kept], chosen.cumsum(dtype=np.uint32)[self.numbers[kept] - 1])
+        kept = chosen[self.run_numbers - 1]
+        return Components(
+            self.shape, self.runs.select(kept), chosen.cumsum(dtype=np.uint32)[self.run_numbers[kept] - 1]
+        )
+
+    @property
+    def dtype(self) -> type[np.uint16] | type[np.uint32]:
+        """The data type of an image of the components' numbers."""
+        return np.uint16 if len(self) < 2**16 else np.uint32
 
     def volume(self) -> np.ndarray:
         """Return a (z, y, x) image that holds each voxel's component number, and 0 in the background."""
-        volume = np.zeros(math.prod(self.shape), np.uint16 if len(self) < 2**16 else np.uint32)
-        volume[self.indices] = self.numbers
-        return volume.reshape(self.shape)
+        return self.runs.paint(self.run_numbers.astype(self.dtype), math.prod(self.shape)).reshape(self.shape)
+
+    def sum_runs(self, values: np.ndarray) -> np.ndarray:
+        """Sum `values` (runs,) over the runs of each component. Returns (components,)."""
+        return np.bincount(self.run_numbers, values, minlength=1)[1:]
 
     def means(self, values: np.ndarray) -> np.ndarray:
         """Average `values` (voxels,), given in the order of `indices`, over each component. Returns (components,)."""
@@ -81,15 +118,11 @@ class Components:
 
     def centroids(self, grid: Grid) -> np.ndarray:
         """Return each component's centroid in RAS millimetres, (components, 3). Images without units give NaN."""
-        centres = np.array([self.means(axis) for axis in self.coordinates()]).T
         if not grid.physical:
-            return np.full_like(centres, np.nan)
+            return np.full((len(self), 3), np.nan)
+        (z, y, x), lengths = np.unravel_index(self.runs.starts, self.shape), self.runs.lengths
+        centres = np.array([self.sum_runs(axis * lengths) / self.sizes for axis in (z, y, x + (lengths - 1) / 2)]).T
         return centres @ grid.affine[:3, :3].T + grid.affine[:3, 3]
-
-
-def _run_starts(values: np.ndarray) -> np.ndarray:
-    """Find where a value differs from the one before. Neighbouring voxels mostly agree, so few are left to sort."""
-    return np.flatnonzero(np.concatenate([np.ones(min(len(values), 1), bool), values[1:] != values[:-1]]))
 
 
 @dataclass(frozen=True)
@@ -112,16 +145,15 @@ class Overlaps:
 
     @classmethod
     def between(cls, predicted: Components, reference: Components) -> "Overlaps":
-        """Count the shared voxels of all pairs in one pass over the predicted voxels."""
-        pair_codes = np.zeros(0, np.int64)
-        if len(reference):
-            positions = np.searchsorted(reference.indices, predicted.indices).clip(max=len(reference.indices) - 1)
-            in_both = reference.indices[positions] == predicted.indices
-            pair_codes = (predicted.numbers[in_both].astype(np.int64) - 1) * len(reference)
-            pair_codes += reference.numbers[positions[in_both]].astype(np.int64) - 1
-        starts = _run_starts(pair_codes)
-        distinct_codes, pair_of_run = np.unique(pair_codes[starts], return_inverse=True)
-        shared = np.bincount(pair_of_run, np.diff(starts, append=len(pair_codes))).astype(np.int64)
+        """Count the shared voxels of all pairs in one pass over the predicted runs."""
+        first, second = reference.runs.overlapping(predicted.runs.starts, predicted.runs.stops)
+        starts = np.maximum(predicted.runs.starts[first], reference.runs.starts[second])
+        stops = np.minimum(predicted.runs.stops[first], reference.runs.stops[second])
+        pair_codes = (predicted.run_numbers[first].astype(np.int64) - 1) * len(reference)
+        pair_codes += reference.run_numbers[second].astype(np.int64) - 1
+        changes = find_changes(pair_codes)  # neighbouring runs mostly agree, so few are left to sort
+        distinct_codes, pair_of_change = np.unique(pair_codes[changes], return_inverse=True)
+        shared = np.bincount(pair_of_change, np.add.reduceat(stops - starts, changes)).astype(np.int64)
         predicted_index, reference_index = np.divmod(distinct_codes, max(len(reference), 1))
         return cls(predicted, reference, predicted_index, reference_index, shared)
 
@@ -149,7 +181,7 @@ class Overlaps:
         """
         sizes, iou = self.reference.sizes[self.reference_index], self.iou
         order = np.lexsort((-sizes, -iou, self.predicted_index))
-        winners = order[_run_starts(self.predicted_index[order])]
+        winners = order[find_changes(self.predicted_index[order])]
         best_iou, best_size = np.zeros((2, len(self.predicted)))
         best_iou[self.predicted_index[winners]] = iou[winners]
         best_size[self.predicted_index[winners]] = sizes[winners]

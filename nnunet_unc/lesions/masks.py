@@ -8,7 +8,8 @@ import numpy as np
 
 from nnunet_unc.errors import UserError
 from nnunet_unc.io.labels import LabelScheme
-from nnunet_unc.lesions.components import Components
+from nnunet_unc.lesions.components import Components, Voxels, as_runs
+from nnunet_unc.lesions.runs import Runs
 
 STEPS = 200
 """A result stores each member's probabilities in so many steps, so only a multiple of 1 / STEPS is a threshold."""
@@ -81,29 +82,42 @@ def binarize_slabs(slabs: Iterable[np.ndarray], labels: LabelScheme, thresholds:
     return [np.concatenate(pieces) for pieces in zip(*parts, strict=True)]
 
 
-def remove_small_components(indices: np.ndarray, shape: tuple[int, ...], options: LesionOptions) -> Components:
-    """Return the components of the voxels with these ascending flat indices, without those that are too small."""
-    components = Components.find(indices, shape, options.connectivity)
+def remove_small_components(voxels: Voxels, shape: tuple[int, ...], options: LesionOptions) -> Components:
+    """Return the components of some voxels of an image of this shape, without those that are too small."""
+    components = Components.find(voxels, shape, options.connectivity)
     return components.select(components.sizes >= options.min_lesion_voxels)
 
 
-def to_label_map(
-    voxels: Sequence[np.ndarray], shape: tuple[int, ...], labels: LabelScheme, options: LesionOptions
-) -> np.ndarray:
-    """Build the (z, y, x) label map from each label's flat voxel indices.
+def _visible_runs(
+    voxels: Sequence[Voxels], shape: tuple[int, ...], labels: LabelScheme, options: LesionOptions
+) -> list[Runs]:
+    """Return where each label shows in the label map.
 
     Small components are removed first. As in nnU-Net, later regions are drawn over earlier ones.
     """
-    label_map = np.zeros(math.prod(shape), labels.dtype)
-    for value, indices in zip(labels.painted, voxels, strict=True):
-        if options.min_lesion_voxels > 1:
-            indices = remove_small_components(indices, shape, options).indices
-        label_map[indices] = value
-    return label_map.reshape(shape)
+    visible = [as_runs(label_voxels) for label_voxels in voxels]
+    if options.min_lesion_voxels > 1:
+        visible = [remove_small_components(runs, shape, options).runs for runs in visible]
+    if labels.regions:
+        covered = Runs.empty()
+        for index in reversed(range(len(visible))):
+            visible[index], covered = visible[index] - covered, visible[index] | covered
+    return visible
+
+
+def to_label_map(
+    voxels: Sequence[Voxels], shape: tuple[int, ...], labels: LabelScheme, options: LesionOptions
+) -> np.ndarray:
+    """Build the (z, y, x) label map from each label's voxels, which overlap only if the labels are regions."""
+    visible = _visible_runs(voxels, shape, labels, options)
+    values = np.array(labels.painted, labels.dtype).repeat([len(runs) for runs in visible])
+    edges = np.concatenate([runs.edges for runs in visible]).reshape(-1, 2)
+    order = np.argsort(edges[:, 0], kind="stable")
+    return Runs(edges[order].ravel()).paint(values[order], math.prod(shape)).reshape(shape)
 
 
 def lesions_of(
-    voxels_of: Callable[[int], np.ndarray],
+    voxels_of: Callable[[int], Voxels],
     label: str,
     shape: tuple[int, ...],
     labels: LabelScheme,
@@ -111,9 +125,13 @@ def lesions_of(
 ) -> Components:
     """Return the lesions that one label has in the label map that `to_label_map` would build.
 
-    `voxels_of` gives the flat voxel indices for a label's index. Only overlapping regions need those of other labels.
+    `voxels_of` gives the voxels for a label's index. Only overlapping regions need those of other labels.
     """
     if not labels.regions:
         return remove_small_components(voxels_of(labels.index(label)), shape, options)
-    label_map = to_label_map([voxels_of(index) for index in range(len(labels.names))], shape, labels, options)
-    return Components.of_mask(labels.mask(label_map, label), options.connectivity)
+    visible = _visible_runs([voxels_of(index) for index in range(len(labels.names))], shape, labels, options)
+    region = Runs.empty()
+    for value, runs in zip(labels.painted, visible, strict=True):
+        if value in labels.values[labels.index(label)]:
+            region |= runs
+    return Components.find(region, shape, options.connectivity)

@@ -1,8 +1,12 @@
 """A map that is constant outside of a box, so that a small organ in a large scan costs little."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
+
+from nnunet_unc.lesions.components import Components
+from nnunet_unc.lesions.runs import Runs, concatenated_ranges
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,20 @@ class BoxedMap:
         """Wrap an image (z, y, x) in a box that holds all of it. Nothing is copied."""
         return cls(image.shape, tuple(slice(0, size) for size in image.shape), image)
 
+    @classmethod
+    def of_components(cls, components: Components) -> "BoxedMap":
+        """Return `components.volume()`, the image of their numbers, within their bounding box."""
+        runs, shape = components.runs, components.shape
+        if not len(runs):
+            return cls(shape, (slice(0, 0),) * 3, np.zeros((0, 0, 0), components.dtype))
+        firsts, lasts = (np.array(np.unravel_index(indices, shape)) for indices in (runs.starts, runs.stops - 1))
+        low, high = firsts.min(axis=1), lasts.max(axis=1) + 1
+        box_shape = tuple((high - low).tolist())
+        starts = np.ravel_multi_index(tuple(firsts - low[:, None]), box_shape)
+        numbers = components.run_numbers.astype(components.dtype)
+        values = Runs.between(starts, starts + runs.lengths).paint(numbers, math.prod(box_shape))
+        return cls(shape, tuple(map(slice, low.tolist(), high.tolist())), values.reshape(box_shape))
+
     def dense(self) -> np.ndarray:
         """Return the whole image (z, y, x). If the box holds all of it, that is `values` itself."""
         if self.values.shape == self.shape:
@@ -40,8 +58,47 @@ class BoxedMap:
         """Return the values (voxels,) at flat indices (voxels,) into the whole image."""
         if self.values.shape == self.shape:
             return self.values.ravel()[indices]
-        within = np.array(np.unravel_index(indices, self.shape)) - [[part.start] for part in self.box]
+        within = np.array(np.unravel_index(indices, self.shape)) - self._corner
         inside = ((within >= 0) & (within < np.array(self.values.shape)[:, None])).all(axis=0)
         values = np.full(len(indices), self.outside, self.values.dtype)
         values[inside] = self.values[tuple(within[:, inside])]
         return values
+
+    def components(self) -> Components:
+        """Return the components whose numbers this map holds. This is the inverse of `of_components`."""
+        if not self.values.size:
+            return Components(self.shape, Runs.empty(), np.zeros(0, np.uint32))
+        within = Components.of_numbers(self.values)
+        return Components(self.shape, self._in_whole_image(within.runs), within.run_numbers)
+
+    def runs_where(self, chosen: np.ndarray) -> Runs:
+        """Return the voxels of the whole image at which `chosen`, a boolean array like `values`, is true."""
+        if chosen.shape == self.shape or not chosen.size:
+            return Runs.of_mask(chosen)
+        within, _ = Runs.of_mask(chosen).split_lines(chosen.shape[-1])
+        return self._in_whole_image(within)
+
+    def _in_whole_image(self, within: Runs) -> Runs:
+        """Turn runs of the box, each within one line along x, into runs of the whole image."""
+        corners = np.array(np.unravel_index(within.starts, self.values.shape)) + self._corner
+        starts = np.ravel_multi_index(tuple(corners), self.shape)
+        return Runs.between(starts, starts + within.lengths)
+
+    def sum_runs(self, runs: Runs) -> np.ndarray:
+        """Sum the image over each run, which must lie within one line along x. Returns float64 (runs,)."""
+        z, y, x = np.array(np.unravel_index(runs.starts, self.shape)) - self._corner
+        depth, height, width = self.values.shape
+        first_x, stop_x = x.clip(0, width), (x + runs.lengths).clip(0, width)
+        lengths_inside = np.where((z >= 0) & (z < depth) & (y >= 0) & (y < height), stop_x - first_x, 0)
+        sums = (runs.lengths - lengths_inside) * float(self.outside)
+        inside = np.flatnonzero(lengths_inside)
+        if len(inside):
+            starts, lengths = ((z * height + y) * width + first_x)[inside], lengths_inside[inside]
+            values = self.values.ravel()[concatenated_ranges(starts, lengths)]
+            sums[inside] += np.add.reduceat(values, lengths.cumsum() - lengths, dtype=np.float64)
+        return sums
+
+    @property
+    def _corner(self) -> np.ndarray:
+        """The index of the box's first voxel, with shape (3, 1)."""
+        return np.array([[part.start] for part in self.box])

@@ -9,10 +9,11 @@ import pandas as pd
 
 from nnunet_unc.io.grid import Grid
 from nnunet_unc.lesions.components import Components, Overlaps
+from nnunet_unc.lesions.runs import Runs
 from nnunet_unc.metrics.additive import ratio
 from nnunet_unc.metrics.case_scores import MemberOverlaps
 from nnunet_unc.metrics.measures import MEASURES
-from nnunet_unc.metrics.raters import dice_matrix, pack_mask
+from nnunet_unc.metrics.raters import dice_matrix
 from nnunet_unc.uncertainty.boxed_map import BoxedMap
 
 LESION_COLUMNS = (
@@ -20,6 +21,8 @@ LESION_COLUMNS = (
     *("mean_probability", "mean_variance", "mean_entropy", "mean_mutual_information", "volume_cv"),
 )
 _FIRST_CASE_COLUMNS = ("volume_ml", "volume_sd_ml", "lesions", "psu", "pairwise_dice", "between_fold_share")
+_MAX_HELD_RUNS = 2**23
+"""The members' components are kept for the second pass over them if they have no more runs than this."""
 
 
 class _LesionAgreement:
@@ -74,7 +77,7 @@ class Findings:
     def means(self, values: np.ndarray | BoxedMap) -> np.ndarray:
         """Average a map (z, y, x) over each component. Returns (components,)."""
         boxed = values if isinstance(values, BoxedMap) else BoxedMap.whole(values)
-        return self.components.means(boxed.at(self.components.indices))
+        return self.components.sum_runs(boxed.sum_runs(self.components.runs)) / self.components.sizes
 
 
 @dataclass(frozen=True)
@@ -114,30 +117,37 @@ def assess(
 
     Args:
         lesions: the components of the ensemble's mask.
-        members: gives each member's components. It is called twice, since candidates are known only after one pass.
+        members: gives each member's components. It may be called twice, since candidates are known only after one pass.
         grid: the geometry, for volumes and positions.
         connectivity: the neighbours that join a candidate's voxels: 6, 18 or 26.
     """
     lesion_agreement = _LesionAgreement(lesions)
-    in_any, unmatched = np.zeros((2, math.prod(lesions.shape)), bool)
+    in_any = unmatched = Runs.empty()
     member_voxels, shared_voxels = [], []
+    held, total_runs = [], 0
     for member in members():
         overlaps = lesion_agreement.add(member)
-        member_voxels.append(len(member.indices))
+        member_voxels.append(member.runs.voxels)
         shared_voxels.append(overlaps.shared.sum())
-        in_any[member.indices] = True
-        unmatched[member.select(overlaps.sum_per_reference(overlaps.shared) == 0).indices] = True
+        in_any |= member.runs
+        is_unmatched = overlaps.sum_per_reference(overlaps.shared) == 0
+        if is_unmatched.any():
+            unmatched |= member.select(is_unmatched).runs
+        total_runs += len(member.runs)
+        if total_runs <= _MAX_HELD_RUNS:
+            held.append(member)
 
-    candidates = Components.find(np.flatnonzero(unmatched), lesions.shape, connectivity)
+    candidates = Components.find(unmatched, lesions.shape, connectivity)
     candidate_agreement = _LesionAgreement(candidates)
     member_overlaps = None
     if len(member_voxels) > 1:
-        support, packed_masks = np.flatnonzero(in_any), []
-        for member in members():
+        packed_masks = []
+        members_again = held if total_runs <= _MAX_HELD_RUNS else members()
+        for member in members_again:
             candidate_agreement.add(member)
-            packed_masks.append(pack_mask(member.indices, support))
+            packed_masks.append(_pack(member.runs, in_any))
         member_overlaps = MemberOverlaps(
-            mask_voxels=len(lesions.indices),
+            mask_voxels=lesions.runs.voxels,
             member_voxels=np.array(member_voxels),
             shared_voxels=np.array(shared_voxels),
             dice=dice_matrix(packed_masks),
@@ -151,10 +161,16 @@ def assess(
     )
 
 
+def _pack(mask: Runs, support: Runs) -> np.ndarray:
+    """Return a mask as `dice_matrix` takes it: 64-bit words, with one bit for each voxel of `support`."""
+    bits = mask.ranks_in(support).paint(np.ones(len(mask), bool), 64 * math.ceil(support.voxels / 64))
+    return np.packbits(bits).view(np.uint64)
+
+
 def _case_row(lesions: Components, members: MemberOverlaps | None, grid: Grid) -> dict[str, float]:
     """Compute the case's row of cases.csv. With one member, the scores that compare members are NaN."""
     row = dict.fromkeys(_FIRST_CASE_COLUMNS, math.nan)
-    row |= {"volume_ml": len(lesions.indices) * grid.voxel_ml, "lesions": len(lesions)}
+    row |= {"volume_ml": lesions.runs.voxels * grid.voxel_ml, "lesions": len(lesions)}
     for measure in MEASURES.values():
         if measure.from_members:
             row[measure.name] = measure.from_members(members) if members else math.nan

@@ -1,6 +1,6 @@
-"""Mean, variance, entropy and mutual information over members, in memory that does not grow with the members."""
+"""The formulas of the mean, the variance, the entropy and the mutual information, for NumPy and for torch alike."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +21,10 @@ def entropy(xp: Any, foreground: Array, *, regions: bool) -> Array:
     """
 
     def p_log_p(p: Array) -> Array:
-        return p * xp.log(p.clip(_TINY, 1))
+        terms = p.clip(_TINY, 1)
+        xp.log(terms, out=terms)
+        terms *= p
+        return terms
 
     # Subtracting from 0 gives 0.0 for a certain voxel, where negating would give -0.0.
     if regions or len(foreground) == 1:
@@ -33,8 +36,30 @@ def activate(xp: Any, logits: Array, *, regions: bool) -> Array:
     """Turn logits (heads, ...) into probabilities: by the softmax over the heads, or by the sigmoid for regions."""
     if regions:
         return 1 / (1 + xp.exp(-logits.clip(-88, 88)))
-    exponentials = xp.exp(logits - xp.amax(logits, 0))
-    return exponentials / exponentials.sum(0)
+    probabilities = logits - xp.amax(logits, 0)
+    xp.exp(probabilities, out=probabilities)
+    probabilities /= probabilities.sum(0)
+    return probabilities
+
+
+def argmax_labels(xp: Any, background: Array, foreground: Array, values: Array) -> Array:
+    """Return the mask value of the most probable class. A tie goes to the lower one, as in nnU-Net.
+
+    Args:
+        xp: the array library.
+        background: (...) the background's probability. Its mask value is 0.
+        foreground: (labels, ...) the other classes' probabilities.
+        values: their mask values as floats, ascending along the first axis, in a shape that broadcasts to that.
+
+    Returns:
+        The mask values (...), as floats.
+    """
+    # `argmax` along the first axis is many times slower in both libraries.
+    highest = xp.amax(foreground, 0)
+    penalties = xp.sign(highest - foreground)
+    penalties *= 2**16
+    penalties += values
+    return xp.amin(penalties, 0) * xp.sign(highest - background).clip(0)
 
 
 def recover_logits(xp: Any, probabilities: Array, *, regions: bool) -> Array:
@@ -43,121 +68,17 @@ def recover_logits(xp: Any, probabilities: Array, *, regions: bool) -> Array:
     return logits - xp.log((1 - probabilities).clip(2**-25, 1)) if regions else logits
 
 
-class RunningMoments:
-    """The moments of members' foreground probabilities, by Welford's update, one slab of one member at a time.
+def welford_update(mean: Array, squares: Array, values: Array, count: int) -> None:
+    """Add member number `count`, from 1, to the `mean` and the summed `squares` of the deviations, both in place."""
+    deviation = values - mean
+    mean += deviation / count
+    deviation *= values - mean
+    squares += deviation
 
-    Call `next_member` and then `add` for each of its slabs. After `finish`, the maps can be read: each method takes a
-    slice of the labels and a slice of the rows along z, and returns a float32 array (labels, rows, y, x).
 
-    Args:
-        shape: (labels, z, y, x).
-        workspace: where the moments live.
-        regions: whether each label has a probability of its own. Otherwise the labels exclude each other.
-        groups: the trained fold of each member, with the members of a fold next to each other, or empty if unknown.
-        logits: whether the mean of the logits is kept too.
-
-    Attributes:
-        count: the number of members so far.
-    """
-
-    def __init__(
-        self,
-        shape: tuple[int, ...],
-        workspace: Workspace,
-        *,
-        regions: bool,
-        groups: Sequence[Hashable] = (),
-        logits: bool = False,
-    ) -> None:
-        self.shape, self.regions, self.groups, self.has_logits = shape, regions, list(groups), logits
-        self.count = 0
-        self._workspace = workspace
-        shapes = {"mean": shape, "squares": shape, "entropy": (shape[0] if regions else 1, *shape[1:])}
-        if 1 < len(set(groups)) < len(groups):
-            shapes |= {"earlier_mean": shape, "between_squares": shape}
-        if logits:
-            shapes["logits"] = shape
-        self._stores = dict(zip(shapes, workspace.allocate(list(shapes.values())), strict=True))
-
-    def next_member(self) -> None:
-        """Begin a new member."""
-        self.count += 1
-
-    def add(self, rows: slice, foreground: Array, logits: Array | None = None) -> None:
-        """Add one slab of the current member: its probabilities (labels, rows, y, x), and its logits (heads, ...)."""
-        deviation = foreground - self._stores["mean"][:, rows]
-        mean = self._increase("mean", rows, deviation / self.count)
-        self._increase("squares", rows, deviation * (foreground - mean))
-        self._increase("entropy", rows, entropy(self._workspace.xp, foreground, regions=self.regions))
-        if self.has_logits and logits is not None:
-            self._increase("logits", rows, logits if self.regions else logits[1:] - logits[:1])
-        if "between_squares" in self._stores and self._is_last_of_group():
-            # A group of b members that moves the mean of the a before it by d adds a (a + b) d^2 / b (Chan's formula).
-            before = self.groups.index(self.groups[self.count - 1])
-            shift = mean - self._stores["earlier_mean"][:, rows]
-            self._increase("between_squares", rows, shift * shift * (before * self.count / (self.count - before)))
-            self._stores["earlier_mean"][:, rows] = mean
-
-    def _is_last_of_group(self) -> bool:
-        return self.groups[self.count - 1] not in self.groups[self.count :]
-
-    def _increase(self, name: str, rows: slice, amount: Array) -> Array:
-        values = self._stores[name][:, rows]
-        values += amount
-        self._stores[name][:, rows] = values  # free for a view, and the write-back for a store elsewhere
-        return values
-
-    def finish(self) -> None:
-        """Move the moments to the host, which frees the device for the next case."""
-        self._stores.pop("earlier_mean", None)
-        self._stores = {name: self._workspace.to_host(store) for name, store in self._stores.items()}
-
-    def mean(self, labels: slice, rows: slice) -> np.ndarray:
-        """Return the mean of the members' probabilities."""
-        return self._stores["mean"][labels, rows]
-
-    def mean_logit(self, labels: slice, rows: slice) -> np.ndarray:
-        """Return the mean of the members' logits. For exclusive labels, that of the background is subtracted."""
-        return self._stores["logits"][labels, rows] / self.count
-
-    def activated_mean_logit(self, labels: slice, rows: slice) -> np.ndarray:
-        """Return the probability that the mean logits give, which is how stock nnU-Net averages its folds."""
-        if self.regions:
-            return activate(np, self.mean_logit(labels, rows), regions=True)
-        foreground = self.mean_logit(slice(None), rows)
-        heads = np.concatenate([np.zeros_like(foreground[:1]), foreground])
-        return activate(np, heads, regions=False)[1:][labels]
-
-    def variance(self, labels: slice, rows: slice) -> np.ndarray:
-        """Return the variance of the members' probabilities, divided by their number."""
-        return self._stores["squares"][labels, rows] / self.count
-
-    def entropy(self, labels: slice, rows: slice) -> np.ndarray:
-        """Return the entropy of the mean probability, in nats. Exclusive labels share one, whatever `labels` says."""
-        return entropy(np, self.mean(labels if self.regions else slice(None), rows), regions=self.regions)
-
-    def mutual_information(self, labels: slice, rows: slice) -> np.ndarray:
-        """Return the entropy of the mean minus the mean of the members' entropies, with the shape of `entropy`."""
-        mean_entropy = self._stores["entropy"][labels if self.regions else slice(None), rows] / self.count
-        return np.maximum(self.entropy(labels, rows) - mean_entropy, 0)
-
-    def between_fold_share(self) -> np.ndarray:
-        """Return each label's share of the variance that lies between groups; NaN without two groups or a variance."""
-        if len(set(self.groups)) < 2:
-            return np.full(self.shape[0], np.nan)
-        total = self._sum_where_likely("squares")
-        # Where each group has one member, all of the variance lies between groups.
-        between = self._sum_where_likely("between_squares") if "between_squares" in self._stores else total
-        return np.minimum(between / np.where(total > 0, total, np.nan), 1)
-
-    def _sum_where_likely(self, name: str) -> np.ndarray:
-        """Sum a store, for each label, over the voxels whose mean probability exceeds `SHARE_FLOOR`."""
-        sums = np.zeros(self.shape[0])
-        for rows in Workspace().slabs(self.shape):
-            likely = self.mean(slice(None), rows) > SHARE_FLOOR
-            for label, values in enumerate(self._stores[name][:, rows]):
-                sums[label] += values[likely[label]].sum(dtype=np.float64)
-        return sums
+def mutual_information(entropy_of_mean: Array, entropy_sum: Array, count: int) -> Array:
+    """Return the entropy of the mean minus the mean of `count` members' entropies, which is never negative."""
+    return (entropy_of_mean - entropy_sum / count).clip(0)
 
 
 @dataclass(frozen=True)
@@ -192,31 +113,29 @@ def ensemble_moments(members: Iterable[np.ndarray], *, regions: bool = False) ->
     >>> print(moments.mean.round(3), moments.variance.round(3))
     [0.4] [0.04]
     """
-    # `RunningMoments` holds only the foreground, so a background gets one of its own, first in this list.
-    running: list[RunningMoments] = []
+    first_head, count = 0 if regions else 1, 0
     shape: tuple[int, ...] = ()
-    for number, member in enumerate(members):
+    for count, member in enumerate(members, 1):
         values = np.asarray(member, np.float32)
-        if number == 0:
+        if count == 1:
             shape = values.shape
-        _check_member(values, number, shape, regions=regions)
-        parts = [values.reshape(1, -1)] if regions else np.split(values.reshape(len(values), -1), [1])
-        if number == 0:
-            running = [RunningMoments(part.shape, Workspace(), regions=regions) for part in parts]
-        for moments, part in zip(running, parts, strict=True):
-            moments.next_member()
-            for rows in Workspace().slabs(moments.shape):
-                moments.add(rows, part[:, rows])
-    if not running or running[0].count < 2:
+        _check_member(values, count - 1, shape, regions=regions)
+        heads = values.reshape(1 if regions else len(values), -1)
+        if count == 1:
+            mean, squares = np.zeros((2, *heads.shape), np.float32)
+            entropy_sum = np.zeros((1, heads.shape[1]), np.float32)
+        for part in Workspace().slabs(heads.shape):
+            welford_update(mean[:, part], squares[:, part], heads[:, part], count)
+            entropy_sum[:, part] += entropy(np, heads[first_head:, part], regions=regions)
+    if count < 2:
         raise UserError("Variance and mutual information need at least two members.")
 
-    foreground, everything = running[-1], (slice(None), slice(None))
-    entropy_shape = shape if regions else shape[1:]
+    entropy_of_mean, entropy_shape = entropy(np, mean[first_head:], regions=regions), shape if regions else shape[1:]
     return Moments(
-        mean=np.concatenate([moments.mean(*everything) for moments in running]).reshape(shape),
-        variance=np.concatenate([moments.variance(*everything) for moments in running]).reshape(shape),
-        entropy=foreground.entropy(*everything).reshape(entropy_shape),
-        mutual_information=foreground.mutual_information(*everything).reshape(entropy_shape),
+        mean=mean.reshape(shape),
+        variance=(squares / count).reshape(shape),
+        entropy=entropy_of_mean.reshape(entropy_shape),
+        mutual_information=mutual_information(entropy_of_mean, entropy_sum, count).reshape(entropy_shape),
     )
 
 

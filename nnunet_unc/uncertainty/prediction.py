@@ -1,10 +1,8 @@
 """One case's maps, built from one member's slabs at a time. Networks and stored .npz files both arrive here."""
 
-import itertools
-import math
-import shutil
-import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -13,11 +11,17 @@ import numpy as np
 from nnunet_unc.errors import UserError
 from nnunet_unc.io.grid import Reorientation
 from nnunet_unc.io.labels import LabelScheme
-from nnunet_unc.lesions.masks import LesionOptions, binarize_slabs, to_label_map
-from nnunet_unc.uncertainty import sparse_members as sparse
+from nnunet_unc.lesions.masks import LesionOptions, to_label_map
+from nnunet_unc.lesions.runs import Runs
+from nnunet_unc.uncertainty.active_blocks import ActiveBand, BlockSelector
+from nnunet_unc.uncertainty.blocks import BlockGrid, BlockMaps, is_small
 from nnunet_unc.uncertainty.boxed_map import BoxedMap
-from nnunet_unc.uncertainty.moments import RunningMoments, activate, recover_logits
-from nnunet_unc.uncertainty.storage import Array, Workspace, temporary_file
+from nnunet_unc.uncertainty.interpolation import CoarseSlabs, Interpolation
+from nnunet_unc.uncertainty.member_maps import MemberMaps, Winners, certain_blocks
+from nnunet_unc.uncertainty.moments import activate, recover_logits
+from nnunet_unc.uncertainty.running_moments import RunningMoments
+from nnunet_unc.uncertainty.sparse_members import MemberReader, MemberWriter
+from nnunet_unc.uncertainty.storage import Array, Shelf, Workspace
 
 Average = Literal["probabilities", "logits"]
 MAPS = ("probability", "variance", "entropy", "mutual_information")
@@ -33,15 +37,16 @@ _MAX_LOGIT = 128
 class Prediction:
     """An ensemble's maps for one case, as `Ensemble.predict_files` and `Ensemble.predict_array` return them.
 
-    Each map is computed when it is asked for, as a float32 (z, y, x) array on the input's grid. A `label` is a name
-    from dataset.json, and may be left out where only one map of that kind exists.
+    Each map is assembled when it is asked for, as a float32 (z, y, x) array on the input's grid. A `label` is a name
+    from dataset.json, and may be left out where only one map of that kind exists. In a large scan, a probability that
+    is negligible (see `active_blocks`) may be given as 0.
 
     Args:
         labels: the dataset's labels.
         frame: the crop and the axis order that the members come in.
         workspace: where the moments live.
         average: "logits" takes the probability and the mask from the mean logits, as stock nnU-Net does.
-        groups: the trained fold of each member that will be added, or empty if that is unknown.
+        groups: the trained fold of each member that will be added, those of a fold in a row; or empty if unknown.
     """
 
     def __init__(
@@ -55,60 +60,116 @@ class Prediction:
         if average not in ("probabilities", "logits"):
             raise UserError(f"average must be 'probabilities' or 'logits', not {average!r}.")
         self.labels = labels
-        self._frame, self._workspace, self._averages_logits = frame, workspace, average == "logits"
-        self._moments = RunningMoments(
-            (len(labels.names), *frame.shape),
-            workspace,
-            regions=labels.regions,
-            groups=groups,
-            logits=self._averages_logits or len(groups) != 1,
-        )
-        self._members_file = temporary_file(self, workspace.scratch)
-        self._reading = threading.Lock()
+        self._frame, self._workspace = frame, workspace
+        self._sums_logits = len(groups) != 1
+        self._averages_logits = average == "logits" and self._sums_logits
+        self._grid, self._shelf = BlockGrid(frame.shape, labels.heads, workspace), Shelf(workspace)
+        self._moments = RunningMoments(labels, self._grid, workspace, self._shelf, groups)
+        self._selectors: dict[Interpolation, BlockSelector] = {}
+        self._members_file = MemberWriter(workspace.scratch)
+        self._member_written: Future[None] | None = None
+        self._maps = {kind: BlockMaps(self._grid, frame, workspace, self._shelf) for kind in MAPS}
+        self._maps[MEAN_LOGIT] = BlockMaps(self._grid, frame, workspace, self._shelf, outside=-_MAX_LOGIT)
+        self._winners = Winners(labels, self._grid, frame, workspace, self._shelf) if labels.several_classes else None
 
-    def add_member(self, slabs: Iterable[Array], *, logits: bool) -> None:
-        """Add a member's logits or probabilities, as consecutive slabs (heads, z, y, x) that fill the frame."""
-        xp, regions = self._workspace.xp, self.labels.regions
+    def add_member(self, slabs: Iterable[Array] | CoarseSlabs, *, logits: bool) -> None:
+        """Add a member's logits or probabilities, as consecutive slabs (heads, z, y, x) that fill the frame.
+
+        Logits may instead come as `CoarseSlabs`, if all members do so on one grid.
+        """
+        if not isinstance(slabs, CoarseSlabs):
+            slabs = CoarseSlabs(slabs, Interpolation(self._frame.shape, self._frame.shape))
+        selector = self._selector_for(slabs.interpolation)
+        member = MemberMaps(self.labels, self._grid, self._frame, self._workspace)
         self._moments.next_member()
-        sparse_slabs, start = [], 0
-        for slab in slabs:
+        for number, source, new_rows in selector.bands(slabs.slabs, logits=logits):
+            if self._sums_logits:
+                self._add_logits(number, source[:, new_rows], logits=logits)
+            band = selector.select(number, source, logits=logits)
             if logits:
-                probabilities, slab_logits = activate(xp, slab, regions=regions), slab
-            elif self._moments.has_logits:
-                probabilities, slab_logits = slab, recover_logits(xp, slab, regions=regions)
-            else:
-                probabilities, slab_logits = slab, None
-            rows = slice(start, start + slab.shape[1])
-            self._moments.add(rows, probabilities[self.labels.first_head :], slab_logits)
-            sparse_slabs.append(self._to_sparse(probabilities, rows))
-            start = rows.stop
-        maps = [sparse.SparseMap.join(parts) for parts in zip(*sparse_slabs, strict=True)]
-        sparse.append_member(self._members_file, self._moments.count - 1, maps)
+                self._activate(band)
+            self._moments.add(band)
+            member.add(band)
+        self._write_member(member)
 
-    def _to_sparse(self, probabilities: Array, rows: slice) -> list[sparse.SparseMap]:
-        """Return each label's voxels of a slab (heads, rows, y, x) that are worth storing."""
-        xp, to_host = self._workspace.xp, self._workspace.to_host
-        heads = probabilities.reshape(len(probabilities), -1)
-        foreground, slab_voxels = heads[self.labels.first_head :], heads.shape[1]
-        kept = foreground > sparse.FLOOR
-        if self.labels.several_classes:
-            highest = xp.amax(heads, 0)
-            if len(heads) * sparse.FLOOR >= 1:  # only then can the argmax lie below the floor
-                kept |= foreground == highest
-        (positions,) = xp.where(kept.reshape(-1))
-        values, voxels = foreground.reshape(-1)[positions], positions % slab_voxels
-        wins = None
-        if self.labels.several_classes:
-            wins = to_host((values == highest[voxels]) & (values > heads[0][voxels]))
-        indices = self._frame.restore_indices(to_host(voxels) + rows.start * math.prod(self._frame.shape[1:]))
-        all_labels = sparse.SparseMap(indices.astype(np.uint32), sparse.to_steps(to_host(values)), wins)
-        label_starts = np.searchsorted(to_host(positions), slab_voxels * np.arange(len(foreground) + 1))
-        return [all_labels.part(slice(start, stop)) for start, stop in itertools.pairwise(label_starts)]
+    def _selector_for(self, interpolation: Interpolation) -> BlockSelector:
+        if not self._selectors:
+            self._selectors[interpolation] = BlockSelector(self.labels, interpolation, self._grid, self._workspace)
+        if interpolation not in self._selectors:
+            raise ValueError("All members of a prediction must come on one grid.")
+        return self._selectors[interpolation]
+
+    def _add_logits(self, band: int, values: Array, *, logits: bool) -> None:
+        """Sum the logits of all heads and voxels, since a later member may make any of them matter.
+
+        Resampling is linear, so this is done on the network's grid, which has the fewer voxels.
+        """
+        workspace = self._workspace
+        total = self._shelf.pop(("logits", band)) if self.members > 1 else workspace.zeros(values.shape)
+        for rows in workspace.slabs(values.shape):
+            part, slab = total[:, rows], values[:, rows]
+            part += slab if logits else recover_logits(workspace.xp, slab, regions=self.labels.regions)
+        self._shelf.put(("logits", band), total)
+
+    def _activate(self, band: ActiveBand) -> None:
+        """Replace a band's logits by their probabilities."""
+        for position, group in enumerate(band.groups):
+            probabilities = activate(self._workspace.xp, group.values, regions=self.labels.regions)
+            band.groups[position] = replace(group, values=probabilities)
+
+    def _write_member(self, member: MemberMaps) -> None:
+        """Store a member. For a large scan a thread does so, while the network runs the next one."""
+        self._wait_for_member()
+        if is_small(self.labels.heads, self._frame.shape):
+            member.write(self._members_file, self.members - 1)
+            return
+        thread = ThreadPoolExecutor(1)
+        self._member_written = thread.submit(member.write, self._members_file, self.members - 1)
+        thread.shutdown(wait=False)
+
+    def _wait_for_member(self) -> None:
+        if self._member_written:
+            self._member_written.result()
+            self._member_written = None
 
     def finish(self) -> "Prediction":
-        """End the adding of members, and return this prediction."""
-        self._moments.finish()
+        """End the adding of members, and return this prediction. Nothing of it stays on an accelerator."""
+        if self._sums_logits:
+            self._finish_logits()
+        for number in range(len(self._grid.bands)):
+            mean = self._moments.finish(number, self._maps)
+            if not self._averages_logits:
+                self._keep_probabilities(mean)
+        self._selectors.clear()
+        self._wait_for_member()
+        self._members_file.finish()
         return self
+
+    def _finish_logits(self) -> None:
+        """Resample the mean logits like one more member, and keep them or the probabilities that they give."""
+        (selector,) = self._selectors.values()
+        means = (self._shelf.pop(("logits", band)) / self.members for band in range(len(self._grid.bands)))
+        for number, source, _ in selector.bands(means, logits=True):
+            band = selector.select(number, source, logits=True, find_certain=self._averages_logits)
+            if self._averages_logits:
+                self._activate(band)
+                self._keep_probabilities(band)
+            else:
+                for group in band.groups:
+                    logits = group.values if self.labels.regions else group.values[1:] - group.values[:1]
+                    logits = logits.reshape(group.labels.size, -1).clip(-_MAX_LOGIT, _MAX_LOGIT)
+                    self._maps[MEAN_LOGIT].add(number, *group.pairs, logits)
+
+    def _keep_probabilities(self, band: ActiveBand) -> None:
+        """Add a band to the ensemble's probability maps, and to its mask."""
+        probabilities = self._maps["probability"]
+        for label, blocks in certain_blocks(band).items():
+            probabilities.add_constant(band.number, label, blocks, 1)
+        for group in band.groups:
+            foreground = group.values[self.labels.first_head :]
+            probabilities.add(band.number, *group.pairs, foreground.reshape(group.labels.size, -1))
+        if self._winners:
+            self._winners.add(band)
 
     @property
     def members(self) -> int:
@@ -117,15 +178,22 @@ class Prediction:
 
     def binarize(self, thresholds: Sequence[float]) -> list[np.ndarray]:
         """Apply each label's threshold, or the argmax. Returns each label's voxels as ascending flat indices."""
-        with self._reading:
-            slabs = (self._probability(slice(None), rows) for rows in Workspace().slabs(self._moments.shape))
-            voxels = binarize_slabs(slabs, self.labels, thresholds)
-        return [np.sort(self._frame.restore_indices(indices), kind="stable") for indices in voxels]
+        return [runs.indices() for runs in self.binarize_runs(thresholds)]
+
+    def binarize_runs(self, thresholds: Sequence[float]) -> list[Runs]:
+        """Return the same voxels as `binarize` as runs, which is much less for an organ."""
+        if self._winners:
+            return self._winners.runs()
+        maps = (self.boxed_map("probability", label) for label in self.labels.names)
+        return [
+            boxed.runs_where(boxed.values > np.float32(threshold))
+            for boxed, threshold in zip(maps, thresholds, strict=True)
+        ]
 
     def segmentation(self, options: LesionOptions | None = None) -> np.ndarray:
         """Return the label map (z, y, x), with the threshold and the smallest lesion that `options` give."""
         options = (options or LesionOptions()).for_results(self.labels)
-        voxels = self.binarize([options.threshold_or_default] * len(self.labels.names))
+        voxels = self.binarize_runs([options.threshold_or_default] * len(self.labels.names))
         return to_label_map(voxels, self._frame.full_shape, self.labels, options)
 
     def probability(self, label: str | None = None) -> np.ndarray:
@@ -156,46 +224,31 @@ class Prediction:
 
     def map(self, kind: str, label: str | None = None) -> np.ndarray:
         """Return a map by the name of its kind, such as "variance"."""
-        if kind in SPREAD_MAPS and self.members < 2:
-            raise UserError(f"One member has no {kind.replace('_', ' ')}. Use several folds, snapshots or samples.")
-        if label is None and len(self.labels.names) > 1 and self.labels.owner(kind, self.labels.names[0]):
-            raise UserError(f"Name the label: one of {', '.join(self.labels.names)}.")
-        read = {
-            "probability": self._probability,
-            "variance": self._moments.variance,
-            "entropy": self._moments.entropy,
-            "mutual_information": self._moments.mutual_information,
-            MEAN_LOGIT: self._rounded_mean_logit,
-        }[kind]
-        index = 0 if label is None else self.labels.index(label)
-        outside = -_MAX_LOGIT if kind == MEAN_LOGIT else 0
-        return self._assemble(lambda rows: read(slice(index, index + 1), rows)[0], outside)
+        return self.boxed_map(kind, label).dense()
 
     def boxed_map(self, kind: str, label: str | None = None) -> BoxedMap:
         """Return the same as `map`, but only within the box outside of which its label is negligible."""
-        return BoxedMap.whole(self.map(kind, label))
-
-    def _probability(self, labels: slice, rows: slice) -> np.ndarray:
-        if self._averages_logits:
-            return self._moments.activated_mean_logit(labels, rows)
-        return self._moments.mean(labels, rows)
-
-    def _rounded_mean_logit(self, labels: slice, rows: slice) -> np.ndarray:
-        """Round so that the map compresses well: to 1/256, and to 1/8 in the far background, where most voxels are."""
-        logits = self._moments.mean_logit(labels, rows).clip(-_MAX_LOGIT, _MAX_LOGIT)
-        steps = np.where(logits > -8, np.float32(256), np.float32(8))
-        return np.rint(logits * steps) / steps
+        if kind in SPREAD_MAPS and self.members < 2:
+            raise UserError(f"One member has no {kind.replace('_', ' ')}. Use several folds, snapshots or samples.")
+        is_shared = self.labels.owner(kind, self.labels.names[0]) is None
+        if label is None and len(self.labels.names) > 1 and not is_shared:
+            raise UserError(f"Name the label: one of {', '.join(self.labels.names)}.")
+        index = 0 if label is None else self.labels.index(label)
+        return self._maps[kind].boxed(0 if is_shared else index)
 
     def heads(self) -> Iterator[np.ndarray]:
         """Yield the probabilities as stock nnU-Net saves them: the background first, unless the labels are regions."""
         if not self.labels.regions:
-            yield self._assemble(lambda rows: (1 - self._probability(slice(None), rows).sum(0)).clip(0), outside=1)
+            foreground = np.zeros(self._frame.full_shape, np.float32)
+            for label in self.labels.names:
+                boxed = self.boxed_map("probability", label)
+                foreground[boxed.box] += boxed.values
+            yield np.subtract(1, foreground, out=foreground).clip(0, out=foreground)
         yield from map(self.probability, self.labels.names)
 
     def between_fold_share(self) -> dict[str, float]:
         """Return each label's share of the variance that lies between folds. It is NaN for a single fold."""
-        with self._reading:
-            return dict(zip(self.labels.names, self._moments.between_fold_share().tolist(), strict=True))
+        return dict(zip(self.labels.names, self._moments.between_fold_share().tolist(), strict=True))
 
     def case_scores(self, mask: np.ndarray) -> dict[str, dict[str, float]]:
         """Return, for each label, the columns of cases.csv that come from the moments. None depends on the mask."""
@@ -204,21 +257,10 @@ class Prediction:
     def stored_at(self, kind: str, label: str) -> None:
         """Return None, since no map is on disk yet."""
 
-    def sparse_members(self) -> sparse.MemberReader:
+    def sparse_members(self) -> MemberReader:
         """Open the members' sparse probabilities."""
-        return sparse.MemberReader(self._members_file, self._frame.full_shape, Path("the members"))
+        return self._members_file.reader(self._frame.full_shape)
 
     def save_members(self, path: Path) -> None:
         """Write the members' sparse probabilities to a file."""
-        with path.open("wb") as file:
-            self._members_file.seek(0)
-            shutil.copyfileobj(self._members_file, file)
-
-    def _assemble(self, read_rows: Callable[[slice], np.ndarray], outside: float) -> np.ndarray:
-        """Build a map on the input's grid from its slabs in the frame, with the value `outside` beyond the crop."""
-        with self._reading:
-            full = np.full(self._frame.full_shape, outside, read_rows(slice(0, 1)).dtype)
-            view = self._frame.view(full)
-            for rows in Workspace().slabs((1, *self._frame.shape)):
-                view[rows] = read_rows(rows)
-        return full
+        self._members_file.save(path)

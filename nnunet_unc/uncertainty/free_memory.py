@@ -1,0 +1,40 @@
+"""How much main memory is free for this process, under a container's or a cluster job's limit too."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+_MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_VERSION_1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+_VERSION_2 = ("memory.max", "memory.current", "")
+"""The files with a control group's limit and its use, and how the lines of memory.stat start that count subgroups."""
+
+
+def free_memory() -> int:
+    """Return the bytes that can be taken without swapping, and without passing the limit of any control group."""
+    return max(0, min([psutil.virtual_memory().available, *_free_in_control_groups()]))
+
+
+def _free_in_control_groups() -> Iterator[int]:
+    """Yield what is left in the process's control group and in those above it. SLURM sets its limit on one of those."""
+    if not _MEMBERSHIP.exists():
+        return
+    for line in _MEMBERSHIP.read_text().splitlines():
+        _, controllers, name = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        limit_file, use_file, prefix = _VERSION_1 if controllers else _VERSION_2
+        group = Path(name.lstrip("/"))
+        for level in (group, *group.parents):
+            folder = _CGROUPS / controllers / level
+            with suppress(OSError, ValueError):  # a container hides the levels above its own, and "max" is no limit
+                limit, used = (int((folder / file).read_text()) for file in (limit_file, use_file))
+                yield limit - used + _cached_bytes(folder, prefix)
+
+
+def _cached_bytes(folder: Path, prefix: str) -> int:
+    """Return the part of a group's use that is cached files, which the system gives up when memory is needed."""
+    lines = (line.split() for line in (folder / "memory.stat").read_text().splitlines())
+    return sum(int(size) for name, size in lines if name in (f"{prefix}active_file", f"{prefix}inactive_file"))
