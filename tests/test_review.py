@@ -1,154 +1,488 @@
-"""The review page in Chromium."""
+"""The review page in Chromium and in Firefox."""
 
+import base64
+import io
+import shutil
+
+import browsers
 import fakes
+import nibabel
 import numpy as np
+import pandas as pd
+import PIL.Image
 import pytest
+from scipy import ndimage
 
 import nnunet_unc
 
 SHAPE, AFFINE = (10, 24, 22), fakes.oblique((1, 1, 3))
+FIRST, SECOND = "<b>x", "=1+1"
+MAPS = {
+    "calm": np.repeat(fakes.blobs(1, seed=2), 4, axis=0),
+    FIRST: fakes.blobs(seed=1, offset=-6),
+    SECOND: fakes.blobs(seed=3, offset=-5),
+    "none": np.zeros((4, *SHAPE)),
+}
+
+
+@pytest.fixture(scope="module", params=["chromium", "firefox"])
+def reader(request, tmp_path_factory):
+    if request.param == "chromium":
+        session = browsers.chromium(request.getfixturevalue("browser"))
+    else:
+        session = browsers.firefox(tmp_path_factory.mktemp("firefox"))
+    with session as reader:
+        yield reader
+        reader.leave()
 
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("review")
-    calm = np.repeat(fakes.blobs(1, seed=2), 4, axis=0)
-    maps = {"calm": calm, "<b>x": fakes.blobs(seed=1), "=1+1": fakes.blobs(seed=3, offset=-6), "none": 0 * calm}
-    nnunet_unc.combine(fakes.make_members(root, maps, affine=AFFINE), root / "out")
-    nnunet_unc.write_review(
-        root / "out", fakes.make_images(root / "in", maps, shape=SHAPE, affine=AFFINE), root / "review"
-    )
+    nnunet_unc.combine(fakes.make_members(root, MAPS, affine=AFFINE), root / "out")
+    images = fakes.make_images(root / "in", [*MAPS, "added"], shape=SHAPE, affine=AFFINE)
+    nnunet_unc.write_review(root / "out", images, root / "review")
     return root
 
 
-def column(page, table, number):
-    return page.locator(f"#{table} tbody td:nth-child({number})").all_inner_texts()
+@pytest.fixture
+def page(root, tmp_path):
+    """A copy of the page that nobody has worked on."""
+    return shutil.copytree(root / "review", tmp_path / "review") / "review.html"
 
 
-def drawn(page):
-    """Wait for the selected finding's pictures, and return them."""
-    page.wait_for_function("document.getElementById('planes').style.visibility === 'visible'")
-    page.wait_for_timeout(100)
-    return page.evaluate("[...document.querySelectorAll('#planes canvas')].map(canvas => canvas.toDataURL())")
+@pytest.fixture
+def she(reader, page):
+    return reader.open(page)
 
 
-def test_ranking_sorting_and_filtering(root, open_page):
-    page = open_page(root / "review/review.html")
-    agreement = fakes.table(root / "out/cases.csv").set_index("case")["pairwise_dice"]
-    assert agreement["<b>x"] < agreement["'=1+1"] < agreement["calm"] == 1
-    assert column(page, "cases", 1) == ["<b>x", "=1+1", "calm", "none"]
-    lesions, candidates = (
-        fakes.table(root / f"out/{name}.csv").query("case == '<b>x'") for name in ("lesions", "candidates")
+def decided(reader):
+    """The listed findings that have a decision."""
+    rows = zip(reader.column("findings", "Finding"), reader.column("findings", "Decision"), strict=True)
+    return {finding: decision for finding, decision in rows if decision}
+
+
+def selected(reader):
+    return reader.text("#heading").rpartition(" · ")[2]
+
+
+def expected_findings(root, case):
+    """A case's findings from the result's tables, with the chance that the mask is wrong about each."""
+    lesions, candidates = (fakes.table(root / f"out/{name}.csv") for name in ("lesions", "candidates"))
+    lesions = lesions.assign(name="lesion " + lesions["lesion"].astype(str), wrong=1 - lesions["mean_probability"])
+    candidates = candidates.assign(name="candidate " + candidates["candidate"].astype(str))
+    table = pd.concat([lesions, candidates.assign(wrong=candidates["mean_probability"])])
+    table = table[table["case"] == case].set_index("name")
+    return table.assign(error=table["wrong"] * table["volume_ml"]).sort_values("error", ascending=False)
+
+
+def picture(reader):
+    """The large picture (y, x, RGB) at one pixel for each of the screen's."""
+    address = reader.js("return document.getElementById('main-view').toDataURL()")
+    return np.asarray(PIL.Image.open(io.BytesIO(base64.b64decode(address.partition(",")[2]))).convert("RGB")).astype(
+        int
     )
-    expected = [*lesions["lsu"].sort_values(ascending=False), *candidates["lsu"].sort_values()]
-    assert [float(text) for text in column(page, "items", 2)] == pytest.approx(expected, abs=0.0051)
-    worst = lesions.loc[lesions["lsu"].idxmax()]
-    assert page.inner_text("#heading") == f"<b>x · lesion {worst['lesion']}"
-    assert f"{worst['votes']} of 4 members" in page.inner_text("#facts")
-    x, y, z = map(int, page.inner_text("#cursor").split())
-    assert fakes.load(root / "out/lesions/lesion/<b>x.nii.gz")[z - 1, y - 1, x - 1] == worst["lesion"]
-
-    page.click("#items th:nth-child(4) button")
-    page.select_option("#kind", "lesion")
-    page.fill("#least-voxels", "5")
-    assert column(page, "items", 4) == [str(size) for size in sorted(lesions["voxels"], reverse=True) if size >= 5]
-    page.fill("#search", "NON")
-    assert page.inner_text("#heading") == "none · nothing to show"
 
 
-def test_layers(root, open_page):
-    page = open_page(root / "review/review.html")
-    views = [drawn(page)]
-    for key in "23o":
-        page.keyboard.press(key)
-        views.append(drawn(page))
-    assert len(views[0]) == 4 and len({view[0] for view in views}) == 4
-    assert page.inner_text("#bar").split() == ["0", "0.25"]
+def lettering(reader):
+    """What is written on the large picture, each with its place as a share of the width and the height."""
+    code = """const canvas = document.getElementById("main-view"), context = canvas.getContext("2d"), written = {};
+        context.fillText = (text, x, y) => { written[text] = [x / canvas.clientWidth, y / canvas.clientHeight]; };
+        page.viewer.draw();
+        delete context.fillText;
+        page.viewer.draw();
+        return written;"""
+    return reader.js(code)
 
 
-def test_decisions_survive_a_reload_and_become_masks(root, open_page, tmp_path):
-    page = open_page(root / "review/review.html")
-    page.on("dialog", lambda dialog: dialog.accept())
-    page.keyboard.press("ArrowRight")
-    rejected = int(page.inner_text("#heading").split()[-1])
-    for key in ("r", "r", "ArrowUp", "u"):
-        page.keyboard.press(key)
-    page.select_option("#kind", "candidate")
-    accepted = int(page.inner_text("#heading").split()[-1])
-    page.keyboard.press("a")
-    page.reload()
-    assert page.inner_text("#tally").startswith("2 decided")
-    with page.expect_download() as download:
-        page.click("#save")
-    download.value.save_as(tmp_path / "decisions.csv")
-    assert fakes.table(tmp_path / "decisions.csv")["case"].tolist() == ["'=1+1"] * 2
+def is_yellow(pixels):
+    return (pixels[..., 0] > 150) & (pixels[..., 0] - pixels[..., 2] > 80) & (pixels[..., 1] > 130)
+
+
+# She decides only what she sees, and never loses a decision.
+
+
+def test_undo_takes_back_the_last_decision(she):
+    first, second, *_ = she.column("findings", "Finding")
+    she.press("a")
+    for undo in ("u", "Control+z"):
+        she.press("r")
+        assert decided(she) == {first: "accept", second: "reject"}
+        she.press(undo)
+        assert decided(she) == {first: "accept"} and selected(she) == second
+    she.press("Control+y")
+    assert decided(she) == {first: "accept", second: "reject"}
+    she.press("ArrowUp", "r", "u")
+    assert decided(she) == {first: "accept", second: "reject"}
+
+
+def test_a_double_click_or_a_held_key_is_one_decision(she):
+    she.double_click("#reject", pause=0.3)
+    assert len(decided(she)) == 1
+    she.look()
+    she.hold("r", repeats=12, pause=0.05)
+    assert len(decided(she)) == 2
+
+
+def test_nothing_is_decided_before_it_is_drawn_or_while_it_is_out_of_view(she):
+    is_blank = she.js("""for (const key of ["r", "r", "ArrowDown", "r", "ArrowRight", "r", "d"]) {
+        dispatchEvent(new KeyboardEvent("keydown", { key }));
+    }
+    const canvas = document.getElementById("main-view");
+    return !canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data.some(Boolean)""")
+    assert is_blank and she.text("#tally").startswith("1 decided") and "checked" not in she.column("cases", "Done")
+    she.look()
+    while is_yellow(picture(she)).any():
+        she.press("PageDown" if she.js("return page.viewer.focus[0]") < 5 else "PageUp")
+    she.press("r")
+    assert not decided(she) and "out of view" in she.text("#message") and is_yellow(picture(she)).any()
+
+
+def test_decisions_outlive_a_rebuild_with_one_more_case(reader, root, tmp_path):
+    def build(maps):
+        nnunet_unc.combine(fakes.make_members(tmp_path, maps, affine=AFFINE), tmp_path / "out")
+        return nnunet_unc.write_review(tmp_path / "out", root / "in", tmp_path / "review")
+
+    reader.open(build({FIRST: MAPS[FIRST]})).press("r", "a")
+    before, place = decided(reader), reader.text("#heading")
+    reader.open(build({FIRST: MAPS[FIRST], "added": fakes.blobs(seed=5, offset=-8)}))
+    assert reader.column("cases", "Case") == ["added", FIRST]
+    assert len(before) == 2 and decided(reader) == before and reader.text("#heading") == place
+
+
+def test_a_copy_or_a_second_result_starts_empty(she, root, page, tmp_path):
+    she.press("r")
+    hers = decided(she)
+    she.open(shutil.copytree(page.parent, tmp_path / "copy") / "review.html")
+    assert she.text("#tally") == "0 decided"
+    she.press("a", "a")
+    assert decided(she.open(page)) == hers
+
+    twin = shutil.copytree(root / "out", tmp_path / "twin")
+    she.leave()
+    she.open(nnunet_unc.write_review(twin, root / "in", page.parent))
+    assert she.text("#tally") == "0 decided" and "1 earlier decision " in she.text("#strays")
+    she.press("a")
+    assert fakes.table(she.save(tmp_path / "earlier.csv", "#save-strays"))["decision"].tolist() == ["reject"]
+    she.leave()
+    assert decided(she.open(nnunet_unc.write_review(root / "out", root / "in", page.parent))) == hers
+
+
+def test_a_colleague_loads_her_file_and_goes_on(she, root, page, tmp_path, cli, caplog):
+    first, second, third, *_ = she.column("findings", "Finding")
+    she.write("#reader", "Ada")
+    she.write("#note", '=A1, "odd"')
+    she.press("r", "a")
+    hers = she.save(tmp_path / "hers.csv")
+    assert she.text("#tally") == "2 decided, saved"
+
+    he = she.open(shutil.copytree(page.parent, tmp_path / "copy") / "review.html")
+    he.load(hers)
+    he.wait_for("document.getElementById('tally').textContent === '2 decided, saved'")
+    assert decided(he) == {f"{first} ✎": "reject", second: "accept"} and selected(he) == third
+    assert he.save(tmp_path / "again.csv").read_bytes() == hers.read_bytes()
+    he.press("r", "ArrowUp", "ArrowUp", "r")
+    his = he.save(tmp_path / "his.csv")
+
+    cli("apply", "-i", root / "out", "--decisions", hers, "--decisions", his, "-o", tmp_path / "new")
+    assert f"{FIRST}, {second} of lesion: accept in {hers}" in caplog.text
+    he.load(hers)
+    assert f"{FIRST}, {second}: reject here, accept by Ada" in he.answer("clear")
+    assert decided(he) == {f"{first} ✎": "reject", third: "reject"}
+    he.press("u")
+    assert decided(he)[second] == "reject"
+
+
+def test_loading_what_a_spreadsheet_saved_and_refusing_the_rest(she, tmp_path):
+    path = tmp_path / "decisions.csv"
+    path.write_text(
+        f"My review;;\n\nDecision ;Case;LABEL;Kind;Number\nReject;{FIRST};Lesion;lesion;2,0\n;;;;\nmaybe;a;b;lesion;1"
+    )
+    she.load(path)
+    assert "Line 6: “maybe” is no decision" in she.answer("close") and not decided(she)
+    path.write_text(path.read_text().replace("maybe", "accept"))
+    she.load(path)
+    assert "Loaded 1 row, and left out 1" in she.answer("close") and decided(she) == {"lesion 2": "reject"}
+
+
+def test_reopening_says_what_is_not_saved_and_returns_to_her_place(she, page, tmp_path):
+    she.press("ArrowRight", "r", "ArrowDown")
+    place = she.text("#heading")
+    she.open(page)
+    assert she.text("#tally") == "1 decided, not yet saved" and she.text("#heading") == place
+    she.save(tmp_path / "decisions.csv")
+    assert she.open(page).text("#tally") == "1 decided, saved"
+
+
+def test_a_rebuild_under_an_open_page_asks_for_a_reload(she, root, page, tmp_path):
+    she.press("r")
+    other = fakes.make_members(tmp_path, {name: MAPS[SECOND] for name in MAPS}, affine=AFFINE)
+    old_pictures = {path.name: fakes.content(path) for path in page.parent.glob("pictures/*")}
+    nnunet_unc.write_review(other[0], root / "in", page.parent)
+    same_name = [path for path in page.parent.glob("pictures/*") if path.name in old_pictures]
+    assert [path.name for path in same_name if fakes.content(path) != old_pictures[path.name]] == ["build.js"]
+    she.wait_for("document.getElementById('rebuilt').open")
+    she.tap("r")
+    assert "reload" in she.text("#rebuilt h2") and she.text("#tally").startswith("1 decided")
+
+
+def test_sorted_by_decision_a_key_goes_through_the_undecided_ones(she):
+    she.choose("#kind", "lesion")
+    lesions = she.column("findings", "Finding")
+    she.press("r", "ArrowDown", "r", "ArrowUp")
+    for _ in range(2):  # the rejected ones come first
+        she.sort_by("findings", "Decision")
+    she.look()
+    she.press(*"a" * (len(lesions) + 1))
+    assert decided(she) == dict.fromkeys(lesions, "accept") | dict.fromkeys([lesions[0], lesions[2]], "reject")
+    assert selected(she) == "all decided"
+
+
+def test_the_buttons_stay_put(she):
+    def places():
+        return [she.box(f"#{name}") for name in ("accept", "reject", "undo", "clear", "checked", "save", "main-view")]
+
+    before = places()
+    for key in ("2", "3", "r", "ArrowLeft", "ArrowRight", "ArrowRight", "ArrowRight"):
+        she.press(key)
+        assert places() == before
+    assert she.js("return [innerWidth, document.documentElement.scrollWidth]") == [1366, 1366]
+
+
+def test_enter_leaves_a_filter(she):
+    she.write("#search", "CAL")
+    she.look()
+    she.press("r")
+    assert she.js("return document.getElementById('search').value") == "CAL"
+    assert she.text("#heading").startswith("calm") and list(decided(she).values()) == ["reject"]
+
+
+# Her time goes where it counts.
+
+
+def test_ranking_progress_and_the_order_of_the_cases(she, root, tmp_path):
+    triage = nnunet_unc.triage(root / "out", tmp_path / "triage")
+    assert she.column("cases", "Case") == triage["case"].tolist() == [FIRST, SECOND, "calm", "none"]
+    assert "±" not in she.text("main") and "interval" not in she.text("main")
+    findings = expected_findings(root, FIRST)
+    assert she.column("findings", "Finding") == findings.index.tolist()
+    assert [float(text) for text in she.column("findings", "LSU")] == pytest.approx(findings["lsu"], abs=0.0051)
+    assert f"{findings['votes'].iloc[0]} of 4 members" in she.text("#facts")
+    (x, y, z), (kind, number) = map(int, she.text("#cursor").split()), selected(she).split()
+    assert fakes.load(root / f"out/{kind}s/lesion/{FIRST}.nii.gz")[z - 1, y - 1, x - 1] == int(number)
+
+    she.press("r", "a")
+    dealt_with = findings["error"].iloc[:2].sum()
+    total = sum(expected_findings(root, case)["error"].sum() for case in (FIRST, f"'{SECOND}", "calm"))
+    assert f"This case: {dealt_with / findings['error'].sum():.0%}" in she.text("#case-progress")
+    assert f"All cases: {dealt_with / total:.0%}" in she.text("#all-progress")
+    she.choose("#rank-by", "count")
+    assert she.column("findings", "Finding") == findings["wrong"].sort_values(ascending=False).index.tolist()
+    assert f"This case: {findings['wrong'].iloc[:2].sum() / findings['wrong'].sum():.0%}" in she.text("#case-progress")
+
+
+def test_groups_marks_notes_and_points_reach_the_masks_and_the_table(she, root, tmp_path):
+    findings = expected_findings(root, FIRST)
+    small = findings.index[findings["voxels"] <= 3].tolist()
+    she.write("#max-voxels", "3")
+    she.look()
+    she.press("a")
+    she.click("#decide-group")
+    she.answer("reject")
+    assert decided(she) == dict.fromkeys(small, "reject") | {small[0]: "accept"}
+    she.press("u")
+    assert decided(she) == {small[0]: "accept"}
+    she.press("Control+y", "ArrowDown")
+    voxel = [int(index) for index in she.text("#cursor").split()]
+    she.press("m")
+    x, y = she.js("""const { main, focus } = page.viewer, { left, top } = main.canvas.getBoundingClientRect();
+        return [left + main.x(focus[2] + 0.5), top + main.y(focus[1] + 0.5)].map(Math.round)""")
+    she.click_at(x, y)
+    she.write("#points input", "<i>")
+    she.write("#case-note", "@all")
+    she.press("d", "x")
+    assert she.column("cases", "Done")[:2] == ["checked", "unusable"] and she.text("#heading").startswith("calm")
+
+    saved = fakes.table(she.save(tmp_path / "decisions.csv"))
+    (point,) = saved[saved["kind"] == "missed"].itertuples()
+    assert [point.i, point.j, point.k] == voxel
+    assert [point.x, point.y, point.z] == pytest.approx(AFFINE[:3] @ [*np.subtract(voxel, 1), 1], abs=0.01)
+    assert set(saved["case"]) == {FIRST, f"'{SECOND}"} and set(saved["note"].dropna()) == {"<i>", "'@all"}
     nnunet_unc.apply(root / "out", tmp_path / "new", decisions=tmp_path / "decisions.csv")
-    lesions, candidates = (fakes.load(root / "out" / kind / "lesion/=1+1.nii.gz") for kind in ("lesions", "candidates"))
-    np.testing.assert_array_equal(
-        fakes.load(tmp_path / "new/=1+1.nii.gz"), ((lesions > 0) & (lesions != rejected)) | (candidates == accepted)
-    )
+    expected = fakes.load(root / f"out/{FIRST}.nii.gz")
+    for name, decision in [(small[0], "accept"), *((name, "reject") for name in small[1:])]:
+        kind, number = name.split()
+        expected[fakes.load(root / f"out/{kind}s/lesion/{FIRST}.nii.gz") == int(number)] = decision == "accept"
+    np.testing.assert_array_equal(fakes.load(tmp_path / f"new/{FIRST}.nii.gz"), expected)
 
 
-def test_left_right_and_aspect_ratio_in_any_axis_order(tmp_path, open_page):
-    """A bright block in the patient's right, front and top corner of an image that is 40 x 20 x 30 mm."""
+def test_a_calibration_gives_the_chances_and_triage_the_reasons(reader, calibrated):
+    reader.open(calibrated / "review/review.html")
+    triage, cases = fakes.table(calibrated / "triage/triage.csv"), fakes.table(calibrated / "new/cases.csv")
+    assert reader.column("cases", "Case") == triage["case"].tolist()
+    assert reader.column("cases", "Triage") == triage["verdict"].tolist()
+    case = triage.iloc[0]
+    assert reader.text("#reasons") == case["reasons"]
+    low, high = cases.set_index("case").loc[case["case"], ["volume_low_ml", "volume_high_ml"]]
+    assert f"ml (90% interval {low:.2g} to {high:.2g})" in reader.text("#volumes")
+    reader.choose("#kind", "lesion")
+    lesions = fakes.table(calibrated / "new/lesions.csv").query("case == @case.case").set_index("lesion")
+    errors = (1 - lesions["p_real"]) * lesions["voxels"]
+    order = [int(name.split()[1]) for name in reader.column("findings", "Finding")]
+    assert errors[order].tolist() == pytest.approx(sorted(errors, reverse=True), rel=1e-3)
+    assert f"Real: {lesions['p_real'][order[0]]:.0%} (calibrated)" in reader.text("#facts")
+
+
+@pytest.fixture(scope="module")
+def calibrated(tmp_path_factory):
+    root = tmp_path_factory.mktemp("calibrated")
+    maps = {f"c{seed}": fakes.blobs(3, seed=seed, offset=-4.5) for seed in range(12)}
+    nnunet_unc.combine(fakes.make_members(root, {case: maps[case][:2] for case in maps}), root / "out")
+    for case, members in maps.items():
+        fakes.save(root / f"labels/{case}.nii.gz", (members[2] > 0.7).astype(np.uint8))
+    nnunet_unc.calibrate(root / "out", root / "labels", root / "fit.json", held_out=True)
+    nnunet_unc.apply(root / "out", root / "new", calibration=root / "fit.json")
+    nnunet_unc.triage(root / "new", root / "triage", min_dice=0.95)
+    images = fakes.make_images(root / "in", maps, shape=SHAPE)
+    nnunet_unc.write_review(root / "new", images, root / "review", triage=root / "triage")
+    return root
+
+
+# She can see it.
+
+
+@pytest.fixture(scope="module")
+def phantoms(tmp_path_factory):
+    """Two pages of one head of 40 x 20 x 30 mm, stored in two axis orders.
+
+    Its right, front and top corner is bright, and holds a lesion of one voxel that is brighter than all else.
+    """
+    root = tmp_path_factory.mktemp("phantoms")
     image, lesion = np.full((10, 20, 40), 50, np.float32), np.zeros((10, 20, 40))
-    image[5:, 10:, 20:], image[0, 0], lesion[7, 15, 30] = 100, 0, 1
-    affine, views = np.diag([1, 1, 3, 1]), []
+    image[5:, 10:, 20:], image[0, 0], image[7, 15, 30], lesion[7, 15, 30] = 100, 0, 150, 0.9
+    pages, affine = [], np.diag([1, 1, 3, 1])
     for number, orientation in enumerate([[(0, 1), (1, 1), (2, 1)], [(2, -1), (0, -1), (1, 1)]]):
-        fakes.reorient(fakes.save(tmp_path / f"in{number}/a_0000.nii.gz", image, affine), orientation)
-        fakes.reorient(stored := fakes.save(tmp_path / "lesion.nii.gz", lesion, affine), orientation)
+        fakes.reorient(fakes.save(root / f"in{number}/a_0000.nii.gz", image, affine), orientation)
+        fakes.reorient(stored := fakes.save(root / "lesion.nii.gz", lesion, affine), orientation)
         stock = fakes.make_stock_folder(
-            tmp_path / f"stock{number}", {"a": fakes.load(stored)}, affine=fakes.nibabel.load(stored).affine
+            root / f"s{number}", {"a": fakes.load(stored)}, affine=nibabel.load(stored).affine
         )
-        page = open_page(nnunet_unc.write_review(stock, tmp_path / f"in{number}", tmp_path / f"review{number}"))
-        views.append(drawn(page))
-    assert views[0] == views[1]
-    assert "no LSU" in page.inner_text(".notice")
-    grey = (
-        "([n, x, y]) => document.querySelectorAll('#planes canvas')[n].getContext('2d').getImageData(x, y, 1, 1).data"
+        pages.append(nnunet_unc.write_review(stock, root / f"in{number}", root / f"review{number}"))
+    return pages
+
+
+def extent(mask):
+    """The middle (x, y) of a mask on the picture, as shares of the picture, and its width over its height."""
+    rows, columns = np.nonzero(mask)
+    return np.array([columns.mean() / mask.shape[1], rows.mean() / mask.shape[0]]), np.ptp(columns) / np.ptp(rows)
+
+
+def brightest_patch(reader):
+    """The brightest patch of even grey on the large picture, as a mask and a value. Letters are too thin to count."""
+    grey = picture(reader)[..., 2]
+    value = ndimage.minimum_filter(grey, 7).max()
+    return ndimage.binary_opening(grey == value, np.ones((7, 7))), value
+
+
+def test_the_marks_name_the_sides_in_any_axis_order(reader, phantoms):
+    for page, voxel in zip(phantoms, ("31 16 8", "5 8 10"), strict=True):
+        reader.open(page).press("o", "i")
+        assert reader.text("#cursor") == voxel and "RAS 30, 15, 21 mm" in reader.text("#facts")
+        assert "axial 8/10" in lettering(reader)
+        for (left, right, top, bottom), aspect in (("RLAP", 20 / 10), ("RLSI", 20 / 15), ("APSI", 10 / 15)):
+            reader.press("f")
+            grey, written = picture(reader)[..., 0], lettering(reader)
+            middle, shape = extent(ndimage.binary_opening(grey > 130, np.ones((7, 7))))
+            assert (middle < 0.45).all() and shape == pytest.approx(aspect, rel=0.03)
+            assert written[left][0] < 0.1 < 0.9 < written[right][0] and written[top][1] < 0.1 < 0.9 < written[bottom][1]
+            reader.press("v")
+
+
+def test_one_voxel_is_neither_clipped_nor_hidden(reader, phantoms):
+    reader.open(phantoms[0]).press("i")
+    outlined = picture(reader)
+    reader.press("o")
+    plain = picture(reader)
+    lesion, grey = brightest_patch(reader)
+    assert 230 < grey < 250 and extent(lesion)[1] == pytest.approx(1, abs=0.1)
+    rows, columns = np.nonzero(lesion)
+    inside = slice(rows.min() + 1, rows.max()), slice(columns.min() + 1, columns.max())
+    np.testing.assert_array_equal(outlined[inside], plain[inside])
+    assert extent(is_yellow(outlined))[0] == pytest.approx(extent(lesion)[0], abs=0.005)
+
+
+def test_slices_zoom_window_and_layers(reader, phantoms):
+    reader.open(phantoms[0])
+    _, _, width, height = reader.box("#main-view")
+    assert min(width, height) > 500 and reader.texts("#outline-legend > span")[0] == "selected"
+    reader.wheel("#main-view", 120)
+    reader.wait_for("document.getElementById('slice').value === '7'")
+    assert "axial 7/10" in lettering(reader) and not is_yellow(picture(reader)).any()
+    reader.press("PageUp", "i")
+    area = brightest_patch(reader)[0].sum()
+    reader.press(*"+++++")
+    assert np.sqrt(brightest_patch(reader)[0].sum() / area) == pytest.approx(1.25**5, rel=0.1)
+    x, y = reader.middle("#main-view")
+    before, _ = extent(is_yellow(picture(reader)))
+    reader.drag((x, y), (x - 40, y), "left")
+    assert (extent(is_yellow(picture(reader)))[0] - before) * width == pytest.approx([-40, 0], abs=1.5)
+
+    reader.write("#level", "100")
+    reader.write("#width", "400")
+    assert np.median(picture(reader)) == pytest.approx(127.5, abs=1)
+    reader.drag((x, y), (x, y + 50), "right")
+    assert np.median(picture(reader)) == pytest.approx(127.5 - 255 * 50 / 250, abs=1)
+    image = picture(reader)
+    reader.press("3")
+    assert reader.text("#bar").split() == ["entropy", "0", "0.69"] and (picture(reader) != image).any()
+
+
+def test_several_labels_and_channels(reader, tmp_path):
+    heads = np.zeros((3, 20, 20, 20))
+    heads[1, 4:12, 4:12, 4:12], heads[2, 6, 14:16, 14:16] = 0.99, 0.6
+    heads[0] = 1 - heads.sum(axis=0)
+    stock = fakes.make_stock_folder(tmp_path / "stock", {"a": heads}, fakes.CLASSES)
+    fakes.describe(stock, dataset=fakes.dataset_json(fakes.CLASSES) | {"channel_names": {"0": "CT", "1": "PET"}})
+    ramp = np.broadcast_to(np.arange(20, dtype=np.int16), (20, 20, 20))
+    for channel, image in enumerate([100 * ramp - 1000, ramp.transpose(0, 2, 1)]):
+        fakes.save(tmp_path / f"in/a_{channel:04d}.nii.gz", image)
+    reader.open(nnunet_unc.write_review(stock, tmp_path / "in", tmp_path / "review", channel=1))
+    assert reader.column("findings", "Finding") == ["liver lesion 1", "tumour lesion 1"]
+    assert picture(reader)[150, 100, 0] > picture(reader)[450, 100, 0] == picture(reader)[450, 200, 0]
+    reader.press("c")
+    assert picture(reader)[150, 100, 0] == picture(reader)[200, 100, 0] > picture(reader)[150, 500, 0]
+    reader.choose("#preset", "lung")
+    assert reader.js("return [level.value, width.value]") == ["-600", "1500"]
+    reader.choose("#label", "tumour")
+    reader.press("r")
+    nnunet_unc.apply(stock, tmp_path / "new", decisions=reader.save(tmp_path / "decisions.csv"))
+    np.testing.assert_array_equal(fakes.load(tmp_path / "new/a.nii.gz"), heads[1] > 0)
+
+
+def test_a_colour_picture(reader, tmp_path):
+    probability, colours = np.zeros((1, 30, 40), np.float32), np.zeros((30, 40, 3), np.uint8)
+    probability[0, 5:8, 30:33], colours[:15, :, 0], colours[15:, :, 2] = 0.8, 200, 200
+    stock = tmp_path / "stock"
+    fakes.describe(stock, fakes.plans_json("NaturalImage2DIO"), fakes.dataset_json(channels=3, ending=".png"))
+    np.savez(stock / "a.npz", probabilities=np.stack([1 - probability, probability]))
+    PIL.Image.fromarray((probability[0] > 0.5).astype(np.uint8)).save(stock / "a.png")
+    (tmp_path / "in").mkdir()
+    PIL.Image.fromarray(colours).save(tmp_path / "in/a_0000.png")
+    reader.open(nnunet_unc.write_review(stock, tmp_path / "in", tmp_path / "review"))
+    shown = picture(reader)
+    assert shown[200, 100].argmax() == 0 and shown[450, 100].argmax() == 2 and not lettering(reader)
+    (x, y), _ = extent(is_yellow(shown))
+    assert x == pytest.approx(31.5 / 40, abs=0.01) and y < 0.4
+    assert (
+        reader.text("#cursor") == "32 7 1" and "9 voxels" in reader.text("#facts") and " ml" not in reader.text("main")
     )
-
-    def shade(*where):
-        pixel = page.evaluate(grey, where)
-        return "outside" if not pixel[3] else "bright" if pixel[0] > 200 else "dark"
-
-    assert [shade(0, x, y) for x, y in ((60, 130), (420, 130), (60, 340), (60, 110))] == [
-        "bright",
-        "dark",
-        "dark",
-        "outside",
-    ]
-    assert [shade(1, x, y) for x, y in ((60, 70), (420, 70), (60, 400), (60, 50))] == [
-        "bright",
-        "dark",
-        "dark",
-        "outside",
-    ]
-    assert [shade(2, x, y) for x, y in ((100, 20), (380, 20), (100, 400), (70, 20))] == [
-        "bright",
-        "dark",
-        "dark",
-        "outside",
-    ]
+    reader.press("v", "PageDown", "r")
+    nnunet_unc.apply(stock, tmp_path / "new", decisions=reader.save(tmp_path / "decisions.csv"))
+    assert not np.asarray(PIL.Image.open(tmp_path / "new/a.png")).any()
 
 
-def test_pictures_load_only_when_needed(root, open_page):
-    page = open_page(root / "review/review.html")
-    asked = []
-    page.on("request", lambda request: asked.append(request.url))
-    drawn(page)
-    asked.clear()
-    page.keyboard.press("ArrowRight")
-    drawn(page)
-    assert len(asked) == 1 < len(list((root / "review/pictures").iterdir()))
-
-
-def test_a_missing_image_is_named(root, tmp_path, cli):
-    images = fakes.make_images(tmp_path / "in", ["calm", "none", "=1+1"], shape=SHAPE, affine=AFFINE)
-    assert "has no image <b>x_0000.nii.gz" in cli(
-        "review", "-i", root / "out", "--images", images, "-o", tmp_path / "review", status=1
-    )
-    assert "Check --images and --channel" in cli(
-        "review", "-i", root / "out", "--images", images, "-o", tmp_path / "review", "--channel", 1, status=2
-    )
-    assert (tmp_path / "review/review.html").is_file()
+def test_without_its_pictures_the_page_says_so_and_decides_nothing(reader, page):
+    shutil.rmtree(page.parent / "pictures")
+    reader.open(page, wait=False).wait_for("document.getElementById('message').textContent.includes('missing')")
+    reader.tap("r")
+    assert reader.text("#tally") == "0 decided"

@@ -1,84 +1,90 @@
-"""The review page: its entries, their pictures, and the HTML."""
+"""The review page itself: its cases in reading order, and what it says of the result as a whole."""
 
 import json
-import math
-from collections.abc import Mapping
-from dataclasses import asdict
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import matplotlib as mpl
 import numpy as np
 
 from nnunet_unc.io.files import digest
-from nnunet_unc.io.tables import as_text
 from nnunet_unc.report.colours import PROBABILITY_COLOURS, UNCERTAINTY_COLOURS
-from nnunet_unc.report.crops import ITEMS_PER_FILE, Cropper, focus_points
 from nnunet_unc.report.pages import render_page
-from nnunet_unc.results.case import CaseResult
-from nnunet_unc.results.decisions import KINDS, check_code
-from nnunet_unc.results.verdicts import Verdict
+from nnunet_unc.report.review_case import ReviewCase
+from nnunet_unc.results.decisions_file import FORMAT
+from nnunet_unc.results.result import Result
+from nnunet_unc.results.verdicts import VERDICTS, Verdict
 
-_COLUMNS = ["voxels", "volume_ml", "x", "y", "z", "lsu", "votes", "mean_probability", "mean_entropy"]
+PAGE, PICTURES = "review.html", "pictures"
+Verdicts = Mapping[tuple[str, str], Verdict]
+_COLOUR_MAPS = {"probability": PROBABILITY_COLOURS, "variance": UNCERTAINTY_COLOURS, "entropy": UNCERTAINTY_COLOURS}
 
 
-def review_page(
-    title: str,
-    entries: list[dict[str, Any]],
-    verdicts: Mapping[tuple[str, str], Verdict],
+def review_files(
+    result: Result,
+    cases: Sequence[ReviewCase],
+    *,
+    verdicts: Verdicts,
+    channel: int,
     note: str | None,
-    failures: dict[str, str],
-) -> bytes:
-    """Render review.html from the entries of all cases.
+    left_out: Sequence[str],
+) -> dict[str, bytes]:
+    """Return by name review.html, and the small script from which an open page learns that it was built again.
 
-    `verdicts` holds those of `triage` by case and label, if there are any, and `failures` the cases that are left out.
+    Args:
+        cases: the cases of `result` whose pictures are written.
+        verdicts: those of `triage` by case and label, if there are any.
+        channel: the number of the channel that is shown first.
+        note: a line for the top of the page.
+        left_out: the cases that could not be read.
     """
-    if verdicts:
-        entries = [entry | {"triage": asdict(verdicts[entry["case"], entry["label"]])} for entry in entries]
     notices = [note] if note else []
-    if failures:
-        notices.append(f"Left out, since they could not be read: {', '.join(sorted(failures))}.")
-    if any(entry["members"] == 1 for entry in entries):
-        notices.append("With one member there is no LSU, variance or candidate. Those cases are ranked by entropy.")
-    colours = {"probability": PROBABILITY_COLOURS, "variance": UNCERTAINTY_COLOURS, "entropy": UNCERTAINTY_COLOURS}
+    if left_out:
+        notices.append(f"Left out, since they could not be read: {', '.join(sorted(left_out))}.")
+    title, calibration = result.folder.resolve().name, result.run.settings.calibration
+    fits = calibration.labels if calibration else {}
     data = {
-        "id": digest([entry["checks"] for entry in entries]),
-        "entries": entries,
-        "columns": [*_COLUMNS, "i", "j", "k"],
-        "itemsPerFile": ITEMS_PER_FILE,
+        # The browser keeps decisions under this and the page's address. It stays the same when cases are added.
+        "result": digest([title, result.run.ensemble_id])[:16],
+        "format": FORMAT,
+        "channel": channel,
+        "cases": _in_triage_order(cases, result.probability_labels, verdicts) if verdicts else _by_confidence(cases),
+        "levels": {label: fit.bounds.level for label, fit in fits.items() if fit.bounds},
         "colours": {
-            kind: mpl.colormaps[name](np.arange(256), bytes=True)[:, :3].tolist() for kind, name in colours.items()
+            kind: mpl.colormaps[name](np.arange(256), bytes=True)[:, :3].tolist() for kind, name in _COLOUR_MAPS.items()
         },
     }
-    return render_page("review.html", title=title, notices=notices, data=data)
-
-
-def review_entry(case: CaseResult, image: np.ndarray, label: str, name: str, pictures: Path) -> dict[str, Any]:
-    """Describe one label of one case for the page, and write its pictures into the folder `pictures`."""
-    assessment, scheme = case.assessment(label), case.labels
-    tops = {kind: scheme.largest(kind) for kind in case.kinds_to_show(label)}
-    layers = {kind: (case.map(kind, label), top) for kind, top in tops.items()}
-    cropper = Cropper(case.grid, image, scheme.mask(case.mask, label), layers)
-    rows, checks = {}, {}
-    for kind, findings in zip(KINDS, (assessment.lesions, assessment.candidates), strict=True):
-        for file, content in cropper.scripts(findings.components, f"{name}-{kind}"):
-            (pictures / file).write_bytes(content)
-        cursor = focus_points(findings.components, case.grid)[:, ::-1] + 1  # ITK-SNAP counts x, y, z from 1
-        table = findings.table[_COLUMNS].assign(i=cursor[:, 0], j=cursor[:, 1], k=cursor[:, 2])
-        rows[kind] = json.loads(table.to_json(orient="values", double_precision=5))
-        checks[kind] = check_code(case.name, label, kind, findings.components)
-    scores = assessment.case | {
-        "doubt": 1 - assessment.case["pairwise_dice"] if case.members > 1 else assessment.mean_entropy
-    }
+    data["build"] = digest(data)[:16]
+    # Compact JSON within a script element, where only "<" could end the element or open a comment.
+    text = json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
     return {
-        "case": case.name,
-        "label": label,
-        "cells": [as_text(case.name), as_text(label)],
-        "pictures": name,
-        "members": case.members,
-        "voxels": len(assessment.lesions.components.indices),
-        "layers": list(tops.items()),
-        "rows": rows,
-        "checks": checks,
-        **{key: None if math.isnan(value) else float(value) for key, value in scores.items()},
+        f"{PICTURES}/build.js": f'document.currentScript.receive("{data["build"]}");\n'.encode(),
+        PAGE: render_page("review/page.html", title=title, notices=notices, data=text),
     }
+
+
+def _by_confidence(cases: Sequence[ReviewCase]) -> list[dict[str, Any]]:
+    """Order the cases as `triage` orders those that need review: odd images first, then by rising confidence."""
+    ordered = sorted(cases, key=lambda case: (not case.objections, case.confidence, case.name))
+    return [_with_reasons(case, None, case.objections) for case in ordered]
+
+
+def _in_triage_order(cases: Sequence[ReviewCase], labels: Sequence[str], verdicts: Verdicts) -> list[dict[str, Any]]:
+    """A case comes where its first label does, and has the worst verdict of its labels and the reasons of all."""
+    contents = []
+    for case in sorted(cases, key=lambda case: min(verdicts[case.name, label].rank for label in labels)):
+        labels_by_reason: dict[str, list[str]] = {}
+        for label in labels:
+            labels_by_reason.setdefault(verdicts[case.name, label].reasons, []).append(label)
+        reasons = [
+            reason if len(concerned) == len(labels) else f"{', '.join(concerned)}: {reason}"
+            for reason, concerned in labels_by_reason.items()
+            if reason
+        ]
+        worst = min((verdicts[case.name, label].verdict for label in labels), key=VERDICTS.index)
+        contents.append(_with_reasons(case, worst, reasons))
+    return contents
+
+
+def _with_reasons(case: ReviewCase, verdict: str | None, reasons: list[str]) -> dict[str, Any]:
+    return case.content | {"verdict": verdict, "reasons": reasons, "confidence": round(case.confidence, 4)}

@@ -1,12 +1,12 @@
-"""Build the review page: cases and lesions, most doubtful first."""
+"""Build the page on which a reader checks the lesions that are likeliest to be wrong."""
 
 from pathlib import Path
-from typing import Any
 
 from nnunet_unc.errors import CasesFailedError, UserError
 from nnunet_unc.io.files import StrPath
 from nnunet_unc.parallel import Progress, default_workers, executor, no_progress, run_cases, shared
-from nnunet_unc.report.review import review_entry, review_page
+from nnunet_unc.report.review import PAGE, PICTURES, review_files
+from nnunet_unc.report.review_case import ReviewCase, prepare_case
 from nnunet_unc.results.opening import open_result
 from nnunet_unc.results.output_folder import OutputFolder, checksums_of
 from nnunet_unc.results.verdicts import read_verdicts
@@ -27,13 +27,13 @@ def write_review(
     """Write review.html and its pictures, and return the path of the page.
 
     A case that cannot be shown is named on the page; the others are written, and `CasesFailedError` is raised. An
-    earlier page in `output` stays until the new one is complete.
+    earlier page in `output` stays until the new one is complete. The folder holds a copy of all the images.
 
     Args:
         result: a result folder, or an output folder of stock nnU-Net with probabilities.
         images: the folder of the images that were predicted.
         output: the folder for the page.
-        channel: the image channel that is shown.
+        channel: the image channel that is shown first.
         triage: the folder that `triage` wrote for this result. The page then opens on the cases that need review.
         note: a line for the top of the page.
         workers: the number of cases that are drawn at once; by default one for each core, up to 8.
@@ -49,24 +49,22 @@ def write_review(
         raise UserError(f"{images} has no image like {cases[0]}_{channel:04d}{ending}. Check --images and --channel.")
     folder = OutputFolder(shared(output, scheduler), "review", [*run.input_folders, images, triage])
     verdicts = read_verdicts(Path(triage), cases, run.probability_labels) if triage else {}
-    numbers = {case: number for number, case in enumerate(cases)}
     failures: dict[str, str] = {}
     with executor(default_workers(workers), scheduler) as pool, folder, folder.staging() as stage:
-        (pictures := stage / "pictures").mkdir()
+        (stage / PICTURES).mkdir()
 
-        def draw(name: str) -> list[dict[str, Any]]:
+        def prepare(name: str) -> ReviewCase:
             if channel not in files.get(name, {}):
                 raise UserError(f"{images} has no image {name}_{channel:04d}{ending}. Add it.")
-            case = run.case(name)
-            image = run.dataset.reader.format.read_grey(files[name][channel], case.grid)
-            labels = enumerate(run.probability_labels)
-            return [review_entry(case, image, label, f"{numbers[name]}-{index}", pictures) for index, label in labels]
+            return prepare_case(run, name, files[name], stage / PICTURES)
 
-        entries = [entry for drawn in run_cases(draw, cases, failures, pool, progress).values() for entry in drawn]
-        if not entries:
+        prepared = list(run_cases(prepare, cases, failures, pool, progress).values())
+        if not prepared:
             raise UserError(f"None of the {len(cases)} case(s) can be shown. {cases[0]}: {failures[cases[0]]}")
-        (stage / "review.html").write_bytes(review_page(Path(result).resolve().name, entries, verdicts, note, failures))
+        page = review_files(run, prepared, verdicts=verdicts, channel=channel, note=note, left_out=list(failures))
+        for name, content in page.items():
+            (stage / name).write_bytes(content)
         folder.commit("page", stage, checksums_of(stage))
     if failures:
         raise CasesFailedError(failures)
-    return folder.path / "review.html"
+    return folder.path / PAGE

@@ -1,0 +1,149 @@
+"""What the review page knows of one case: its geometry, its images, and the findings and maps of each label."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import PIL.Image
+
+from nnunet_unc.calibration.case_model import CaseSignals
+from nnunet_unc.errors import UserError
+from nnunet_unc.evaluation.ranking import rank_findings
+from nnunet_unc.io.grid import Grid, to_canonical
+from nnunet_unc.io.tables import printable
+from nnunet_unc.report.review_pictures import PictureWriter
+from nnunet_unc.results.case import CaseResult
+from nnunet_unc.results.decisions import KINDS, case_check_code, check_code
+from nnunet_unc.results.result import Result
+from nnunet_unc.uncertainty.lesion_measures import Assessment
+
+MAX_VOXELS = 2**29
+"""The largest image that a browser is asked to hold."""
+_FINDING_COLUMNS = ["voxels", "p_wrong", "lsu", "votes"]
+_THICKER = 1.2
+"""How much longer than the other two a voxel's longest side is, if the slices were acquired across it."""
+
+
+@dataclass(frozen=True)
+class ReviewCase:
+    """One case whose pictures are written.
+
+    Attributes:
+        content: the JSON data that the page reads.
+        objections: the ways in which `predict` found its image to be unlike those that the model knows, in sentences.
+        confidence: the soft Dice confidence of its least sure label.
+    """
+
+    name: str
+    content: dict[str, Any]
+    objections: list[str]
+    confidence: float
+
+
+def prepare_case(result: Result, name: str, images: Mapping[int, Path], pictures: Path) -> ReviewCase:
+    """Describe a case of `result` for the page, and write its volumes into the folder `pictures`.
+
+    Args:
+        images: the case's image files by channel number.
+    """
+    case = result.case(name)
+    if math.prod(case.grid.shape) > MAX_VOXELS:
+        raise UserError(f"{name} has more than {MAX_VOXELS:,} voxels, which is too much for a browser. Use `export`.")
+    writer = PictureWriter(pictures, name, to_canonical(case.grid))
+    channels = [_channel(result, case.grid, number, path, writer) for number, path in sorted(images.items())]
+    labels, confidences = [], []
+    for label in result.probability_labels:
+        assessment = case.assessment(label)
+        labels.append(_label(case, label, assessment, writer))
+        confidences.append(_confidence(case, label, assessment))
+    content = {
+        "name": printable(name),
+        "check": case_check_code(case),
+        "members": case.members,
+        "geometry": _geometry(case.grid),
+        "channels": channels,
+        "labels": labels,
+        "mask": writer.numbers(case.mask) if len(case.labels.names) > 1 else None,
+    }
+    objections = case.record.scan.objections(result.run.settings.calibration) if case.record.scan else []
+    if case.edited:
+        objections.append("The mask was edited by hand.")
+    return ReviewCase(name, content, objections, min(confidences))
+
+
+def _confidence(case: CaseResult, label: str, assessment: Assessment) -> float:
+    if label in case.record.signals and not case.mask_changed:
+        return case.record.signals[label].confidence
+    return CaseSignals.of(case.raw_probability(label), assessment).confidence
+
+
+def _geometry(grid: Grid) -> dict[str, Any]:
+    """`shape` and `spacing` are as shown. `axes` and `flips` lead back to the stored voxels, and `affine` on to RAS."""
+    frame = to_canonical(grid)
+    spacing = grid.spacing[list(frame.axes)]
+    if not grid.physical and isinstance(grid.native, list):  # a TIFF stack has a spacing, but no unit
+        spacing = np.array(grid.native, float)
+    return {
+        "shape": frame.shape,
+        "spacing": spacing.tolist(),
+        "axes": frame.axes,
+        "flips": frame.flips,
+        "affine": grid.affine[:3].tolist() if grid.physical else None,
+        "voxelMl": grid.voxel_ml if grid.physical else None,
+        "acquiredAxis": _acquired_axis(frame.shape, spacing),
+    }
+
+
+def _acquired_axis(shape: tuple[int, ...], spacing: np.ndarray) -> int:
+    """Return the axis that the slices lie across. Voxels that are about cubic are shown in axial slices."""
+    if 1 in shape:
+        return shape.index(1)
+    *_, second, longest = np.sort(spacing)
+    return int(spacing.argmax()) if longest > _THICKER * second else 0
+
+
+def _channel(result: Result, grid: Grid, number: int, path: Path, writer: PictureWriter) -> dict[str, Any]:
+    """A channel has one plane of grey values, or three if it is a colour picture."""
+    image_format, names = result.dataset.reader.format, result.dataset.channels
+    planes = [image_format.read_grey(path, grid)]
+    name = names[number] if number < len(names) else f"channel {number}"
+    if image_format.colour:
+        with PIL.Image.open(path) as picture:
+            if picture.mode in ("RGB", "RGBA"):
+                name, planes = "colour", [np.asarray(picture.getchannel(band))[None] for band in "RGB"]
+    return {"number": number, "name": name, "planes": [writer.image(plane) for plane in planes]}
+
+
+def _label(case: CaseResult, label: str, assessment: Assessment, writer: PictureWriter) -> dict[str, Any]:
+    """In the volume `numbers`, the candidates are numbered on from the last lesion."""
+    lesions, candidates = assessment.lesions.components, assessment.candidates.components
+    numbers = np.zeros(case.grid.shape, np.min_scalar_type(len(lesions) + len(candidates)))
+    numbers.flat[lesions.indices] = lesions.numbers
+    numbers.flat[candidates.indices] = candidates.numbers + len(lesions)
+
+    table, findings = rank_findings(assessment).sort_values("number"), {}
+    for kind, components in zip(KINDS, (lesions, candidates), strict=True):
+        rows = table[table["kind"] == kind]
+        columns = {name: _json_numbers(rows[name].to_numpy(float)) for name in _FINDING_COLUMNS}
+        findings[kind] = {"check": check_code(case.name, label, kind, components), **columns}
+    maps = {kind: writer.map(case.map(kind, label), case.labels.largest(kind)) for kind in case.kinds_to_show(label)}
+    return {
+        "name": label,
+        "values": case.labels.values[case.labels.index(label)],
+        "calibrated": "p_real" in assessment.lesions.table,
+        "scores": {name: float(value) for name, value in assessment.case.items() if not math.isnan(value)},
+        "findings": findings,
+        "numbers": writer.numbers(numbers),
+        "maps": [{"kind": kind, **volume} for kind, volume in maps.items()],
+    }
+
+
+def _json_numbers(values: np.ndarray) -> list[int | float | None]:
+    """Keep whole numbers, and four significant digits of the others. NaN becomes None."""
+    return [
+        None if math.isnan(value) else int(value) if value.is_integer() else float(f"{value:.4g}")
+        for value in values.tolist()
+    ]

@@ -1,0 +1,94 @@
+"""The voxels that the review page shows, packed into scripts, since a page that is opened from disk can load no other
+data. templates/review/pictures.js unpacks them."""
+
+import base64
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from isal import isal_zlib
+
+from nnunet_unc.io.grid import Reorientation
+from nnunet_unc.io.planes import grey_window
+
+VOXELS_PER_FILE = 2**23
+_GREY_LEVELS = 2**16
+_LEVELS_PER_WINDOW = 2**12
+
+
+@dataclass(frozen=True)
+class PictureWriter:
+    """Writes the volumes of one case. Each method takes arrays (z, y, x) and returns what the page needs to load them.
+
+    A file is named by a hash of its content, so a page that is still open cannot load the pictures of a later build.
+
+    Attributes:
+        folder: where the files go.
+        case: the case's name. It enters the hash, so that no two workers write the same file.
+        frame: turns the case's arrays into the orientation in which they are shown.
+    """
+
+    folder: Path
+    case: str
+    frame: Reorientation
+
+    def image(self, values: np.ndarray) -> dict[str, Any]:
+        """Write an image in 16 bits, with its default `window`. An intensity is `offset` + `step` x the number.
+
+        Whole numbers that fit are kept exactly. Others get 4,096 levels within the default window, and are clipped
+        only far outside it.
+        """
+        low, high = grey_window(values)
+        lowest, step = float(np.min(values, where=np.isfinite(values), initial=values.dtype.type(low))), 1.0
+        if values.dtype.kind == "f" or float(values.max()) - lowest >= _GREY_LEVELS:
+            step = (high - low) / _LEVELS_PER_WINDOW
+            lowest = max(lowest, low - step * _GREY_LEVELS / 4)
+        stored = _quantize(values, offset=lowest, step=step, dtype=np.uint16)
+        return self.numbers(stored) | {"offset": lowest, "step": step, "window": [low, high]}
+
+    def map(self, values: np.ndarray, top: float) -> dict[str, Any]:
+        """Write a map whose values lie between 0 and `top` in 8 bits."""
+        return self.numbers(_quantize(values, offset=0, step=top / 255, dtype=np.uint8)) | {"top": top}
+
+    def numbers(self, values: np.ndarray) -> dict[str, Any]:
+        """Write unsigned whole numbers. Only the box that holds all but the zeros is kept."""
+        shown = self.frame.view(values)
+        box = _box_of_nonzero(shown)
+        voxels = np.ascontiguousarray(shown[box], values.dtype.newbyteorder("<")).ravel()
+        starts = range(0, len(voxels), VOXELS_PER_FILE)
+        return {
+            "origin": [part.start for part in box],
+            "shape": [part.stop - part.start for part in box],
+            "bytesPerVoxel": voxels.itemsize,
+            "files": [self._write(voxels[start : start + VOXELS_PER_FILE]) for start in starts],
+        }
+
+    def _write(self, voxels: np.ndarray) -> str:
+        """All the lowest bytes come first, then the next ones, which compresses better than voxel by voxel."""
+        content = voxels.view(np.uint8).reshape(len(voxels), -1).T.tobytes()
+        checksum = hashlib.sha256(ascii(self.case).encode())
+        checksum.update(content)
+        name = checksum.hexdigest()[:20]
+        packed = base64.b64encode(isal_zlib.compress(content, 1))
+        (self.folder / f"{name}.js").write_bytes(b'document.currentScript.receive({"bytes": "' + packed + b'"});\n')
+        return name
+
+
+def _quantize(values: np.ndarray, *, offset: float, step: float, dtype: type[np.unsignedinteger]) -> np.ndarray:
+    """Round (values - offset) / step to the nearest number of `dtype`. NaN becomes 0."""
+    scaled = np.subtract(values, offset, dtype=np.result_type(values, np.float32))
+    scaled /= step
+    scaled += 0.5
+    np.fmax(scaled, 0, out=scaled)
+    return np.minimum(scaled, np.iinfo(dtype).max, out=scaled).astype(dtype)
+
+
+def _box_of_nonzero(volume: np.ndarray) -> tuple[slice, ...]:
+    nonzero = volume != 0
+    in_any_slice = nonzero.any(axis=0)
+    profiles = nonzero.any(axis=(1, 2)), in_any_slice.any(axis=1), in_any_slice.any(axis=0)
+    if not in_any_slice.any():
+        return (slice(0, 0),) * 3
+    return tuple(slice(int(used[0]), int(used[-1]) + 1) for used in map(np.flatnonzero, profiles))

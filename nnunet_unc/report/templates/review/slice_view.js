@@ -1,0 +1,229 @@
+// Draws one slice of a scene on one canvas. Takes from dom.js, pictures.js and scene.js.
+"use strict";
+
+/** The outlines, from the lowest to the uppermost. Their colours differ also for readers who confuse red and green. */
+const OUTLINES = {
+  "other labels": { colour: "#b8b8b8", width: 1 },
+  rejected: { colour: "#e8590c", width: 1, dashed: true },
+  candidate: { colour: "#f78fe0", width: 1 },
+  "in mask": { colour: "#56b4e9", width: 1 },
+  selected: { colour: "#ffd23f", width: 2 },
+};
+const POINT_COLOUR = "#2ee6a6";
+const SMALL_FINDING_PIXELS = 22, MAP_OPACITY = 0.6;
+
+/**
+ * A canvas that shows a view: {axis, index} names the slice, `centre` is the point in the middle of the canvas, in
+ * voxels from the image's corner, and `field` is the length that the shorter side spans, in the spacing's unit.
+ */
+class SliceView {
+  constructor(canvas) {
+    Object.assign(this, { canvas, context: canvas.getContext("2d"), view: null });
+  }
+
+  clear() {
+    const { canvas } = this, ratio = devicePixelRatio;
+    Object.assign(this, { view: null, width: canvas.clientWidth, height: canvas.clientHeight });
+    Object.assign(canvas, { width: Math.round(this.width * ratio), height: Math.round(this.height * ratio) });
+    this.context.scale(ratio, ratio);
+  }
+
+  /** The field at which the whole slice across `axis` just fits. */
+  wholeField({ shape, spacing }, axis) {
+    const [height, width] = axesWithin(axis).map(other => shape[other] * spacing[other]);
+    const { clientWidth, clientHeight } = this.canvas;
+    return Math.max(height / clientHeight, width / clientWidth) * Math.min(clientWidth, clientHeight);
+  }
+
+  /**
+   * Draw a view of a scene. `style` has the grey `window`, the map's `colours`, whether to `smooth` the image and to
+   * draw `outlines`, the selected `finding`, the missed `points`, and `outlineOf(finding)`, a key of OUTLINES.
+   */
+  draw(scene, view, style) {
+    this.clear();
+    this.layOut(scene.geometry, view);
+    if (view.index < 0 || view.index >= scene.geometry.shape[view.axis]) return;
+    this.view = view;
+    if (this.rows[0] >= this.rows[1] || this.columns[0] >= this.columns[1]) return;
+    this.drawImage(scene, style);
+    if (scene.map) this.drawMap(scene.map, style.colours);
+    if (!style.outlines) return;
+    this.drawOutlines(scene, style);
+    if (style.finding) this.drawPointer(scene.boxOf(style.finding));
+    style.points.forEach((point, index) => this.drawPoint(point, index + 1));
+  }
+
+  /** Work out the size of a voxel on the canvas, the image's corner, and which rows and columns are visible. */
+  layOut({ shape, spacing }, { axis, centre, field }) {
+    const [down, across] = axesWithin(axis);
+    this.scale = Math.min(this.width, this.height) / field;
+    this.rowHeight = spacing[down] * this.scale;
+    this.columnWidth = spacing[across] * this.scale;
+    this.top = this.height / 2 - centre[down] * this.rowHeight;
+    this.left = this.width / 2 - centre[across] * this.columnWidth;
+    const visible = (start, extent, step, size) =>
+      [Math.floor(-start / step) - 1, Math.ceil((extent - start) / step) + 1].map(index => clamp(index, 0, size));
+    this.rows = visible(this.top, this.height, this.rowHeight, shape[down]);
+    this.columns = visible(this.left, this.width, this.columnWidth, shape[across]);
+  }
+
+  x(column) {
+    return this.left + column * this.columnWidth;
+  }
+
+  y(row) {
+    return this.top + row * this.rowHeight;
+  }
+
+  /** Return the point under a mouse event, which may lie outside the image. */
+  pointAt({ clientX, clientY }) {
+    const { left, top } = this.canvas.getBoundingClientRect();
+    const row = Math.floor((clientY - top - this.top) / this.rowHeight);
+    const column = Math.floor((clientX - left - this.left) / this.columnWidth);
+    return pointIn(this.view.axis, this.view.index, row, column);
+  }
+
+  /** Draw the visible voxels, whose RGBA bytes `colour(bytes, at, row, column)` sets. Of tiny ones, a sample is drawn. */
+  drawVoxels(colour, smooth) {
+    const [firstRow, endRow] = this.rows, [firstColumn, endColumn] = this.columns;
+    const step = Math.max(1, Math.floor(1 / (Math.max(this.rowHeight, this.columnWidth) * devicePixelRatio)));
+    const height = Math.ceil((endRow - firstRow) / step), width = Math.ceil((endColumn - firstColumn) / step);
+    const pixels = new ImageData(width, height), bytes = pixels.data;
+    let at = 0;
+    for (let row = firstRow; row < endRow; row += step) {
+      for (let column = firstColumn; column < endColumn; column += step, at += 4) colour(bytes, at, row, column);
+    }
+    const source = element("canvas", { width, height });
+    source.getContext("2d").putImageData(pixels, 0, 0);
+    this.context.imageSmoothingEnabled = smooth;
+    const size = [width * step * this.columnWidth, height * step * this.rowHeight];
+    this.context.drawImage(source, this.x(firstColumn), this.y(firstRow), ...size);
+  }
+
+  drawImage({ planes }, { window: [black, white], smooth }) {
+    const [red, green, blue] = planes.map(plane => {
+      const storedAt = plane.slice(this.view.axis, this.view.index), gain = 255 / (white - black);
+      return (row, column) => (plane.offset + plane.step * storedAt(row, column) - black) * gain;
+    });
+    this.drawVoxels((bytes, at, row, column) => {
+      bytes[at] = red(row, column);
+      bytes[at + 1] = green ? green(row, column) : bytes[at];
+      bytes[at + 2] = blue ? blue(row, column) : bytes[at];
+      bytes[at + 3] = 255;
+    }, smooth);
+  }
+
+  /** A map lets the image shine through, and fades out towards 0. */
+  drawMap(map, colours) {
+    const storedAt = map.slice(this.view.axis, this.view.index);
+    this.drawVoxels((bytes, at, row, column) => {
+      const stored = storedAt(row, column);
+      if (!stored) return;
+      bytes.set(colours[stored], at);
+      bytes[at + 3] = 255 * MAP_OPACITY * Math.min(stored / 25, 1);
+    }, false);
+  }
+
+  drawOutlines({ numbers, findings, mask, label }, { outlineOf }) {
+    const { axis, index } = this.view;
+    const paths = Object.fromEntries(Object.keys(OUTLINES).map(name => [name, new Path2D()]));
+    if (mask) this.trace(mask.slice(axis, index), value => label.values.includes(value) ? null : "other labels", paths);
+    this.trace(numbers.slice(axis, index), value => outlineOf(findings.get(value)), paths);
+    for (const [name, { colour, width, dashed }] of Object.entries(OUTLINES)) {
+      this.context.setLineDash(dashed ? [3, 3] : []);
+      Object.assign(this.context, { strokeStyle: colour, lineWidth: width }).stroke(paths[name]);
+    }
+  }
+
+  /**
+   * Add the borders of each number's voxels to the path that `outlineOf(number)` names. The lines lie wholly outside
+   * those voxels, so that even a single one stays visible.
+   */
+  trace(numberAt, outlineOf, paths) {
+    for (let row = this.rows[0]; row < this.rows[1]; row++) {
+      for (let column = this.columns[0]; column < this.columns[1]; column++) {
+        const number = numberAt(row, column);
+        if (!number) continue;
+        const above = numberAt(row - 1, column) !== number, below = numberAt(row + 1, column) !== number;
+        const before = numberAt(row, column - 1) !== number, after = numberAt(row, column + 1) !== number;
+        const name = (above || below || before || after) && outlineOf(number);
+        if (!name) continue;
+        const path = paths[name], gap = OUTLINES[name].width / 2;
+        const top = this.y(row) - (above ? gap : 0), bottom = this.y(row + 1) + (below ? gap : 0);
+        const left = this.x(column) - (before ? gap : 0), right = this.x(column + 1) + (after ? gap : 0);
+        if (above) addLine(path, left, top, right, top);
+        if (below) addLine(path, left, bottom, right, bottom);
+        if (before) addLine(path, left, top, left, bottom);
+        if (after) addLine(path, right, top, right, bottom);
+      }
+    }
+  }
+
+  /** Point at a finding that is small on the canvas with four ticks, which keep clear of it. */
+  drawPointer({ low, high }) {
+    const { axis, index } = this.view, [down, across] = axesWithin(axis);
+    const top = this.y(low[down]), bottom = this.y(high[down] + 1);
+    const left = this.x(low[across]), right = this.x(high[across] + 1);
+    const size = Math.max(bottom - top, right - left);
+    if (index < low[axis] || index > high[axis] || size > SMALL_FINDING_PIXELS) return;
+    const length = Math.min(this.width, this.height) / 45;
+    this.drawTicks((left + right) / 2, (top + bottom) / 2, size / 2 + length, length, OUTLINES.selected.colour);
+  }
+
+  drawPoint(point, number) {
+    const { axis, index } = this.view, [down, across] = axesWithin(axis);
+    if (point[axis] !== index) return;
+    const x = this.x(point[across] + 0.5), y = this.y(point[down] + 0.5);
+    this.drawTicks(x, y, 6, 8, POINT_COLOUR);
+    this.write(String(number), x + 13, y - 12, "center", POINT_COLOUR);
+  }
+
+  drawTicks(x, y, gap, length, colour) {
+    const path = new Path2D();
+    for (const [right, down] of [[1, 0], [-1, 0], [0, 1], [0, -1]]) {
+      addLine(path, x + right * gap, y + down * gap, x + right * (gap + length), y + down * (gap + length));
+    }
+    Object.assign(this.context, { strokeStyle: colour, lineWidth: 2 }).stroke(path);
+  }
+
+  /** Write lines into the upper left corner. */
+  drawCaption(...lines) {
+    lines.forEach((line, index) => this.write(line, 5, 11 + 16 * index, "left"));
+  }
+
+  drawSides(sides) {
+    if (!sides) return;
+    this.write(sides.left, 9, this.height / 2, "center");
+    this.write(sides.right, this.width - 9, this.height / 2, "center");
+    this.write(sides.top, this.width / 2, 11, "center");
+    this.write(sides.bottom, this.width / 2, this.height - 9, "center");
+  }
+
+  /** Draw a ruler of a round number of millimetres. */
+  drawRuler() {
+    const millimetres = 10 ** Math.floor(Math.log10(this.width / 3 / this.scale)), right = this.width - 8;
+    this.context.fillStyle = "#fff";
+    this.context.fillRect(right - millimetres * this.scale, this.height - 9, millimetres * this.scale, 2);
+    this.write(`${amount(millimetres)} mm`, right, this.height - 19, "right");
+  }
+
+  /** Frame the part of the slice that another view shows. */
+  drawFrameOf({ rows, columns }) {
+    const left = this.x(columns[0]), top = this.y(rows[0]);
+    Object.assign(this.context, { strokeStyle: "#fff8", lineWidth: 1 });
+    this.context.strokeRect(left, top, this.x(columns[1]) - left, this.y(rows[1]) - top);
+  }
+
+  write(text, x, y, textAlign, colour = "#fff") {
+    const font = `${this.width < 300 ? 11 : 14}px system-ui, sans-serif`;
+    Object.assign(this.context, { font, textAlign, textBaseline: "middle", fillStyle: colour });
+    Object.assign(this.context, { strokeStyle: "#000", lineWidth: 3, lineJoin: "round" });
+    this.context.strokeText(text, x, y);
+    this.context.fillText(text, x, y);
+  }
+}
+
+function addLine(path, fromX, fromY, toX, toY) {
+  path.moveTo(fromX, fromY);
+  path.lineTo(toX, toY);
+}

@@ -1,0 +1,106 @@
+// Saving decisions to a file, and loading those of a colleague or of another day.
+// Takes from dom.js, cohort.js, decisions.js, decisions_file.js and geometry.js.
+"use strict";
+
+const MAX_FILE_BYTES = 10 ** 8;
+
+/** `page` is the Page of main.js. */
+class Transfer {
+  constructor(page) {
+    this.page = page;
+    byId("file").onchange = async ({ target }) => {
+      if (target.files.length) await this.load(target.files[0]);
+      target.value = "";
+    };
+  }
+
+  /** The rows that are about this page's masks. */
+  rows() {
+    const { decisions, cohort } = this.page;
+    return [...decisions.rows.values()].filter(row => cohort.scanOf(row));
+  }
+
+  download(name, rows) {
+    const { cohort, data } = this.page;
+    const positionOf = row => {
+      const scan = cohort.scanOf(row);
+      return scan && new Geometry(scan.geometry).positionOf(row.voxel);
+    };
+    const collator = new Intl.Collator("en", { numeric: true }), keyOf = row => `${row.case} ${row.label} ${row.kind}`;
+    const ordered = rows.toSorted((a, b) => collator.compare(keyOf(a), keyOf(b)) || a.number - b.number);
+    const file = new Blob([writeDecisions(ordered, data.format, positionOf)], { type: "text/csv" });
+    element("a", { href: URL.createObjectURL(file), download: name }).click();
+  }
+
+  save() {
+    const { decisions, reader } = this.page;
+    decisions.refresh();
+    this.download(reader ? `decisions-${reader.replace(/[^\p{L}\p{N}]+/gu, "-")}.csv` : "decisions.csv", this.rows());
+    this.page.update(() => decisions.markSaved());
+  }
+
+  saveStrays() {
+    this.download("earlier-decisions.csv", this.page.decisions.strays(this.page.cohort));
+    byId("forget-strays").disabled = false;
+  }
+
+  /** Add a file's rows to those of the page, as one step. Nothing is loaded from a file that is not wholly understood. */
+  async load(file) {
+    const { decisions, cohort, data, actions, worklist } = this.page;
+    let loaded;
+    try {
+      if (file.size > MAX_FILE_BYTES) throw new Error(`It is larger than ${MAX_FILE_BYTES / 10 ** 6} MB.`);
+      loaded = readDecisions(await readUtf8(file), cohort, data.format);
+    } catch (error) {
+      return ask(`${file.name} was not loaded`, [paragraph(error.message)], { close: "Close" });
+    }
+    const present = change => decisions.on({ id: subjectId(change.subject) });
+    const conflicts = new Set(loaded.changes.filter(change => {
+      const verdicts = [present(change).decision, change.fields.decision];
+      return verdicts.every(Boolean) && verdicts[0] !== verdicts[1];
+    }));
+    const answer = conflicts.size ? await this.askAboutConflicts(file, [...conflicts], present) : "keep";
+    if (!["keep", "take", "clear"].includes(answer)) return;
+
+    const changes = loaded.changes.map(change => {
+      const settled = conflicts.has(change) ? answer : "keep";
+      const fields = settled === "take" ? mergeFields(change.fields, present(change)) : mergeFields(present(change), change.fields);
+      return { subject: change.subject, fields: settled === "clear" ? { ...fields, decision: "" } : fields };
+    });
+    const wasEmpty = !this.rows().length;
+    this.page.update(() => {
+      if (!changes.length) return;
+      actions.record(`load ${file.name}`, changes);
+      if (wasEmpty) decisions.markSaved();
+      worklist.open(worklist.scans().find(scan => worklist.isUndecided(scan)) ?? worklist.scan);
+    });
+    if (loaded.foreign.length) {
+      const names = [...new Set(loaded.foreign)].join(", ");
+      const text = `They are about cases or masks that this page does not show: ${names}. They stay in the file.`;
+      const title = `Loaded ${counted(changes.length, "row")}, and left out ${loaded.foreign.length}`;
+      await ask(title, [paragraph(text)], { close: "Close" });
+    }
+  }
+
+  askAboutConflicts(file, conflicts, present) {
+    const lines = conflicts.map(conflict => {
+      const { subject, fields } = conflict;
+      const what = this.page.cohort.findingById.get(subjectId(subject))?.name ?? "the whole case";
+      const other = fields.reader || "the file";
+      return element("li", {}, `${subject.case}, ${what}: ${present(conflict).decision} here, ${fields.decision} by ${other}`);
+    });
+    const list = element("ul");
+    for (const line of lines) list.append(line);
+    const answers = { keep: "Keep these as they are here", take: "Take the file's", clear: "Leave them undecided", cancel: "Cancel" };
+    return ask(`${file.name} disagrees with ${counted(conflicts.length, "decision")}`, [list], answers);
+  }
+}
+
+async function readUtf8(file) {
+  const bytes = await file.arrayBuffer();
+  try {
+    return new TextDecoder("utf-8", { fatal: true }).decode(bytes);
+  } catch {
+    throw new Error("It is no text in UTF-8. Save it as “CSV UTF-8”.");
+  }
+}

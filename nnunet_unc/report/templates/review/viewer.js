@@ -1,0 +1,247 @@
+// The pictures: what they show, and how the reader moves through them.
+// Takes from dom.js, pictures.js, scene.js, slice_view.js and windowing.js.
+"use strict";
+
+const FIELD_VOXELS = 110;  // what is shown around a small finding, along the finest axis
+const FIELD_PER_EXTENT = 1.5, ZOOM_STEP = 1.25, MIN_FIELD_VOXELS = 8, SIDE_VIEW_ZOOM = 1.6;
+const MIN_MILLISECONDS_SEEN = 150, MESSAGE_MILLISECONDS = 4000;
+const MAX_PREFETCHED_VOXELS = 2 ** 24;  // a larger image would slow the reader's present case down
+
+/**
+ * Shows a finding, or a case without one. `cursor` is the point that the slices pass through; `centre` and `field`
+ * are as in SliceView. `isSeen` is true only once the pictures of what was last asked for have been on the screen.
+ *
+ * The `host` gives outlineOf(finding) and pointsOf(scan), and is told onLoaded(), onDrawn() and onError().
+ */
+class Viewer {
+  constructor(data, host) {
+    Object.assign(this, { host, colours: data.colours, channelNumber: data.channel, cache: new VolumeCache() });
+    Object.assign(this, { layer: 0, outlines: true, smooth: true, zoom: 1 });
+    Object.assign(this, { target: null, scene: null, focus: null, latestRequest: 0, isSeen: false });
+    this.main = new SliceView(byId("main-view"));
+    this.sides = [...byId("side-views").children].map(canvas => new SliceView(canvas));
+    this.windowing = new Windowing(() => this.draw());
+    new ResizeObserver(() => this.draw()).observe(byId("views"));
+  }
+
+  /** Show {scan, label, finding}. The old pictures go at once, so that they never stand under the new name. */
+  show(target) {
+    const previous = this.target;
+    if (previous && ["scan", "label", "finding"].every(part => previous[part] === target[part])) return this.draw();
+    Object.assign(this, { target, scene: null, focus: null });
+    if (target.scan !== previous?.scan) Object.assign(this, { axis: target.scan?.geometry.acquiredAxis, cursor: null });
+    for (const view of [this.main, ...this.sides]) view.clear();
+    this.load();
+  }
+
+  volumesOf({ scan, label }) {
+    const channel = scan.channels.find(({ number }) => number === this.channelNumber) ?? scan.channels[0];
+    return { scan, label, channel, map: label.maps[this.layer - 1] };
+  }
+
+  /** Start to load what the reader will probably ask for next. A failure is reported if she does. */
+  prefetch(target) {
+    const voxels = target.scan.geometry.shape.reduce((product, size) => product * size);
+    if (voxels <= MAX_PREFETCHED_VOXELS) Scene.load(this.cache, this.volumesOf(target)).catch(() => {});
+  }
+
+  async load() {
+    const request = ++this.latestRequest, { scan, finding } = this.target;
+    this.setSeen(false);
+    if (!scan) return this.say("");
+    this.say(this.cursor ? "" : "Loading…", { lasting: true });
+    let scene;
+    try {
+      scene = await Scene.load(this.cache, this.volumesOf(this.target));
+    } catch (error) {
+      if (request !== this.latestRequest) return;
+      this.say(error.message, { lasting: true });
+      return this.host.onError();
+    }
+    if (request !== this.latestRequest) return;
+    const isNewTarget = !this.scene;
+    this.scene = scene;
+    this.say("");
+    if (isNewTarget) this.focus = finding && scene.focusOf(finding, this.axis);
+    const acquired = scene.geometry.acquiredAxis;
+    this.windowing.fit(scene, finding && scene.intensityRange(finding, acquired, this.focus[acquired]));
+    if (isNewTarget) this.recentre(); else this.draw();
+    this.host.onLoaded();
+    requestAnimationFrame(() => setTimeout(() => {
+      if (request === this.latestRequest) this.setSeen(true);
+    }, MIN_MILLISECONDS_SEEN));
+  }
+
+  setSeen(isSeen) {
+    this.isSeen = isSeen;
+    byId("views").ariaBusy = String(!isSeen);
+  }
+
+  /** Show a message over the picture, for a moment or until the next one. */
+  say(text, { lasting = false } = {}) {
+    clearTimeout(this.messageTimer);
+    byId("message").textContent = text;
+    if (text && !lasting) this.messageTimer = setTimeout(() => this.say(""), MESSAGE_MILLISECONDS);
+  }
+
+  /** Go to the selected finding, with all of it in view. Without one, show the whole slice. */
+  recentre() {
+    if (!this.scene) return;
+    const { finding } = this.target, { geometry } = this.scene;
+    if (!finding) {
+      this.cursor ??= geometry.middle;
+      return this.showWhole();
+    }
+    const { low, high } = this.scene.boxOf(finding), within = axesWithin(this.axis);
+    const extent = Math.max(...within.map(axis => (high[axis] - low[axis] + 1) * geometry.spacing[axis]));
+    const usual = Math.min(FIELD_VOXELS * this.finestSpacing(), this.main.wholeField(geometry, this.axis));
+    this.cursor = [...this.focus];
+    this.field = Math.min(Math.max(usual / this.zoom, FIELD_PER_EXTENT * extent), this.main.wholeField(geometry, this.axis));
+    this.centre = low.map((start, axis) => (start + high[axis] + 1) / 2);
+    this.keepWithinImage();
+    this.draw();
+  }
+
+  finestSpacing() {
+    return Math.min(...axesWithin(this.axis).map(axis => this.scene.geometry.spacing[axis]));
+  }
+
+  /** Move the centre so that no more of the canvas than necessary lies beyond the image. */
+  keepWithinImage() {
+    const { shape, spacing } = this.scene.geometry, { clientWidth, clientHeight } = this.main.canvas;
+    const [down, across] = axesWithin(this.axis), perPixel = this.field / Math.min(clientWidth, clientHeight);
+    for (const [axis, pixels] of [[down, clientHeight], [across, clientWidth]]) {
+      const half = Math.min(pixels * perPixel / spacing[axis], shape[axis]) / 2;
+      this.centre[axis] = clamp(this.centre[axis], half, shape[axis] - half);
+    }
+  }
+
+  showWhole() {
+    if (!this.scene) return;
+    this.centre = this.scene.geometry.shape.map(size => size / 2);
+    this.field = this.main.wholeField(this.scene.geometry, this.axis);
+    this.draw();
+  }
+
+  goTo(point) {
+    if (!this.scene) return;
+    Object.assign(this, { cursor: [...point], centre: point.map(index => index + 0.5) });
+    this.keepWithinImage();
+    this.draw();
+  }
+
+  setSlice(index) {
+    if (!this.scene) return;
+    this.cursor[this.axis] = clamp(index, 0, this.scene.geometry.shape[this.axis] - 1);
+    this.draw();
+  }
+
+  stepSlice(steps) {
+    if (this.scene) this.setSlice(this.cursor[this.axis] + steps);
+  }
+
+  /** Zoom by so many steps, keeping a point where it is. The next findings are shown at this zoom too. */
+  zoomBy(steps, fixedPoint = this.cursor) {
+    if (!this.scene) return;
+    const finest = this.finestSpacing(), whole = this.main.wholeField(this.scene.geometry, this.axis);
+    const field = Math.min(Math.max(this.field / ZOOM_STEP ** steps, MIN_FIELD_VOXELS * finest), whole);
+    const shrink = field / this.field;
+    this.centre = this.centre.map((value, axis) => value + (fixedPoint[axis] + 0.5 - value) * (1 - shrink));
+    Object.assign(this, { field, zoom: Math.min(FIELD_VOXELS * finest, whole) / field });
+    this.keepWithinImage();
+    this.draw();
+  }
+
+  /** Move the picture by so many pixels. */
+  pan(right, down) {
+    const [downAxis, acrossAxis] = axesWithin(this.axis);
+    this.centre[downAxis] -= down / this.main.rowHeight;
+    this.centre[acrossAxis] -= right / this.main.columnWidth;
+    this.keepWithinImage();
+    this.draw();
+  }
+
+  setPlane(axis) {
+    if (!this.scene) return;
+    this.axis = axis;
+    this.field = Math.min(this.field, this.main.wholeField(this.scene.geometry, axis));
+    if (this.target.finding && this.scene.findingAt(this.cursor) === this.target.finding) this.recentre();
+    else this.goTo(this.cursor);
+  }
+
+  setChannel(number) {
+    this.channelNumber = number;
+    this.load();
+  }
+
+  /** Layer 0 is the image alone, and the others lay one of the label's maps over it. */
+  setLayer(layer) {
+    if (!this.scene || layer > this.scene.label.maps.length) return;
+    this.layer = layer;
+    this.load();
+  }
+
+  toggle(setting) {
+    this[setting] = !this[setting];
+    this.draw();
+  }
+
+  /** Whether any voxel of the selected finding is in the large picture. */
+  get showsFinding() {
+    const { rows, columns } = this.main;
+    let shows = false;
+    this.scene.visitSlice(this.target.finding, this.axis, this.cursor[this.axis], (row, column) => {
+      shows ||= row >= rows[0] && row < rows[1] && column >= columns[0] && column < columns[1];
+    });
+    return shows;
+  }
+
+  draw() {
+    if (!this.scene) return;
+    const { scene, axis, main } = this, { geometry } = scene;
+    const style = {
+      window: this.windowing.window, colours: this.colours[scene.map?.kind], smooth: this.smooth, outlines: this.outlines,
+      finding: this.target.finding,
+      outlineOf: finding => finding === this.target.finding ? "selected" : this.host.outlineOf(finding),
+      points: this.host.pointsOf(scene.scan).map(row => geometry.pointOf(row.voxel)),
+    };
+    const view = { axis, index: this.cursor[axis], centre: this.centre, field: this.field };
+    main.draw(scene, view, style);
+    this.annotate(main, geometry);
+    this.drawSideViews(view, style);
+    this.host.onDrawn();
+  }
+
+  /** Name the slice and the sides of the large picture, and give its scale. */
+  annotate(main, geometry) {
+    const { axis, index } = main.view, tilt = Math.round(geometry.tilt(axis)), lines = [];
+    if (geometry.shape[axis] > 1) {
+      lines.push(`${geometry.planeName(axis)} ${geometry.sliceNumber(axis, index)}/${geometry.shape[axis]}`);
+    }
+    if (tilt) lines.push(`${tilt}° oblique`);
+    main.drawCaption(...lines);
+    main.drawSides(geometry.sides(axis));
+    if (geometry.affine) main.drawRuler();
+  }
+
+  /** Beside the large picture stand the other two planes, or the neighbours of a thick slice, and the whole slice. */
+  drawSideViews(view, style) {
+    const { scene, cursor } = this, { geometry } = scene, [first, second, overview] = this.sides;
+    const field = this.field / SIDE_VIEW_ZOOM, centre = cursor.map(index => index + 0.5);
+    const others = geometry.reformatsWell || view.axis !== geometry.acquiredAxis
+      ? axesWithin(view.axis).map(axis => ({ axis, index: cursor[axis], centre, field }))
+      : [-1, 1].map(step => ({ ...view, index: view.index + step }));
+    [first, second].forEach((side, position) => {
+      const { axis, index } = others[position];
+      side.draw(scene, others[position], style);
+      if (!side.view) return;
+      side.drawCaption(`${geometry.planeName(axis).slice(0, 3)} ${geometry.sliceNumber(axis, index)}`);
+      side.drawSides(geometry.sides(axis));
+    });
+
+    const whole = { ...view, centre: geometry.shape.map(size => size / 2), field: overview.wholeField(geometry, view.axis) };
+    overview.draw(scene, whole, { ...style, outlineOf: finding => finding === style.finding ? "selected" : null });
+    overview.drawFrameOf(this.main);
+    overview.drawSides(geometry.sides(view.axis));
+  }
+}
