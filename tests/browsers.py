@@ -196,6 +196,7 @@ class Firefox(Reader):
         self.driver.actions.sequence("wheel", "wheel").scroll(*self.middle(selector), 0, pixels).perform()
 
     def load(self, path):
+        self.js("document.getElementById('file').hidden = false")  # Marionette types only into what is visible
         self.driver.find_element("id", "file").send_keys(str(path))
 
     def save(self, path, button="#save"):

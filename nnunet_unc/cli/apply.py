@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="the CSV that the review page saved; give one for each reader",
     )
+    parser.add_argument("--edited", metavar="DIR", help="the files of `export --format slicer`, edited in 3D Slicer")
     options.add_workers(parser)
     options.add_output_options(parser)
     options.add_lesion_options(parser, "Those that are not given stay as they were.")
@@ -32,6 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
             **options.lesion_options(arguments),
             calibration=arguments.calibration,
             decisions=arguments.decisions,
+            edited=arguments.edited,
             overwrite=arguments.overwrite,
             workers=arguments.np,
             progress=progress,

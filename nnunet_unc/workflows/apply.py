@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from nnunet_unc.calibration.fitted import Calibration
 from nnunet_unc.errors import UserError
+from nnunet_unc.inference.edited_source import EditedSource
 from nnunet_unc.inference.pipeline import write_result
 from nnunet_unc.inference.result_source import ResultSource
 from nnunet_unc.io.files import StrPath, as_list
@@ -26,6 +28,7 @@ def apply(
     min_lesion_voxels: int | None = None,
     calibration: StrPath | None = None,
     decisions: StrPath | Sequence[StrPath] | None = None,
+    edited: StrPath | None = None,
     overwrite: bool = False,
     workers: int | None = None,
     progress: Progress = no_progress,
@@ -43,6 +46,7 @@ def apply(
         calibration: a file that `calibrate` wrote.
         decisions: the CSV that the review page saves, or those of several readers. Rejected lesions leave the masks,
             and accepted candidates join them. A finding on which readers disagree stays as it is, and is named.
+        edited: a folder that `export` wrote for 3D Slicer. Each CASE.seg.nrrd in it, edited or not, becomes the mask.
         overwrite: replace results that `output` holds already.
         workers: the number of cases that are worked on at once; by default one for each core, up to 8.
         progress: is called with the number of cases that are done, and the total.
@@ -52,6 +56,8 @@ def apply(
     given = {"threshold": threshold, "connectivity": connectivity, "min_lesion_voxels": min_lesion_voxels}
     changes: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
     new_masks, reviewed = bool(changes or calibration), bool(decisions) or settings.reviewed
+    if edited and (new_masks or decisions):
+        raise UserError("--edited replaces whole masks, so it comes on its own. Apply the rest first, and export that.")
     if new_masks and reviewed:
         raise UserError(
             "Decisions belong to the lesions that were reviewed, and cutting the masks anew would undo them. "
@@ -66,9 +72,12 @@ def apply(
     options = fitted.lesion_options if fitted and calibration else result.thresholds.options
     maps = settings.maps if result.run.command != "stock" else [*settings.maps, "lesions"]
     outputs = Outputs.choose(scheme, maps, result.labels, replace(options, **changes), fitted)
+    write = partial(write_result, overwrite=overwrite, progress=progress, workers=workers)
+    if edited:
+        return write(EditedSource(result, Path(edited)), Path(output), outputs)
     decision_files = [Path(path) for path in as_list(decisions) if path]
     decided = read_decisions(decision_files, result.cases, outputs.labels)
     other_inputs = [Path(calibration)] if calibration else decision_files
     kept = None if new_masks else decided
     members = ResultSource(result, kept, reviewed=reviewed, other_inputs=other_inputs, check_images=bool(calibration))
-    return write_result(members, Path(output), outputs, overwrite=overwrite, progress=progress, workers=workers)
+    return write(members, Path(output), outputs)

@@ -173,5 +173,5 @@ class Page {
   }
 }
 
-const page = new Page(JSON.parse(byId("data").textContent));
-page.start();
+window.page = new Page(JSON.parse(byId("data").textContent));
+window.page.start();
