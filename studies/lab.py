@@ -7,8 +7,9 @@ import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
+from fnmatch import fnmatch
 from pathlib import Path
 
 DATASETS = {"nodules": "Dataset503_LungNodules", "hippocampus": "Dataset004_Hippocampus", "ms": "Dataset501_MSFlair"}
@@ -30,6 +31,18 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     return options
 
 
+def add_selection(options: argparse.ArgumentParser) -> None:
+    """Add the arguments that `is_selected` reads."""
+    options.add_argument("--runs", nargs="+", default=["*"], metavar="PATTERN", help="only these, such as 'ms/*'")
+    options.add_argument("--skip", nargs="+", default=[], metavar="PATTERN", help="not these")
+
+
+def is_selected(name: str, arguments: argparse.Namespace) -> bool:
+    """Return whether a name matches a pattern of `--runs` and none of `--skip`."""
+    is_wanted = any(fnmatch(name, pattern) for pattern in arguments.runs)
+    return is_wanted and not any(fnmatch(name, pattern) for pattern in arguments.skip)
+
+
 @dataclass(frozen=True)
 class Job:
     """One command.
@@ -39,12 +52,14 @@ class Job:
         command: The program and its arguments. Relative paths start from the working folder.
         stop_at: A file whose appearance ends the command early, as a success.
         environment: Further environment variables.
+        after: The names of earlier jobs that must have ended first.
     """
 
     name: str
     command: Sequence[object]
     stop_at: Path | None = None
     environment: Mapping[str, str] = field(default_factory=dict)
+    after: Sequence[str] = ()
 
 
 class Lab:
@@ -76,8 +91,13 @@ class Lab:
     def run(self, jobs: Sequence[Job]) -> None:
         """Run the jobs that have not yet succeeded in this folder, in their order. A failure stops no other job."""
         to_do = [job for job in jobs if not self._log(job).with_suffix(".done").exists()]
+        futures: dict[str, Future[None]] = {}
         with ThreadPoolExecutor(self._jobs_at_once) as pool:
-            list(pool.map(self._run_job, to_do))
+            for job in to_do:
+                earlier = [futures[name] for name in job.after if name in futures]
+                futures[job.name] = pool.submit(self._run_job, job, earlier)
+        for future in futures.values():
+            future.result()
 
     def exit_if_any_failed(self) -> None:
         """End the script with the names of the jobs that have failed, if there are any."""
@@ -87,7 +107,8 @@ class Lab:
     def _log(self, job: Job) -> Path:
         return self.work / "logs" / f"{job.name.replace('/', '-')}.log"
 
-    def _run_job(self, job: Job) -> None:
+    def _run_job(self, job: Job, earlier: Sequence[Future[None]]) -> None:
+        wait(earlier)
         program, *arguments = map(str, job.command)
         print(f"$ {shlex.join([program, *arguments])}", flush=True)
         start = time.monotonic()
@@ -99,7 +120,7 @@ class Lab:
                 stdout=log,
                 stderr=log,
             )
-            succeeded = _wait(process, job.stop_at)
+            succeeded = _succeeds(process, job.stop_at)
         if succeeded:
             self._log(job).with_suffix(".done").touch()
         else:
@@ -107,7 +128,7 @@ class Lab:
         print(f"{job.name}: {'done' if succeeded else 'FAILED'} after {time.monotonic() - start:.0f} s", flush=True)
 
 
-def _wait(process: subprocess.Popen[bytes], stop_at: Path | None) -> bool:
+def _succeeds(process: subprocess.Popen[bytes], stop_at: Path | None) -> bool:
     """Wait until a process has ended or written the file `stop_at`, and return whether it succeeded."""
     if stop_at is None:
         return process.wait() == 0

@@ -5,13 +5,12 @@ nnU-Net. `final`, `logits` and `snapshots` are the five folds that have snapshot
 with logits averaged, and all 50 snapshots. The runs named eight_* take eight forward passes a tile.
 """
 
-import fnmatch
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from lab import DATASETS, DROPOUT_RATES, ENSEMBLE_SIZE, FINAL, Job, Lab, parser
+from lab import DATASETS, DROPOUT_RATES, ENSEMBLE_SIZE, FINAL, Job, Lab, add_selection, is_selected, parser
 
 # Some runs leave out maps that no study reads, which changes no figure.
 PROBABILITY = ["--maps", "probability", "lesions"]
@@ -119,18 +118,14 @@ def jobs_of(lab: Lab, run: Run, device: str) -> list[Job]:
 
 def main() -> None:
     options = parser(__doc__)
-    options.add_argument("--runs", nargs="+", default=["*"], metavar="PATTERN", help="only these, such as 'ms/*'")
-    options.add_argument("--skip", nargs="+", default=[], metavar="PATTERN", help="not these, such as '*_fast'")
+    add_selection(options)
     options.add_argument("--device", default="cuda")
     arguments = options.parse_args()
     lab = Lab(arguments)
 
-    def matches(run: Run, patterns: list[str]) -> bool:
-        return any(fnmatch.fnmatch(run.name, pattern) for pattern in patterns)
-
     jobs = []
     for run in nodule_runs(lab) + other_runs(lab):
-        if matches(run, arguments.runs) and not matches(run, arguments.skip):
+        if is_selected(run.name, arguments):
             jobs += jobs_of(lab, run, arguments.device)
     lab.run(sorted(jobs, key=lambda job: "/snapshots" not in job.name))  # the longest first
     lab.exit_if_any_failed()
