@@ -43,8 +43,9 @@ def correct_bias(
         source: a dataset in nnUNet_raw, or a folder of images.
         output: the new folder.
         channels: the channel numbers to correct; by default all but those named CT.
-        resolution_mm, levels, iterations: the voxel size at which the field is fitted, the number of fitting levels,
-            and the most iterations at each.
+        resolution_mm: the voxel size at which the field is fitted, in millimetres.
+        levels: the number of fitting levels.
+        iterations: the most iterations at each level.
         workers: the number of images that are corrected at once; by default one for each core, up to 8.
         progress: is called with the number of files that are done, and the total.
     """
