@@ -1,4 +1,4 @@
-"""What the strict build of the manual's site does not check: docstrings, missing pages, and links from outside docs/."""
+"""What the strict build of the site does not check: docstrings, unlisted pages, and links from outside docs/."""
 
 import re
 from pathlib import Path
