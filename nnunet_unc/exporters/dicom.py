@@ -5,10 +5,12 @@ from collections import defaultdict
 from pathlib import Path
 
 from nnunet_unc.exporters.dicom_matching import choose_by_pixels, choose_by_position, placements_of
-from nnunet_unc.exporters.dicom_seg import write_dicom_files
+from nnunet_unc.exporters.dicom_seg import SegWriter
 from nnunet_unc.exporters.dicom_stacks import find_stacks
 from nnunet_unc.parallel import run_cases
+from nnunet_unc.results.case_mask import CaseMask
 from nnunet_unc.results.images import ResultImages
+from nnunet_unc.results.result import ResultFolder
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +31,7 @@ class DicomExporter:
 
     def __init__(self, images: ResultImages, source: Path, failures: dict[str, str], *, probability: bool) -> None:
         self._images, self._result, stacks = images, images.result, find_stacks(source)
-        self._probability_labels = self._result.probability_labels if probability else []
+        self._probability = probability
         self._placements = run_cases(
             lambda case: placements_of(self._result.grid(case), stacks), self._result.cases, failures, 0
         )
@@ -42,13 +44,20 @@ class DicomExporter:
 
     def write(self, name: str, folder: Path) -> None:
         """Write the files of one of `cases` into a folder. Several threads may do so at once."""
-        case, placements = self._result.case(name), self._placements[name]
-        image = self._images.first_channel(name, case.record, case.grid)
+        result, placements = self._result, self._placements[name]
+        case = CaseMask.read(result, name)
+        image = self._images.first_channel(name, result.record(name), case.grid)
         if image is None:
             placement = choose_by_position(placements, self._cases_of_series[placements[0].stack.series] - {name})
             self.unchecked.append(name)
         else:
             placement = choose_by_pixels(placements, image)
         logger.debug("%s refers to %s.", name, placement.stack)
-        reviewed = self._result.run.settings.reviewed
-        write_dicom_files(case, placement, folder, self._probability_labels, reviewed=reviewed)
+
+        writer = SegWriter(case, placement)
+        is_edited = isinstance(result, ResultFolder) and result.case(name).edited
+        writer.write_mask(folder, corrected=is_edited or result.run.settings.reviewed)
+        if self._probability:
+            maps = result.case(name)
+            for label in result.probability_labels:
+                writer.write_probability(folder, label, maps.probability(label))

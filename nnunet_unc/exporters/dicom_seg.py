@@ -16,7 +16,7 @@ from nnunet_unc.exporters.colours import label_colour
 from nnunet_unc.exporters.dicom_placement import Placement
 from nnunet_unc.exporters.dicom_sources import read_sources
 from nnunet_unc.io.grid import LPS_TO_RAS
-from nnunet_unc.results.case import CaseResult
+from nnunet_unc.results.case_mask import CaseMask
 from nnunet_unc.results.layout import file_name
 
 _TISSUE = Code("85756007", "SCT", "Tissue")
@@ -25,38 +25,6 @@ _ARTIFICIAL_INTELLIGENCE = Code("123110", "DCM", "Artificial Intelligence")
 _MASK_SERIES_NUMBER = 9000
 _MAX_TEXT_BYTES = 64
 _LEVELS = 255
-
-
-def write_dicom_files(
-    case: CaseResult, placement: Placement, folder: Path, probability_labels: Sequence[str], *, reviewed: bool
-) -> None:
-    """Write CASE.dcm, and probability/LABEL/CASE.dcm for each of `probability_labels`.
-
-    Args:
-        case: the case.
-        placement: where it lies in the series that the files refer to.
-        folder: where they go.
-        probability_labels: the labels whose probability is written.
-        reviewed: whether a reader's decisions were applied to the mask.
-    """
-    writer, labels = _SegWriter(placement), case.labels
-    if labels.regions:
-        segments = np.stack([writer.to_frames(labels.mask(case.mask, name)) for name in labels.names], axis=-1)
-    else:  # the value of a class is its segment's number
-        segments = writer.to_frames(np.where(case.mask <= len(labels.names), case.mask, 0))
-    algorithm = "SEMIAUTOMATIC" if reviewed or case.edited else "AUTOMATIC"
-    descriptions = [_describe(index + 1, name, index, algorithm) for index, name in enumerate(labels.names)]
-    writer.write(folder / f"{case.name}.dcm", segments, descriptions, "nnU-Net mask", _MASK_SERIES_NUMBER)
-
-    for label in probability_labels:
-        index = labels.index(label)
-        # Rounded first, so that a frame whose probabilities all round to 0 is left out.
-        probability = writer.to_frames(np.round(case.probability(label).clip(0, 1) * _LEVELS) / np.float32(_LEVELS))
-        path = folder / "probability" / file_name(label) / f"{case.name}.dcm"
-        descriptions = [_describe(1, label, index, "AUTOMATIC")]
-        writer.write(
-            path, probability, descriptions, f"nnU-Net probability of {label}", _MASK_SERIES_NUMBER + 1 + index
-        )
 
 
 def _describe(number: int, label: str, label_index: int, algorithm: str) -> highdicom.seg.SegmentDescription:
@@ -80,15 +48,15 @@ def _long_string(text: str) -> str:
     return allowed.encode(errors="replace")[:_MAX_TEXT_BYTES].decode(errors="ignore")
 
 
-class _SegWriter:
-    """Writes SEG files for one placement.
+class SegWriter:
+    """Writes the SEG files of a case that lies in its series as `placement` says.
 
     Their frames are those of the series. A case that was resampled keeps its own slices, in the series' frame of
     reference, since resampling it back would change its lesions.
     """
 
-    def __init__(self, placement: Placement) -> None:
-        self._placement, self._sources = placement, read_sources(placement)
+    def __init__(self, case: CaseMask, placement: Placement) -> None:
+        self._case, self._placement, self._sources = case, placement, read_sources(placement)
         if placement.resampled:
             first_voxels = np.outer(np.arange(placement.to_slices.shape[0]), [1, 0, 0])
             positions = apply_affine(placement.affine, first_voxels)
@@ -96,7 +64,27 @@ class _SegWriter:
             positions = np.array([frame.position for frame in placement.frames])
         self._positions = positions @ LPS_TO_RAS[:3, :3]
 
-    def to_frames(self, array: np.ndarray) -> np.ndarray:
+    def write_mask(self, folder: Path, *, corrected: bool) -> None:
+        """Write CASE.dcm, with a segment for each label. `corrected` says whether a person has changed the mask."""
+        mask, labels = self._case.mask, self._case.labels
+        if labels.regions:
+            pixels = np.stack([self._to_frames(labels.mask(mask, name)) for name in labels.names], axis=-1)
+        else:  # the value of a class is its segment's number
+            pixels = self._to_frames(np.where(mask == labels.ignore, 0, mask) if labels.ignore else mask)
+        algorithm = "SEMIAUTOMATIC" if corrected else "AUTOMATIC"
+        segments = [_describe(index + 1, name, index, algorithm) for index, name in enumerate(labels.names)]
+        self._write(folder / f"{self._case.name}.dcm", pixels, segments, "nnU-Net mask", _MASK_SERIES_NUMBER)
+
+    def write_probability(self, folder: Path, label: str, probability: np.ndarray) -> None:
+        """Write probability/LABEL/CASE.dcm from a label's probability map (z, y, x)."""
+        index = self._case.labels.index(label)
+        # It is rounded first, so that a frame whose probabilities all round to 0 is left out.
+        pixels = self._to_frames(np.round(probability.clip(0, 1) * _LEVELS) / np.float32(_LEVELS))
+        path = folder / "probability" / file_name(label) / f"{self._case.name}.dcm"
+        segments = [_describe(1, label, index, "AUTOMATIC")]
+        self._write(path, pixels, segments, f"nnU-Net probability of {label}", _MASK_SERIES_NUMBER + 1 + index)
+
+    def _to_frames(self, array: np.ndarray) -> np.ndarray:
         """Turn an array (z, y, x) of the case into (frames, rows, columns). Outside the case they are 0."""
         slices = self._placement.to_slices.view(array)
         if self._placement.resampled:
@@ -106,7 +94,7 @@ class _SegWriter:
             frames[number][self._placement.window(number)] = voxels
         return frames
 
-    def write(
+    def _write(
         self,
         path: Path,
         pixels: np.ndarray,
@@ -114,7 +102,7 @@ class _SegWriter:
         description: str,
         series_number: int,
     ) -> None:
-        """Write what `to_frames` gave: floats as a probability, and otherwise as binary segments.
+        """Write what `_to_frames` gave: floats as a probability, and otherwise as binary segments.
 
         The UIDs follow from the content, so that an archive knows a file that is exported again.
         """

@@ -26,6 +26,8 @@ def read_sources(placement: Placement) -> list[pydicom.Dataset]:
     """Read the header of each file of a placement's frames, in their order, and complete it. No file is changed."""
     headers = {path: _read_header(path) for path in dict.fromkeys(frame.path for frame in placement.frames)}
     first = headers[placement.frames[0].path]
+    first.remove_private_tags()
+    first.decode()  # the SEG copies its patient and study, into another character set
     if missing := [keyword for keyword in _SERIES_UIDS if not first.get(keyword)]:
         logger.warning(
             "In %s, %s is empty. The SEG gets one that is made up, so an archive will not link the two.",
@@ -43,8 +45,6 @@ def read_sources(placement: Placement) -> list[pydicom.Dataset]:
 def _read_header(path: Path) -> pydicom.Dataset:
     with wrap_read_errors(path, "Copy or export the series again."):
         header = pydicom.dcmread(path, stop_before_pixels=True)
-        header.remove_private_tags()
-        header.decode()  # so that its names can be written in the SEG's character set
     for keyword in _MAY_BE_EMPTY:
         header.setdefault(keyword, "")
     if header.PatientSex not in ("M", "F", "O"):

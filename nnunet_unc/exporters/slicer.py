@@ -14,6 +14,8 @@ from nnunet_unc.io.grid import Grid
 from nnunet_unc.io.slicer import SEGMENTATION_ENDING, finding_name
 from nnunet_unc.io.slicer_writer import NewSegment, Point, write_points, write_segmentation
 from nnunet_unc.results.case import CaseResult
+from nnunet_unc.results.case_mask import CaseMask
+from nnunet_unc.results.result import Result
 from nnunet_unc.results.slicer_edits import ORIGIN_TAG, VOXELS_TAG, grid_in_slicer, origin_code
 
 MAX_DOUBTFUL = 200
@@ -43,16 +45,18 @@ def file_names(case: str) -> tuple[str, str]:
     return f"{case}{SEGMENTATION_ENDING}", f"{case}.mrk.json"
 
 
-def write_slicer_files(case: CaseResult, folder: Path, ranked_labels: list[str], max_doubtful: int) -> None:
-    """Write a case's segmentation and its point list.
+def write_slicer_files(result: Result, name: str, folder: Path, max_doubtful: int) -> None:
+    """Write the segmentation and the point list of the case `name` into a folder.
 
-    Args:
-        case: the case. Every label of its mask becomes a segment.
-        folder: where the two files go.
-        ranked_labels: the labels among whose lesions and candidates the doubtful ones are sought.
-        max_doubtful: how many of those get a segment and a point, over all labels together.
+    Every label of the mask becomes a segment. So do the `max_doubtful` most doubtful findings of all labels together,
+    unless the result is one plain mask, which cannot tell what is in doubt.
     """
-    findings, grid = _most_doubtful(case, ranked_labels, max_doubtful), grid_in_slicer(case.grid)
+    is_plain_mask = result.run.settings.from_masks and len(result.run.members) == 1
+    findings = []
+    if max_doubtful and not is_plain_mask:
+        findings = _most_doubtful(result.case(name), result.labels, max_doubtful)
+    case = CaseMask.read(result, name)
+    grid = grid_in_slicer(case.grid)
     segmentation_name, points_name = file_names(case.name)
     write_segmentation(folder / segmentation_name, _segments(case, findings), grid)
     points = [Point(finding.name, _describe(finding), _inner_point(finding.voxels, grid)) for finding in findings]
@@ -72,7 +76,7 @@ def _most_doubtful(case: CaseResult, labels: list[str], count: int) -> list[_Fin
     return findings
 
 
-def _segments(case: CaseResult, findings: list[_Finding]) -> list[NewSegment]:
+def _segments(case: CaseMask, findings: list[_Finding]) -> list[NewSegment]:
     """Split the mask into a segment for each label and one for each doubtful lesion, and add the candidates."""
     tags = {ORIGIN_TAG: origin_code(case)}
     segments, label_voxels = [], _voxels_by_label(case)
@@ -93,7 +97,7 @@ def _segments(case: CaseResult, findings: list[_Finding]) -> list[NewSegment]:
     return segments
 
 
-def _voxels_by_label(case: CaseResult) -> dict[str, np.ndarray]:
+def _voxels_by_label(case: CaseMask) -> dict[str, np.ndarray]:
     """Find each label's voxels as flat indices, such that painting the labels in order gives the mask again."""
     labels, foreground = case.labels, np.flatnonzero(case.mask)
     values = case.mask.ravel()[foreground]

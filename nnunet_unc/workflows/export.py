@@ -3,6 +3,7 @@
 import logging
 import warnings
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
@@ -115,16 +116,7 @@ def _write_for_slicer(result: Result, case: str, folder: OutputFolder, max_doubt
     if segmentation.exists() and not folder.is_unchanged(group, names[:1]):
         logger.warning("%s was edited, and stays as it is. Move it away to export the case again.", segmentation)
         return [folder.path / name for name in names if (folder.path / name).exists()]
-    is_plain_mask = (
-        result.run.settings.from_masks and len(result.run.members) == 1
-    )  # which cannot tell what is in doubt
-    ranked_labels = [] if is_plain_mask or not max_doubtful else result.labels
-    return _publish(
-        folder,
-        group,
-        case,
-        lambda name, stage: write_slicer_files(result.case(name), stage, ranked_labels, max_doubtful),
-    )
+    return _publish(folder, group, case, partial(write_slicer_files, result, max_doubtful=max_doubtful))
 
 
 def _publish(folder: OutputFolder, group: str, case: str, write: Callable[[str, Path], None]) -> list[Path]:
