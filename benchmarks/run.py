@@ -14,6 +14,7 @@ from pathlib import Path
 
 import arrays
 import commands
+import export
 import network
 import surface
 
@@ -32,6 +33,7 @@ def main() -> None:
     parts["memory"] = lambda folder: network.memory(folder, device)
     if data:
         parts["start-up"] = lambda folder: commands.start_up(data, folder)
+        parts["export"] = lambda folder: export.run(folder, data)
         parts["crowd"] = commands.crowd
         parts["triage"] = commands.triage
         for part in (arrays.lesions, surface.surfaces, arrays.calibration, arrays.radiomics, arrays.regression):

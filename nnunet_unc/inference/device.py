@@ -71,7 +71,7 @@ def choose_precision(name: str, device: torch.device) -> str:
 
 
 def free_bytes(device: torch.device) -> int:
-    """Return the memory that tensors can still take on an accelerator. For the CPU it is 0: its use is kept fixed."""
+    """Return the memory that tensors can still take on an accelerator. It is 0 for the CPU; see `free_memory`."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached

@@ -46,7 +46,8 @@ def predict(
         ensemble: the members that predict.
         images: a folder of files named CASE_0000 and so on, as for nnU-Net.
         output: the result folder.
-        maps, labels: which maps to write and for which labels; by default all.
+        maps: the kinds of map to write; by default all.
+        labels: the labels that get maps and tables; by default all.
         lesions: the threshold, connectivity and smallest size of lesions.
         calibration: a file that `calibrate` wrote.
         previous_stage: the folder of a cascade's earlier masks.
@@ -55,8 +56,10 @@ def predict(
             training cases.
         save_probabilities: also write CASE.npz and CASE.pkl as stock nnU-Net does.
         overwrite: replace results that `output` holds already.
-        num_parts, part_id: do only every `num_parts`-th case, starting with case `part_id`.
-        read_workers, write_workers: how many cases are read ahead of the network, and written behind it.
+        num_parts: the number of calls that share the cases.
+        part_id: which of those calls this is, from 0. It takes every `num_parts`-th case, starting with this one.
+        read_workers: how many cases are read ahead of the network.
+        write_workers: how many cases are written behind it.
         more_devices: devices besides the ensemble's own. Each loads the members, and takes a case when it is free.
         scheduler: the address of a Dask scheduler. Each worker loads the members once, on the device that the ensemble
             was asked for or else on its best one.
