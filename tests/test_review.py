@@ -179,6 +179,7 @@ def test_a_colleague_loads_her_file_and_goes_on(she, root, page, tmp_path, cli, 
     he = she.open(shutil.copytree(page.parent, tmp_path / "copy") / "review.html")
     he.load(hers)
     he.wait_for("document.getElementById('tally').textContent === '2 decided, saved'")
+    he.look()
     assert decided(he) == {f"{first} ✎": "reject", second: "accept"} and selected(he) == third
     assert he.save(tmp_path / "again.csv").read_bytes() == hers.read_bytes()
     he.press("r", "ArrowUp", "ArrowUp", "r")
@@ -392,7 +393,7 @@ def test_the_marks_name_the_sides_in_any_axis_order(reader, phantoms):
         for (left, right, top, bottom), aspect in (("RLAP", 20 / 10), ("RLSI", 20 / 15), ("APSI", 10 / 15)):
             reader.press("f")
             grey, written = picture(reader)[..., 0], lettering(reader)
-            middle, shape = extent(ndimage.binary_opening(grey > 130, np.ones((7, 7))))
+            middle, shape = extent(ndimage.binary_opening(grey > 90, np.ones((7, 7))))
             assert (middle < 0.45).all() and shape == pytest.approx(aspect, rel=0.03)
             assert written[left][0] < 0.1 < 0.9 < written[right][0] and written[top][1] < 0.1 < 0.9 < written[bottom][1]
             reader.press("v")

@@ -51,8 +51,10 @@ class CasePane {
     const usable = cohort.scans.filter(scan => decisions.on(scan).decision !== "unusable");
     const { share, left } = worklist.progress(usable);
     const marked = cohort.scans.filter(scan => !worklist.isUndecided(scan)).length;
-    fillProgress(byId("all-progress"), share, `All cases: ${percent(share)} dealt with`,
-      `${amount(left)} ${worklist.errorUnit} of expected error left. ${marked} of ${counted(cohort.scans.length, "case")} done.`);
+    const isCalibrated = cohort.scans.every(scan => scan.labels.every(label => label.calibrated));
+    const caution = isCalibrated ? "" : " Without a calibration, that may be far too low.";
+    fillProgress(byId("all-progress"), share, `${marked} of ${counted(cohort.scans.length, "case")} done`,
+      `All cases: ${percent(share)} of the expected error dealt with, ${amount(left)} ${worklist.errorUnit} left.${caution}`);
   }
 
   /** Give a label's volume and count as the model has them, with the calibration's intervals if there are any. */

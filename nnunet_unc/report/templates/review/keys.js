@@ -40,7 +40,7 @@ function bindCommands(commands) {
   });
 }
 
-const isTextField = node => node.matches?.('input:not([type="checkbox"], [type="range"])');
+const isTextField = node => ["text", "search", "number"].includes(node.type);
 
 function keyName({ key, ctrlKey, metaKey, shiftKey }) {
   const name = key.length === 1 ? key.toLowerCase() : key;
