@@ -217,7 +217,7 @@ def test_reopening_says_what_is_not_saved_and_returns_to_her_place(she, page, tm
 
 def test_a_rebuild_under_an_open_page_asks_for_a_reload(she, root, page, tmp_path):
     she.press("r")
-    other = fakes.make_members(tmp_path, {name: MAPS[SECOND] for name in MAPS}, affine=AFFINE)
+    other = fakes.make_members(tmp_path, dict.fromkeys(MAPS, MAPS[SECOND]), affine=AFFINE)
     old_pictures = {path.name: fakes.content(path) for path in page.parent.glob("pictures/*")}
     nnunet_unc.write_review(other[0], root / "in", page.parent)
     same_name = [path for path in page.parent.glob("pictures/*") if path.name in old_pictures]

@@ -11,15 +11,24 @@ RankBy = Literal["volume", "count"]
 _NOTHING_KNOWN = 0.5
 
 
-def chance_of_being_real(findings: pd.DataFrame) -> pd.Series:
-    """Estimate for each row of lesions.csv or candidates.csv the probability that the finding is real.
+def chance_of_being_wrong(findings: pd.DataFrame, kind: str) -> np.ndarray:
+    """Estimate the probability that the mask is wrong about each finding: that a lesion is false, or a candidate real.
 
-    This is `p_real` where a calibration gave one, and otherwise the mean probability of the finding's voxels. A result
-    without probabilities has only 1 - LSU, and a single plain mask has nothing, so that size alone ranks its lesions.
+    The chance of being real is `p_real` where a calibration gave one, and otherwise the mean probability of the
+    finding's voxels. A result without probabilities has only 1 - LSU, and a single plain mask has nothing, so that size
+    alone ranks its lesions.
+
+    Args:
+        findings: rows of lesions.csv or of candidates.csv.
+        kind: "lesion" or "candidate".
+
+    Returns:
+        The probabilities, of shape (findings,).
     """
-    known = findings.reindex(columns=["p_real", "mean_probability", "lsu"]).astype(float)
-    estimate = known["p_real"].fillna(known["mean_probability"]).fillna(1 - known["lsu"])
-    return estimate.fillna(_NOTHING_KNOWN).clip(0, 1)
+    estimates = [findings[name].to_numpy(float) for name in ("p_real", "mean_probability") if name in findings]
+    estimates.append(1 - findings["lsu"].to_numpy(float))
+    real = np.select([~np.isnan(estimate) for estimate in estimates], estimates, _NOTHING_KNOWN).clip(0, 1)
+    return 1 - real if kind == "lesion" else real
 
 
 def rank_findings(assessment: Assessment, by: RankBy = "volume") -> pd.DataFrame:
@@ -31,13 +40,11 @@ def rank_findings(assessment: Assessment, by: RankBy = "volume") -> pd.DataFrame
 
     Returns:
         A row for each finding, with the columns of lesions.csv and four more. `kind` is "lesion" or "candidate", and
-        `number` counts each kind from 1. `p_wrong` is the probability that the mask is wrong about the finding: that a
-        lesion is false, or that a candidate is real. `expected_error` is `p_wrong` times the finding's voxels, or
-        `p_wrong` itself for "count". Of findings with equal errors, the larger comes first.
+        `number` counts each kind from 1. `p_wrong` is the `chance_of_being_wrong`. `expected_error` is `p_wrong` times
+        the finding's voxels, or `p_wrong` itself for "count". Of findings with equal errors, the larger comes first.
     """
-    lesions, candidates = assessment.lesions.table, assessment.candidates.table
-    findings = pd.concat({"lesion": lesions, "candidate": candidates}, names=["kind", "number"]).reset_index()
-    real = chance_of_being_real(findings)
-    findings["p_wrong"] = np.where(findings["kind"] == "lesion", 1 - real, real)
+    tables = {"lesion": assessment.lesions.table, "candidate": assessment.candidates.table}
+    findings = pd.concat(tables, names=["kind", "number"]).reset_index()
+    findings["p_wrong"] = np.concatenate([chance_of_being_wrong(table, kind) for kind, table in tables.items()])
     findings["expected_error"] = findings["p_wrong"] * findings["voxels"] if by == "volume" else findings["p_wrong"]
     return findings.sort_values(["expected_error", "voxels"], ascending=False, kind="stable", ignore_index=True)

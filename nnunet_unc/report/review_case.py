@@ -11,7 +11,7 @@ import PIL.Image
 
 from nnunet_unc.calibration.case_model import CaseSignals
 from nnunet_unc.errors import UserError
-from nnunet_unc.evaluation.ranking import rank_findings
+from nnunet_unc.evaluation.ranking import chance_of_being_wrong
 from nnunet_unc.io.grid import Grid, to_canonical
 from nnunet_unc.io.tables import printable
 from nnunet_unc.report.review_pictures import PictureWriter
@@ -22,7 +22,6 @@ from nnunet_unc.uncertainty.lesion_measures import Assessment
 
 MAX_VOXELS = 2**29
 """The largest image that a browser is asked to hold."""
-_FINDING_COLUMNS = ["voxels", "p_wrong", "lsu", "votes"]
 _THICKER = 1.2
 """How much longer than the other two a voxel's longest side is, if the slices were acquired across it."""
 
@@ -124,11 +123,14 @@ def _label(case: CaseResult, label: str, assessment: Assessment, writer: Picture
     numbers.flat[lesions.indices] = lesions.numbers
     numbers.flat[candidates.indices] = candidates.numbers + len(lesions)
 
-    table, findings = rank_findings(assessment).sort_values("number"), {}
-    for kind, components in zip(KINDS, (lesions, candidates), strict=True):
-        rows = table[table["kind"] == kind]
-        columns = {name: _json_numbers(rows[name].to_numpy(float)) for name in _FINDING_COLUMNS}
-        findings[kind] = {"check": check_code(case.name, label, kind, components), **columns}
+    findings = {}
+    for kind, of_kind in zip(KINDS, (assessment.lesions, assessment.candidates), strict=True):
+        table = of_kind.table
+        findings[kind] = {
+            "check": check_code(case.name, label, kind, of_kind.components),
+            "p_wrong": _json_numbers(chance_of_being_wrong(table, kind)),
+            **{name: _json_numbers(table[name].to_numpy(float)) for name in ("voxels", "lsu", "votes")},
+        }
     maps = {kind: writer.map(case.map(kind, label), case.labels.largest(kind)) for kind in case.kinds_to_show(label)}
     return {
         "name": label,
@@ -142,8 +144,11 @@ def _label(case: CaseResult, label: str, assessment: Assessment, writer: Picture
 
 
 def _json_numbers(values: np.ndarray) -> list[int | float | None]:
-    """Keep whole numbers, and four significant digits of the others. NaN becomes None."""
-    return [
-        None if math.isnan(value) else int(value) if value.is_integer() else float(f"{value:.4g}")
-        for value in values.tolist()
-    ]
+    return [_json_number(value) for value in values.tolist()]
+
+
+def _json_number(value: float) -> int | float | None:
+    """Keep a whole number, and four significant digits of any other. NaN becomes None."""
+    if math.isnan(value):
+        return None
+    return int(value) if value.is_integer() else float(f"{value:.4g}")

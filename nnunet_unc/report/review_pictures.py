@@ -1,5 +1,7 @@
-"""The voxels that the review page shows, packed into scripts, since a page that is opened from disk can load no other
-data. templates/review/pictures.js unpacks them."""
+"""The voxels that the review page shows. templates/review/pictures.js unpacks them.
+
+They are packed into scripts, since a page that is opened from disk can load no other data.
+"""
 
 import base64
 import hashlib
@@ -41,22 +43,27 @@ class PictureWriter:
         only far outside it.
         """
         low, high = grey_window(values)
-        lowest, step = float(np.min(values, where=np.isfinite(values), initial=values.dtype.type(low))), 1.0
+        lowest, step = float(np.fmin.reduce(values, axis=None)), 1.0
         if values.dtype.kind == "f" or float(values.max()) - lowest >= _GREY_LEVELS:
             step = (high - low) / _LEVELS_PER_WINDOW
-            lowest = max(lowest, low - step * _GREY_LEVELS / 4)
+            lowest = float(np.fmax(lowest, low - step * _GREY_LEVELS / 4))
         stored = _quantize(values, offset=lowest, step=step, dtype=np.uint16)
         return self.numbers(stored) | {"offset": lowest, "step": step, "window": [low, high]}
 
     def map(self, values: np.ndarray, top: float) -> dict[str, Any]:
         """Write a map whose values lie between 0 and `top` in 8 bits."""
-        return self.numbers(_quantize(values, offset=0, step=top / 255, dtype=np.uint8)) | {"top": top}
+        shown, step = self.frame.view(values), top / 255
+        box = _bounding_box(shown >= step / 2)
+        return self._write_box(_quantize(shown[box], offset=0, step=step, dtype=np.uint8), box) | {"top": top}
 
     def numbers(self, values: np.ndarray) -> dict[str, Any]:
         """Write unsigned whole numbers. Only the box that holds all but the zeros is kept."""
         shown = self.frame.view(values)
-        box = _box_of_nonzero(shown)
-        voxels = np.ascontiguousarray(shown[box], values.dtype.newbyteorder("<")).ravel()
+        box = _bounding_box(shown != 0)
+        return self._write_box(shown[box], box)
+
+    def _write_box(self, values: np.ndarray, box: tuple[slice, ...]) -> dict[str, Any]:
+        voxels = np.ascontiguousarray(values, values.dtype.newbyteorder("<")).ravel()
         starts = range(0, len(voxels), VOXELS_PER_FILE)
         return {
             "origin": [part.start for part in box],
@@ -79,16 +86,15 @@ class PictureWriter:
 def _quantize(values: np.ndarray, *, offset: float, step: float, dtype: type[np.unsignedinteger]) -> np.ndarray:
     """Round (values - offset) / step to the nearest number of `dtype`. NaN becomes 0."""
     scaled = np.subtract(values, offset, dtype=np.result_type(values, np.float32))
-    scaled /= step
-    scaled += 0.5
     np.fmax(scaled, 0, out=scaled)
-    return np.minimum(scaled, np.iinfo(dtype).max, out=scaled).astype(dtype)
+    np.minimum(scaled, np.iinfo(dtype).max * step, out=scaled)
+    scaled /= step
+    return np.rint(scaled, out=scaled).astype(dtype)
 
 
-def _box_of_nonzero(volume: np.ndarray) -> tuple[slice, ...]:
-    nonzero = volume != 0
-    in_any_slice = nonzero.any(axis=0)
-    profiles = nonzero.any(axis=(1, 2)), in_any_slice.any(axis=1), in_any_slice.any(axis=0)
+def _bounding_box(mask: np.ndarray) -> tuple[slice, ...]:
+    in_any_slice = mask.any(axis=0)
     if not in_any_slice.any():
         return (slice(0, 0),) * 3
+    profiles = mask.any(axis=(1, 2)), in_any_slice.any(axis=1), in_any_slice.any(axis=0)
     return tuple(slice(int(used[0]), int(used[-1]) + 1) for used in map(np.flatnonzero, profiles))

@@ -35,14 +35,16 @@ def apply(
 ) -> list[str]:
     """Make the masks and the tables of a result anew in another folder, and return the cases that were done now.
 
-    With no option at all, the masks stay as they are, and the tables follow any edits that were made to them. Reruns
-    are as for `predict`.
+    With no option at all, the masks stay as they are, and the tables follow any edits that were made to them. Lesion
+    options that are not given stay as they were, or become those of `calibration`. These options make the masks anew,
+    so a case whose mask was edited by hand then fails. Reruns are as for `predict`.
 
     Args:
         source: a result folder, or an output folder of stock nnU-Net.
         output: the new result folder.
-        threshold, connectivity, min_lesion_voxels: see `LesionOptions`. Those that are not given stay as they were, or
-            become those of `calibration`. A case whose mask was edited by hand fails, since this would undo the edit.
+        threshold: the probability above which a voxel is in the mask.
+        connectivity: the neighbours that join a lesion's voxels: 6, 18 or 26.
+        min_lesion_voxels: the size below which lesions leave the mask.
         calibration: a file that `calibrate` wrote.
         decisions: the CSV that the review page saves, or those of several readers. Rejected lesions leave the masks,
             and accepted candidates join them. A finding on which readers disagree stays as it is, and is named.
