@@ -193,7 +193,8 @@ def test_many_classes_that_are_negligible_only_one_by_one():
     np.testing.assert_allclose(prediction.entropy(), entr(softmax(logits[0].astype(float), 0)).sum(0), rtol=0.01)
 
 
-def test_400_members():
+def test_400_members_of_a_small_case(monkeypatch):
+    monkeypatch.undo()
     logits, frame = (
         np.random.default_rng(0).normal(0, 2, (400, 2, 1, 3, 4)).astype(np.float32),
         Reorientation((1, 3, 4)),
@@ -203,6 +204,8 @@ def test_400_members():
         scheme(1), frame, Workspace(), logits, Interpolation(frame.shape, frame.shape), groups=groups.tolist()
     )
     check(prediction, frame, logits.astype(float), "probabilities", groups)
+    prediction.variance().fill(7)
+    assert prediction.variance().max() < 1
 
 
 def test_a_network_on_a_finer_scan_gives_the_same_in_blocks_and_whole(tmp_path, monkeypatch):

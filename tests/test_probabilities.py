@@ -107,13 +107,15 @@ def test_two_identical_region_models_equal_one(tmp_path):
 
 def test_one_member_gives_no_map_of_zeros(tmp_path, cli):
     model, images = fakes.make_model(tmp_path / "model", folds=[0]), fakes.make_images(tmp_path / "in")
-    assert "one member there is no variance" in cli("predict", "-m", model, "-i", images, "-o", tmp_path / "out")
+    assert "one member there is no variance" in cli(
+        "predict", "-m", model, "-i", images, "-o", tmp_path / "out", "--disable_tta"
+    )
     assert sorted(path.name for path in (tmp_path / "out").glob("[!.]*") if path.is_dir()) == [
         *("candidates", "entropy", "lesions", "members", "probability")
     ]
     assert fakes.table(tmp_path / "out" / "lesions.csv")[["lsu", "mean_variance"]].isna().all(axis=None)
     with pytest.raises(UserError, match="One member has no variance"):
-        predict(model).variance()
+        predict(model, mirror=False).variance()
     assert "has no dropout" in cli("predict", "-m", model, "-i", images, "-o", tmp_path / "x", "--samples", 5, status=2)
 
 

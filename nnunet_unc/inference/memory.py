@@ -79,10 +79,15 @@ class TorchWorkspace(Workspace):
     def zeros(self, shape: tuple[int, ...]) -> Array:
         return torch.zeros(shape, dtype=torch.float32, device=self.device)
 
+    def empty(self, shape: tuple[int, ...]) -> Array:
+        return torch.empty(shape, dtype=torch.float32, device=self.device)
+
     def lerp(self, start: Array, end: Array, weight: Array) -> Array:
         return start.lerp_(end, weight)
 
-    def windows(self, values: Array, shape: tuple[int, ...]) -> Array:
+    def windows(self, values: Array, shape: tuple[int, ...], corners: np.ndarray) -> Array:
+        if self.device.type == "cpu":  # NumPy copies them five times as fast
+            return self.from_host(super().windows(self.to_host(values), shape, corners))
         for axis, size in enumerate(shape, 1):
             values = values.unfold(axis, size, 1)
-        return values
+        return values[tuple(self.from_host(corners))]

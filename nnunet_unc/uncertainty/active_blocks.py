@@ -71,6 +71,7 @@ class BlockSelector:
     ) -> None:
         self._labels, self._grid, self._workspace = labels, grid, workspace
         self._sampler = BlockSampler(interpolation, grid, workspace)
+        self._is_whole = grid.is_small and interpolation.source == interpolation.target
         self._negligible = NEGLIGIBLE if len(labels.names) > FEW_LABELS else NEGLIGIBLE**2
 
     def bands(self, slabs: Iterable[Array], *, logits: bool) -> Iterator[tuple[int, Array, slice]]:
@@ -88,13 +89,13 @@ class BlockSelector:
                 rows_read += held[-1][1].shape[1]
             while held[0][0] + held[0][1].shape[1] <= rows.start:
                 held.popleft()
-            source = xp.concatenate(
-                [slab[:, max(rows.start - first, 0) : rows.stop - first] for first, slab in held], 1
-            )
-            if logits and not self._labels.regions:
-                for part in self._workspace.slabs(source.shape):
-                    shifted = source[:, part]
-                    shifted -= xp.amax(shifted, 0)
+            source = self._workspace.empty((self._labels.heads, rows.stop - rows.start, *held[0][1].shape[2:]))
+            for first, slab in held:
+                part = slab[:, max(rows.start - first, 0) : rows.stop - first]
+                target = source[:, max(first - rows.start, 0) :][:, : part.shape[1]]
+                target[...] = part
+                if logits and not self._labels.regions:
+                    target -= xp.amax(target, 0)
             yield band, source, slice(rows_given - rows.start, None)
             rows_given = rows.stop
         for _ in remaining:  # their source may have checks and progress left to do
@@ -102,6 +103,10 @@ class BlockSelector:
 
     def select(self, band: int, source: Array, *, logits: bool, find_certain: bool = True) -> ActiveBand:
         """Return what matters of a band from `bands`. Without `find_certain`, a class that is alone has values too."""
+        if self._is_whole:
+            every_label = np.arange(len(self._labels.names))[:, None]
+            group = BlockGroup(every_label, np.zeros(1, np.int64), source.reshape(len(source), 1, -1))
+            return ActiveBand(band, np.full(1, NO_LABEL), [group])
         bounds = self._bounds(band, source, logits=logits)
         may_dip = logits and self._sampler.blends and not self._labels.regions
         matters = self._matters(bounds * np.float32(math.exp(_USUAL_DIP)) if may_dip else bounds)

@@ -25,7 +25,8 @@ class LesionUncertainty:
         lesions: the columns of lesions.csv, indexed by the numbers in `lesion_map`.
         candidates: the same for what only some members found, indexed by the numbers in `candidate_map`.
         case: the columns of cases.csv, by name.
-        lesion_map, candidate_map: images with the members' shape that hold each voxel's number, and 0 elsewhere.
+        lesion_map: an image with the members' shape that holds each voxel's lesion number, and 0 elsewhere.
+        candidate_map: the same for the candidates.
     """
 
     lesions: pd.DataFrame
@@ -49,7 +50,9 @@ def lesion_uncertainty(
     Args:
         members: each member's 2D or 3D probability map. They are read one at a time, several times over, so a memory
             map or any lazy sequence will do.
-        threshold, connectivity, min_lesion_voxels: see `LesionOptions`.
+        threshold: a voxel belongs to a mask if its probability is above this.
+        connectivity: the neighbours that join voxels into a lesion: 6, 18 or 26, and in 2D also 4 or 8.
+        min_lesion_voxels: smaller components are dropped, from the ensemble's mask and from each member's.
         reference: a binary mask of the same shape, which adds the columns `iou_adj`, `iou_max` and `outcome`.
         affine: (4, 4) maps an index of the arrays to RAS millimetres, as nibabel's does for arrays from nibabel.
             Without it, volumes and positions stay empty.
@@ -57,18 +60,18 @@ def lesion_uncertainty(
     Returns:
         The tables and the numbered maps.
 
-    >>> members = np.array([[[0.9, 0.9, 0.9, 0.9]], [[0.9, 0.9, 0.2, 0.2]]])
-    >>> float(lesion_uncertainty(members).lesions.loc[1, "lsu"])  # 1 - (4/4 + 2/4) / 2
-    0.25
+    Examples:
+        >>> members = np.array([[[0.9, 0.9, 0.9, 0.9]], [[0.9, 0.9, 0.2, 0.2]]])
+        >>> float(lesion_uncertainty(members).lesions.loc[1, "lsu"])  # 1 - (4/4 + 2/4) / 2
+        0.25
     """
     options = LesionOptions(threshold, connectivity, min_lesion_voxels)
     if not hasattr(members, "__len__") or len(members) < 2:
         raise UserError("Lesion uncertainty needs a sequence of at least two members.")
     shape = np.shape(members[0])
     grid = _grid(shape, affine)
-    voxels = _voxels_of_any_member(
-        members, shape, threshold
-    )  # the mean can pass the threshold only where a member does
+    # The mean can pass the threshold only where a member does.
+    voxels = _voxels_of_any_member(members, shape, threshold)
 
     def member_probabilities() -> Iterator[np.ndarray]:
         return (np.asarray(members[number], np.float32).ravel()[voxels] for number in range(len(members)))

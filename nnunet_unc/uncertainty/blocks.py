@@ -1,5 +1,6 @@
 """A scan cut into small blocks, and maps that are stored only in the blocks where they matter."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -7,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from nnunet_unc.io.grid import Reorientation
+from nnunet_unc.lesions.runs import find_changes
 from nnunet_unc.uncertainty.boxed_map import BoxedMap
 from nnunet_unc.uncertainty.storage import Array, Shelf, Workspace
 
@@ -32,6 +34,7 @@ class BlockGrid:
         workspace: its slabs set the size of a band.
 
     Attributes:
+        is_small: whether the image is one block, in which nothing is left out.
         block: the shape of a block.
         block_voxels: the number of its voxels.
         counts: the number of blocks along each axis.
@@ -40,7 +43,8 @@ class BlockGrid:
 
     def __init__(self, shape: tuple[int, ...], heads: int, workspace: Workspace) -> None:
         largest = _FLAT_BLOCK if shape[0] == 1 else _BLOCK
-        if is_small(heads, shape):
+        self.is_small = is_small(heads, shape)
+        if self.is_small:
             largest = shape
         self.shape = shape
         self.counts = tuple(math.ceil(size / side) for size, side in zip(shape, largest, strict=True))
@@ -129,13 +133,15 @@ class BlockMaps:
 
     def add(self, band: int, labels: np.ndarray, blocks: np.ndarray, values: Array) -> None:
         """Add the `values` (pairs, block_voxels) of pairs of a label and a block, which are each (pairs,)."""
-        key, order = object(), np.argsort(labels, kind="stable")
-        values = self._workspace.to_host(self._workspace.take(values, self._workspace.index(order)))
-        self._shelf.put_on_host(key, values.astype(self._dtype, copy=False))
-        positions = self._grid.positions(band, blocks[order])
-        for label, start, count in zip(*np.unique(labels[order], return_index=True, return_counts=True), strict=True):
-            rows = slice(start, start + count)
-            self._parts.setdefault(int(label), []).append(_Part(positions[:, rows], key, rows))
+        if (labels[1:] < labels[:-1]).any():
+            order = np.argsort(labels, kind="stable")
+            labels, blocks = labels[order], blocks[order]
+            values = self._workspace.take(values, self._workspace.index(order))
+        key, positions = object(), self._grid.positions(band, blocks)
+        self._shelf.put_on_host(key, self._workspace.to_host(values).astype(self._dtype, copy=False))
+        for start, stop in itertools.pairwise([*find_changes(labels).tolist(), len(labels)]):
+            part = _Part(positions[:, start:stop], key, slice(start, stop))
+            self._parts.setdefault(int(labels[start]), []).append(part)
 
     def add_constant(self, band: int, label: int, blocks: np.ndarray, value: float) -> None:
         """Give all voxels of some blocks one value in a label's map."""
@@ -147,6 +153,8 @@ class BlockMaps:
             empty = np.zeros((0, 0, 0), self._dtype)
             return BoxedMap(self._frame.full_shape, (slice(0, 0),) * 3, empty, self._outside)
         parts, block = self._parts[label], np.array(self._grid.block)
+        if self._grid.is_small and parts[0].rows:
+            return self._on_scan(self._shelf.read(parts[0].key, parts[0].rows).reshape(block), np.zeros(3, int))
         positions = np.concatenate([part.positions for part in parts], axis=1)
         low, high = positions.min(axis=1), positions.max(axis=1) + 1
         by_block = np.zeros(np.column_stack([high - low, block]).ravel(), self._dtype)

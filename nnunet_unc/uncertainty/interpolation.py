@@ -43,9 +43,11 @@ class _AxisWindows:
 
     Attributes:
         starts: (blocks,) the first source voxel of each window.
+        ends: (blocks, 2) the start and the stop of the part of each window that its block depends on.
+        is_nearest: whether no voxel is a blend of two.
         is_copy: whether every block is just its window.
-        low, high, weight: (blocks, side) as `Interpolation.neighbours` gives them, but counted from `starts`.
-        needed: (blocks, width) the source voxels that the block depends on, some of them repeated.
+        needed: (blocks, width) on the device, the source voxels between the `ends`, with the last one repeated.
+        low, high, weight: (blocks, side) on the device, `Interpolation.neighbours` counted from `starts`.
     """
 
     def __init__(self, interpolation: Interpolation, axis: int, grid: BlockGrid, workspace: Workspace) -> None:
@@ -54,10 +56,11 @@ class _AxisWindows:
         self.width = int((high[:, -1] - low[:, 0]).max()) + 1
         self.starts = low[:, 0].clip(max=interpolation.source[axis] - self.width)
         self.is_nearest = not weight.any()
-        self.low, self.high = low - self.starts[:, None], high - self.starts[:, None]
-        self.is_copy = self.is_nearest and self.width == low.shape[1] and (self.low == np.arange(self.width)).all()
-        self.needed = (low[:, :1] + np.arange(self.width)).clip(max=high[:, -1:])
-        self.on_device = [workspace.from_host(values) for values in (self.low, self.high, weight, self.needed)]
+        self.ends = np.column_stack([low[:, 0], high[:, -1] + 1])
+        self.needed = workspace.from_host((low[:, :1] + np.arange(self.width)).clip(max=high[:, -1:]))
+        low, high = low - self.starts[:, None], high - self.starts[:, None]
+        self.is_copy = self.is_nearest and self.width == low.shape[1] and (low == np.arange(self.width)).all()
+        self.low, self.high, self.weight = map(workspace.from_host, (low, high, weight))
 
 
 class BlockSampler:
@@ -81,10 +84,12 @@ class BlockSampler:
     def maxima(self, source: Array, band: int) -> Array:
         """Return each head's highest source value among those that a block depends on, as (heads, blocks)."""
         xp = self._workspace.xp
-        needed = self._axes[0].needed[self._grid.bands[band]] - self.rows[band].start
-        maxima = xp.stack([xp.amax(source[:, rows[0] : rows[-1] + 1], 1) for rows in needed.tolist()], 1)
-        maxima = xp.amax(maxima[:, :, self._axes[1].on_device[3]], 3)
-        return xp.amax(maxima[:, :, :, self._axes[2].on_device[3]], 4).reshape(len(source), -1)
+        along_z, along_y, along_x = self._axes
+        ends = along_z.ends[self._grid.bands[band]] - self.rows[band].start
+        maxima = xp.stack([xp.amax(source[:, start:stop], 1) for start, stop in ends.tolist()], 1)
+        lines = self._workspace.take(xp.moveaxis(maxima, 2, 0), along_y.needed.reshape(-1))
+        maxima = xp.moveaxis(xp.amax(lines.reshape(-1, along_y.width, *lines.shape[1:]), 1), 0, 2)
+        return xp.amax(maxima[:, :, :, along_x.needed], 4).reshape(len(source), -1)
 
     def sample(self, source: Array, band: int, heads: np.ndarray, blocks: np.ndarray) -> Array:
         """Return the values (count, blocks, block_voxels) of some heads (count, blocks) in some blocks (blocks,)."""
@@ -92,21 +97,26 @@ class BlockSampler:
         positions = np.tile(self._grid.positions(band, blocks), len(heads))
         corners = np.array([axis.starts[position] for axis, position in zip(self._axes, positions, strict=True)])
         corners[0] -= self.rows[band].start
-        head, z, y, x, *places = workspace.from_host(np.vstack([heads.ravel(), corners, positions]))
-        values = workspace.windows(source, tuple(axis.width for axis in self._axes))[head, z, y, x]
-        for axis in (2, 1, 0):
-            if not self._axes[axis].is_copy:
-                along_first = self._interpolate(xp.moveaxis(values, axis + 1, 1), self._axes[axis], places[axis])
-                values = xp.moveaxis(along_first, 1, axis + 1)
+        widths = tuple(axis.width for axis in self._axes)
+        values = workspace.windows(source, widths, np.vstack([heads.ravel(), corners]))
+        if not all(axis.is_copy for axis in self._axes):
+            pairs, *places = workspace.from_host(np.vstack([np.arange(heads.size), positions]))
+            for axis in (2, 1, 0):
+                moved = self._interpolate(xp.moveaxis(values, axis + 1, 1), self._axes[axis], pairs, places[axis])
+                values = xp.moveaxis(moved, 1, axis + 1)
         return values.reshape(*heads.shape, self._grid.block_voxels)
 
-    def _interpolate(self, values: Array, axis: _AxisWindows, places: Array) -> Array:
-        """Resample windows (pairs, width, a, b) to (pairs, side, a, b). `places` are their blocks along that axis."""
-        workspace, (low, high, weight, _) = self._workspace, axis.on_device
-        planes = values.reshape(len(values) * axis.width, -1)
-        firsts = workspace.from_host(np.arange(len(values))[:, None] * axis.width)
-        resampled = workspace.take(planes, (low[places] + firsts).reshape(-1))
+    def _interpolate(self, values: Array, axis: _AxisWindows, pairs: Array, places: Array) -> Array:
+        """Resample windows (pairs, width, a, b) to (pairs, side, a, b).
+
+        `pairs` counts the windows from 0, and `places` are their blocks' positions along that axis.
+        """
+        if axis.is_copy:
+            return values
+        workspace = self._workspace
+        planes, firsts = values.reshape(len(values) * axis.width, -1), pairs[:, None] * axis.width
+        resampled = workspace.take(planes, (axis.low[places] + firsts).reshape(-1))
         if not axis.is_nearest:
-            above = workspace.take(planes, (high[places] + firsts).reshape(-1))
-            resampled = workspace.lerp(resampled, above, weight[places].reshape(-1, 1))
+            above = workspace.take(planes, (axis.high[places] + firsts).reshape(-1))
+            resampled = workspace.lerp(resampled, above, axis.weight[places].reshape(-1, 1))
         return resampled.reshape(len(values), -1, *values.shape[2:])

@@ -13,11 +13,12 @@ from nnunet_unc.uncertainty.sparse_members import FLOOR, MemberWriter, to_steps
 from nnunet_unc.uncertainty.storage import Shelf, Workspace
 
 _CERTAIN_STEP = int(to_steps(np.ones(1, np.float32))[0])
+_ASSURED_BYTES = 2**26
 
 
 def certain_blocks(band: ActiveBand) -> dict[int, np.ndarray]:
     """Return the blocks in which a label is certain, by that label."""
-    labels = np.unique(band.certain[band.certain != NO_LABEL]).tolist()
+    labels = sorted(set(band.certain[band.certain != NO_LABEL].tolist()))
     return {label: np.flatnonzero(band.certain == label) for label in labels}
 
 
@@ -56,7 +57,7 @@ class MemberMaps:
     """One member's part of members/CASE.npz, gathered band by band."""
 
     def __init__(self, labels: LabelScheme, grid: BlockGrid, frame: Reorientation, workspace: Workspace) -> None:
-        self._labels, self._workspace, shelf = labels, workspace, Shelf(workspace)
+        self._labels, self._workspace, shelf = labels, workspace, Shelf(workspace, _ASSURED_BYTES)
         self._steps = BlockMaps(grid, frame, workspace, shelf, dtype=np.uint8)
         self._winners = Winners(labels, grid, frame, workspace, shelf) if labels.several_classes else None
 

@@ -109,9 +109,10 @@ def ensemble_moments(members: Iterable[np.ndarray], *, regions: bool = False) ->
     Returns:
         The four maps.
 
-    >>> moments = ensemble_moments([np.array([0.2]), np.array([0.6])], regions=True)
-    >>> print(moments.mean.round(3), moments.variance.round(3))
-    [0.4] [0.04]
+    Examples:
+        >>> moments = ensemble_moments([np.array([0.2]), np.array([0.6])], regions=True)
+        >>> print(moments.mean.round(3), moments.variance.round(3))
+        [0.4] [0.04]
     """
     first_head, count = 0 if regions else 1, 0
     shape: tuple[int, ...] = ()

@@ -14,7 +14,7 @@ from nnunet_unc.io.labels import LabelScheme
 from nnunet_unc.lesions.masks import LesionOptions, to_label_map
 from nnunet_unc.lesions.runs import Runs
 from nnunet_unc.uncertainty.active_blocks import ActiveBand, BlockSelector
-from nnunet_unc.uncertainty.blocks import BlockGrid, BlockMaps, is_small
+from nnunet_unc.uncertainty.blocks import BlockGrid, BlockMaps
 from nnunet_unc.uncertainty.boxed_map import BoxedMap
 from nnunet_unc.uncertainty.interpolation import CoarseSlabs, Interpolation
 from nnunet_unc.uncertainty.member_maps import MemberMaps, Winners, certain_blocks
@@ -38,8 +38,8 @@ class Prediction:
     """An ensemble's maps for one case, as `Ensemble.predict_files` and `Ensemble.predict_array` return them.
 
     Each map is assembled when it is asked for, as a float32 (z, y, x) array on the input's grid. A `label` is a name
-    from dataset.json, and may be left out where only one map of that kind exists. In a large scan, a probability that
-    is negligible (see `active_blocks`) may be given as 0.
+    from dataset.json, and may be left out where only one map of that kind exists. A probability under 2^-24 may be
+    given as 0.
 
     Args:
         labels: the dataset's labels.
@@ -120,7 +120,7 @@ class Prediction:
     def _write_member(self, member: MemberMaps) -> None:
         """Store a member. For a large scan a thread does so, while the network runs the next one."""
         self._wait_for_member()
-        if is_small(self.labels.heads, self._frame.shape):
+        if self._grid.is_small:
             member.write(self._members_file, self.members - 1)
             return
         thread = ThreadPoolExecutor(1)
@@ -191,13 +191,13 @@ class Prediction:
         ]
 
     def segmentation(self, options: LesionOptions | None = None) -> np.ndarray:
-        """Return the label map (z, y, x), with the threshold and the smallest lesion that `options` give."""
+        """Return the label map (z, y, x), with the values of dataset.json and the lesions that `options` define."""
         options = (options or LesionOptions()).for_results(self.labels)
         voxels = self.binarize_runs([options.threshold_or_default] * len(self.labels.names))
         return to_label_map(voxels, self._frame.full_shape, self.labels, options)
 
     def probability(self, label: str | None = None) -> np.ndarray:
-        """Return the mean of the members' probabilities, or the probability of their mean logits if so chosen."""
+        """Return a label's mean probability (z, y, x), or the probability of the mean logits if those are averaged."""
         return self.map("probability", label)
 
     def raw_probability(self, label: str | None = None) -> np.ndarray:
@@ -205,15 +205,15 @@ class Prediction:
         return self.probability(label)
 
     def variance(self, label: str | None = None) -> np.ndarray:
-        """Return the variance of the members' probabilities."""
+        """Return the variance (z, y, x) of the members' probabilities of a label, divided by their number."""
         return self.map("variance", label)
 
     def entropy(self, label: str | None = None) -> np.ndarray:
-        """Return the entropy of the mean probability, in nats. Exclusive labels share one map."""
+        """Return the entropy (z, y, x) of the mean probability, in nats. Exclusive labels share one map."""
         return self.map("entropy", label)
 
     def mutual_information(self, label: str | None = None) -> np.ndarray:
-        """Return the entropy of the mean minus the mean of the members' entropies, in nats."""
+        """Return the entropy of the mean minus the mean of the members' entropies, as (z, y, x) in nats."""
         return self.map("mutual_information", label)
 
     def has(self, kind: str, label: str) -> bool:
@@ -224,7 +224,9 @@ class Prediction:
 
     def map(self, kind: str, label: str | None = None) -> np.ndarray:
         """Return a map by the name of its kind, such as "variance"."""
-        return self.boxed_map(kind, label).dense()
+        boxed = self.boxed_map(kind, label)
+        # The caller may change what it gets, and a small case's values are those that are kept here.
+        return boxed.dense().copy() if self._grid.is_small else boxed.dense()
 
     def boxed_map(self, kind: str, label: str | None = None) -> BoxedMap:
         """Return the same as `map`, but only within the box outside of which its label is negligible."""
@@ -247,7 +249,7 @@ class Prediction:
         yield from map(self.probability, self.labels.names)
 
     def between_fold_share(self) -> dict[str, float]:
-        """Return each label's share of the variance that lies between folds. It is NaN for a single fold."""
+        """Return, by label, the share of the variance that lies between folds: from 0 to 1, or NaN for one fold."""
         return dict(zip(self.labels.names, self._moments.between_fold_share().tolist(), strict=True))
 
     def case_scores(self, mask: np.ndarray) -> dict[str, dict[str, float]]:

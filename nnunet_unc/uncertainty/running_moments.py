@@ -38,6 +38,8 @@ class _BlockRows:
     def reserve(self, labels: np.ndarray, blocks: np.ndarray) -> None:
         """Give a row of zeros, from the next `load` on, to each of these distinct pairs that has none."""
         is_new = self.rows[labels, blocks] == _NO_ROW
+        if not is_new.any():
+            return
         labels, blocks = labels[is_new], blocks[is_new]
         self.rows[labels, blocks] = len(self.labels) + np.arange(len(labels))
         self.labels, self.blocks = np.append(self.labels, labels), np.append(self.blocks, blocks)

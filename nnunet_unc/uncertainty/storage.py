@@ -69,7 +69,7 @@ class Workspace:
 
     def index(self, positions: np.ndarray) -> "slice | Array":
         """Turn positions along the first axis into what `take` and `put` accept. Consecutive ones need no copy."""
-        if len(positions) and (np.diff(positions) == 1).all():
+        if len(positions) and (positions[1:] - positions[:-1] == 1).all():
             return slice(int(positions[0]), int(positions[-1]) + 1)
         return self.from_host(positions.astype(np.int64))
 
@@ -85,13 +85,17 @@ class Workspace:
         """Return a float32 array of zeros."""
         return np.zeros(shape, np.float32)
 
+    def empty(self, shape: tuple[int, ...]) -> Array:
+        """Return a float32 array whose values are yet to be set."""
+        return np.empty(shape, np.float32)
+
     def lerp(self, start: Array, end: Array, weight: Array) -> Array:
         """Return `start + weight * (end - start)`, which may overwrite `start`."""
         return start + weight * (end - start)
 
-    def windows(self, values: Array, shape: tuple[int, ...]) -> Array:
-        """Return a view (heads, z, y, x, *shape) of all windows in an array (heads, z, y, x), by their corners."""
-        return np.lib.stride_tricks.sliding_window_view(values, shape, axis=(1, 2, 3))
+    def windows(self, values: Array, shape: tuple[int, ...], corners: np.ndarray) -> Array:
+        """Copy windows (count, *shape) from an array (heads, z, y, x). `corners` (4, count) are their first indices."""
+        return np.lib.stride_tricks.sliding_window_view(values, shape, axis=(1, 2, 3))[tuple(corners)]
 
     def rows_per_slab(self, shape: tuple[int, ...]) -> int:
         """Return how many rows along z a slab has, for an array of this shape."""
@@ -124,15 +128,19 @@ class Shelf:
     """The arrays of one case by any keys, each on the accelerator, in memory or in a file, as far as there is room.
 
     Several threads may `read` at once.
+
+    Args:
+        workspace: it has the room on the accelerator, and the folder for the file.
+        assured_bytes: so much is kept in memory without a look at what is free, which takes a millisecond.
     """
 
-    def __init__(self, workspace: Workspace) -> None:
+    def __init__(self, workspace: Workspace, assured_bytes: int = 0) -> None:
         self._workspace = workspace
         self._on_device: dict[Hashable, Array] = {}
         self._in_memory: dict[Hashable, np.ndarray] = {}
         self._in_file: dict[Hashable, _Stored] = {}
         self._device_bytes = self._memory_bytes = self._file_bytes = 0
-        self._memory_limit, self._next_look = 0.0, 0
+        self._memory_limit, self._next_look = float(assured_bytes), assured_bytes
         self._file: IO[bytes] | None = None
         self._vacant: list[_Stored] = []
         self._reading = threading.Lock()
