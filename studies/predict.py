@@ -2,7 +2,7 @@
 
 The results go to results/COHORT/SPLIT/NAME in the working folder. The nodules' `stock` is a five-fold model of stock
 nnU-Net. `final`, `logits` and `snapshots` are the five folds that have snapshots: their final checkpoints, the same
-with logits averaged, and all 50 snapshots. The runs named eight_* take eight forward passes a tile.
+with logits averaged, and all 50 snapshots. The runs named ten_* take ten forward passes a tile.
 """
 
 import shutil
@@ -10,7 +10,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from lab import DATASETS, DROPOUT_RATES, ENSEMBLE_SIZE, FINAL, Job, Lab, add_selection, is_selected, parser
+from lab import (
+    DATASETS,
+    DROPOUT_RATES,
+    ENSEMBLE_SIZE,
+    EQUAL_PASSES,
+    FINAL,
+    Job,
+    Lab,
+    add_selection,
+    is_selected,
+    parser,
+)
 
 # Some runs leave out maps that no study reads, which changes no figure.
 PROBABILITY = ["--maps", "probability", "lesions"]
@@ -53,24 +64,24 @@ def nodule_runs(lab: Lab) -> list[Run]:
     equal_passes = {
         "ensemble": [*sampled, *other_seeds, "-f", 0, "-chk", FINAL],
         **{
-            f"dropout{rate}": ["-m", lab.model("nodules", f"dropout{rate}"), "-f", 0, "--samples", ENSEMBLE_SIZE]
+            f"dropout{rate}": ["-m", lab.model("nodules", f"dropout{rate}"), "-f", 0, "--samples", EQUAL_PASSES]
             for rate in DROPOUT_RATES
         },
         "snapshots": [*sampled, "-f", 0],
         "views": one_network,
     }
-    budget = ["--passes", ENSEMBLE_SIZE]
+    budget = ["--passes", EQUAL_PASSES]
     return [
-        Run("nodules/Cal/snapshots", [*sampled, *PROBABILITY], parts=3),
+        Run("nodules/Cal/snapshots_fast", [*sampled, "--fast", *PROBABILITY]),
         *five_fold_runs("nodules", sampled, snapshot_parts=3),
         Run("nodules/Tr/stock", [*stock, *PROBABILITY]),
         Run("nodules/Cal/stock", [*stock, *PROBABILITY]),
         Run("nodules/Cal/final", [*sampled, "-chk", FINAL, *PROBABILITY]),
         *(
-            Run(f"nodules/Cal/eight_{name}", [*equal_passes[name], *budget, *PROBABILITY])
+            Run(f"nodules/Cal/ten_{name}", [*equal_passes[name], *budget, *PROBABILITY])
             for name in ("ensemble", "dropout0.1")
         ),
-        *(Run(f"nodules/Ts/eight_{name}", [*model, *budget, *WITH_VARIANCE]) for name, model in equal_passes.items()),
+        *(Run(f"nodules/Ts/ten_{name}", [*model, *budget, *WITH_VARIANCE]) for name, model in equal_passes.items()),
         Run("nodules/Ts/stock", stock),
         Run("nodules/Ts/stock_fast", [*stock, "--fast"]),
         Run("nodules/Ts/stock_logits", [*stock, "--average", "logits", *PROBABILITY]),

@@ -15,25 +15,23 @@ CALIBRATED = {
     "nodules/Ts/stock_held_out": ("nodules/Ts/stock", "nodules/Cal/stock"),
     "nodules/Ts/stock_out_of_fold": ("nodules/Ts/stock", "nodules/Tr/stock"),
     "nodules/Ts/final_held_out": ("nodules/Ts/final", "nodules/Cal/final"),
-    "nodules/Ts/snapshots_held_out": ("nodules/Ts/snapshots", "nodules/Cal/snapshots"),
+    "nodules/Ts/snapshots_fast_held_out": ("nodules/Ts/snapshots_fast", "nodules/Cal/snapshots_fast"),
     "hippocampus/Ts/final_out_of_fold": ("hippocampus/Ts/final", "hippocampus/Tr/final"),
     "ms/Ts/final_out_of_fold": ("ms/Ts/final", "ms/Tr/final"),
 }
 """Each calibrated result, with the raw result that it is made from and the one that its calibration is fitted on."""
 
-EQUAL_PASSES = [
-    f"eight_{name}" for name in ("ensemble", *(f"dropout{rate}" for rate in DROPOUT_RATES), "snapshots", "views")
-]
+METHODS = [f"ten_{name}" for name in ("ensemble", *(f"dropout{rate}" for rate in DROPOUT_RATES), "snapshots", "views")]
 REPORTS = {
     "nodules/stock": ["stock_logits", "stock", "stock_held_out", "stock_out_of_fold"],
-    "nodules/sampling": ["logits", "final", "snapshots", "final_held_out", "snapshots_held_out"],
-    "nodules/methods": [*EQUAL_PASSES, "one_pass"],
+    "nodules/sampling": ["logits", "final", "snapshots", "final_held_out", "snapshots_fast_held_out"],
+    "nodules/methods": [*METHODS, "one_pass"],
     "hippocampus/sampling": ["logits", "final", "snapshots", "final_out_of_fold"],
     "ms/sampling": ["logits", "final", "snapshots", "final_out_of_fold"],
 }
 """Each report, with the results on the test cases that it compares."""
 
-EXPLAINED = ["stock", "eight_ensemble", "eight_dropout0.1"]
+EXPLAINED = ["stock", "ten_ensemble", "ten_dropout0.1"]
 
 
 def labels(lab: Lab, result: str) -> Path:
@@ -101,7 +99,7 @@ def script_jobs(lab: Lab) -> list[Job]:
 
     test = ["--test", *data("nodules/Ts/stock"), *patients(lab, "nodules/")]
     held_out = [*data("nodules/Cal/stock"), *test]
-    with_variance = [f"results/nodules/Ts/{result}" for result in ("stock", *EQUAL_PASSES)]
+    with_variance = [f"results/nodules/Ts/{result}" for result in ("stock", *METHODS)]
     scripts = {
         "nodules/draws_held_out": ["calibration_data.py", *held_out],
         "nodules/draws_out_of_fold": ["calibration_data.py", *data("nodules/Tr/stock"), *test],

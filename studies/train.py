@@ -7,11 +7,11 @@ and networks with dropout. A training is ended at its final checkpoint: nnU-Net'
 from lab import DATASETS, DROPOUT_RATES, ENSEMBLE_SIZE, FINAL, TRAINER, Job, Lab, parser
 
 SETTINGS = {
-    "nodules": ["features=16,32,48,48", "epochs=40", "iterations_per_epoch=32", "learning_rate=0.005"],
-    "hippocampus": ["features=16,32,48", "epochs=30", "iterations_per_epoch=20"],
+    "nodules": ["features=8,16,32,32", "batch_size=8", "learning_rate=0.005"],
+    "hippocampus": ["features=16,32,48", "batch_size=16"],
 }
 # In so few iterations, nnU-Net's own optimiser is slow to find any foreground.
-SHARED_SETTINGS = ["batch_size=16", "validation_iterations=1", "optimizer=adam"]
+SHARED_SETTINGS = ["epochs=30", "iterations_per_epoch=20", "validation_iterations=1", "optimizer=adam"]
 
 
 def configurations(cohort: str) -> dict[str, list[str]]:
