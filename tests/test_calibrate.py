@@ -117,7 +117,7 @@ def test_what_is_refused(root, tmp_path, cli):
 
     apply = ["apply", "-o", tmp_path / "out", "--calibration", tmp_path / "c.json", "-i"]
     for change, message in (
-        ({"format": 3}, "Upgrade"),
+        ({"format": 4}, "Upgrade"),
         ({"label_values": {"lesion": [2]}}, "is for the labels"),
         ({"labels": {}}, "is no calibration file"),
         ({"labels": {"lesion": {"threshold": 0.5, "recalibration": {"method": "platt", "slope": -1}}}}, "slope"),
@@ -211,7 +211,7 @@ def test_with_exclusive_classes_the_default_repairs_the_probability_and_keeps_th
     for folder in ("platt", "again"):
         case = nnunet_unc.open_result(tmp_path / folder).case("c0")
         np.testing.assert_array_equal(case.mask, fakes.load(stock / "c0.nii.gz"))
-        np.testing.assert_array_equal(case.raw_probability("liver"), heads["c0"][1])
+        np.testing.assert_allclose(case.raw_probability("liver"), heads["c0"][1], atol=5e-4)
         assert (case.probability("liver")[case.mask == 1] < 0.4).any()
 
 
@@ -266,7 +266,8 @@ def test_an_out_of_fold_fit_is_applied_to_the_mean_logits(labels, tmp_path):
 
     raw, case = (nnunet_unc.open_result(tmp_path / name).case("a") for name in ("raw", "applied"))
     expected = expit(0.5 * logit(activate(logits.mean(axis=0).astype(float))) - 1)[case.labels.first_head :]
-    np.testing.assert_allclose([case.probability(label) for label in case.labels.names], expected, atol=1e-3)
+    error = np.abs([case.probability(label) for label in case.labels.names] - expected)
+    assert error[expected > 0.06].max() < 1e-3 and error.max() < 4e-3  # it lifts low values, and their rounding too
     np.testing.assert_array_equal(case.mask, raw.mask)
     for label in case.labels.names:
         np.testing.assert_array_equal(case.raw_probability(label), raw.probability(label))

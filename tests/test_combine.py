@@ -4,7 +4,7 @@ import sys
 import fakes
 import numpy as np
 import pytest
-from scipy.special import softmax
+from scipy.special import expit, softmax
 
 import nnunet_unc
 from nnunet_unc.uncertainty import storage
@@ -37,10 +37,12 @@ def test_combine_equals_predict(reader, labels, average, tmp_path):
     nnunet_unc.predict(ensemble, images, tmp_path / "predicted")
     assert fakes.contents(tmp_path / "combined").keys() == fakes.contents(tmp_path / "predicted").keys()
     for path in (tmp_path / "predicted").glob("[pvem]*/**/*.gz"):
-        difference = fakes.load(path) - fakes.load(tmp_path / "combined" / path.relative_to(tmp_path / "predicted"))
-        assert (
-            np.abs(difference) < 0.005
-        ).mean() > 0.97  # stock's float16 is wrong along the edges of so small an image
+        maps = np.array(
+            [fakes.load(path), fakes.load(tmp_path / "combined" / path.relative_to(tmp_path / "predicted"))]
+        )
+        difference = np.subtract(*(expit(maps) if "mean_logit" in path.parts else maps))
+        # Stock's float16 is wrong along the edges of so small an image, and a stored logit is as coarse as a probability.
+        assert (np.abs(difference) < 0.005).mean() > 0.97
 
 
 def test_on_disk_and_in_another_axis_order(tmp_path, monkeypatch):
@@ -48,7 +50,7 @@ def test_on_disk_and_in_another_axis_order(tmp_path, monkeypatch):
     members = fakes.make_members(tmp_path, {"a": stack}, fakes.CLASSES)
     nnunet_unc.combine(members, tmp_path / "plain")
     np.testing.assert_allclose(
-        fakes.load(tmp_path / "plain/variance/tumour/a.nii.gz"), stack[:, 2].var(axis=0), atol=1e-7
+        fakes.load(tmp_path / "plain/variance/tumour/a.nii.gz"), stack[:, 2].var(axis=0), atol=5e-4
     )
     np.testing.assert_array_equal(fakes.load(tmp_path / "plain/a.nii.gz"), stack.mean(axis=0).argmax(axis=0))
     fakes.reorient(members[1] / "a.nii.gz", [(2, 1), (1, -1), (0, 1)])

@@ -18,7 +18,7 @@ import pytest
 import torch
 
 import nnunet_unc
-from nnunet_unc.io import formats
+from nnunet_unc.io.formats import nifti
 
 
 @pytest.fixture
@@ -301,16 +301,16 @@ def test_a_later_format_is_refused(predict, out):
 
 
 def test_disk_full(predict, out, monkeypatch):
-    write = formats.Itk.write
+    write = nifti.write_box
 
-    def filling(self, path, *arguments):
+    def filling(path, *arguments):
         if path.match("entropy/b.nii.gz"):
             path.write_bytes(b"half")
             raise OSError(errno.ENOSPC, "No space left on device")
-        write(self, path, *arguments)
+        write(path, *arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(formats.Itk, "write", filling)
+        patch.setattr(nifti, "write_box", filling)
         assert "No space left on device" in predict(status=1)
     assert not list(out.rglob("b.*"))
     predict()

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.parametrize(
 
 def test_snapshots_and_settings(stored):
     ensemble = nnunet_unc.Ensemble(stored / "model", precision="fp32", device="cpu")
-    assert [member.describe()["training"]["settings"]["epochs"] for member in ensemble.members] == [8, 8]
+    assert [member.describe(with_view=False)["training"]["settings"]["epochs"] for member in ensemble.members] == [8, 8]
     found = ensemble.predict_files(stored / "images/s0_0000.nii.gz").probability()
     np.testing.assert_allclose(found, fakes.load(stored / "result/probability/lesion/s0.nii.gz"), atol=1e-4)
 

@@ -15,6 +15,7 @@ from scipy.special import expit, logit
 
 from nnunet_unc.calibration.conformal import MaskSize, conformal_quantile, total_doubt
 from nnunet_unc.calibration.part import Part, Share
+from nnunet_unc.uncertainty.boxed_map import BoxedMap
 from nnunet_unc.uncertainty.lesion_measures import Assessment
 
 UnitInterval = Annotated[float, Field(ge=0, le=1)]
@@ -40,21 +41,21 @@ class CaseSignals(Part):
     doubt: NonNegativeFloat
 
     @classmethod
-    def of(cls, probability: np.ndarray, assessment: Assessment) -> "CaseSignals":
-        """Compute them from the label's raw probability (z, y, x) and the assessment of its mask."""
+    def of(cls, probability: BoxedMap, assessment: Assessment) -> "CaseSignals":
+        """Compute them from the label's raw probability and the assessment of its mask."""
         lesions, pairwise_dice = assessment.lesions.components, assessment.case["pairwise_dice"]
-        highest = min(float(probability.max()), 1)
+        highest, voxels = min(float(probability.values.max(initial=0)), 1), int(lesions.sizes.sum())
         confidence = 1 - highest
-        if len(lesions.indices):
-            inside = probability.ravel()[lesions.indices].sum(dtype=np.float64)
-            confidence = min(float(2 * inside / (probability.sum(dtype=np.float64) + len(lesions.indices))), 1)
+        if voxels:
+            inside = (assessment.lesions.means(probability) * lesions.sizes).sum()
+            confidence = min(float(2 * inside / (probability.values.sum(dtype=np.float64) + voxels)), 1)
         return cls(
             confidence=confidence,
             max_probability=highest,
             pairwise_dice=None if np.isnan(pairwise_dice) else pairwise_dice,
-            voxels=len(lesions.indices),
+            voxels=voxels,
             lesions=len(lesions),
-            doubt=total_doubt(probability),
+            doubt=total_doubt(probability.values),
         )
 
     @property

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, ValidationError, model_validator
 
@@ -20,7 +20,7 @@ from nnunet_unc.io.labels import LabelScheme
 from nnunet_unc.lesions.masks import LesionOptions
 from nnunet_unc.settings import PROBABILITY_OPTIONS
 
-FORMAT = 2
+FORMAT = 3
 _REMEDY = "Make it again with `nnunet-unc calibrate`."
 _SHAPING = (*PROBABILITY_OPTIONS, "out_of_fold", "fast")
 """The settings that shape a probability. Results of formats 1 and 2 have `fast`, where later ones have `passes`."""
@@ -37,6 +37,16 @@ def ensemble_id(ensemble: str, settings: Mapping[str, Any]) -> str:
 def case_marks(case: str, checksums: list[str]) -> set[str]:
     """Return short hashes of a case's name and of its input files, by which it is known again without being named."""
     return {digest(mark)[:12] for mark in (case, checksums) if mark}
+
+
+class MemberCount(NamedTuple):
+    """The number of a case's members, and of the checkpoints or dropout samples that they are of.
+
+    The two differ where members are views of one checkpoint, which disagree less than checkpoints do.
+    """
+
+    members: int
+    checkpoints: int
 
 
 class Bounds(Part):
@@ -106,6 +116,7 @@ class Calibration(Part):
         version: the release of nnunet-unc that fitted it.
         ensemble: the `ensemble_id` of the predictions that it was fitted on. Its bounds hold only for that ensemble.
         members: the number of members that predicted a case.
+        checkpoints: as in `MemberCount`. Formats 1 and 2 have none, since their members were never views.
         out_of_fold: whether each case was predicted only by the folds that did not see it. The recalibration then
             applies to the mean of an ensemble's logits, which is on the scale of a single fold.
         patients: the number of patients.
@@ -120,6 +131,7 @@ class Calibration(Part):
     version: str
     ensemble: str
     members: int
+    checkpoints: int | None = None
     out_of_fold: bool
     patients: int
     connectivity: Literal[6, 18, 26]
@@ -154,19 +166,30 @@ class Calibration(Part):
             problem = error.errors()[0]
             cause = f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}".removeprefix(": ")
             raise UserError(f"{path} is no calibration file ({cause}). {_REMEDY}") from None
-        return calibration._from_format_1() if calibration.format == 1 else calibration
+        if calibration.format == 1:
+            calibration = calibration._from_format_1()
+        return calibration.model_copy(update={"format": FORMAT})
 
     def _from_format_1(self) -> "Calibration":
         """Format 1 has the same fields, but gave an out-of-fold fit a `p_real`, which does not suit an ensemble."""
         labels = self.labels
         if self.out_of_fold:
             labels = {label: fit.model_copy(update={"lesion_model": None}) for label, fit in labels.items()}
-        return self.model_copy(update={"format": FORMAT, "labels": labels})
+        return self.model_copy(update={"labels": labels})
 
     @property
     def lesion_options(self) -> LesionOptions:
         """The options that its thresholds, `p_real` and intervals belong to."""
         return LesionOptions(None, self.connectivity, self.min_lesion_voxels)
+
+    def suits_lesions_of(self, count: MemberCount) -> bool:
+        """Say whether lesions of so many members have the uncertainty that `p_real` was fitted on.
+
+        A fit on one member reads only its probability, which a checkpoint also has when its mirrors are members.
+        """
+        if self.members == 1:
+            return count.checkpoints == 1
+        return count == (self.members, self.checkpoints or self.members)
 
     @property
     def needs_mean_logits(self) -> bool:

@@ -10,20 +10,26 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from scipy.special import expit
 
 from nnunet_unc.calibration.conformal import patients_needed
 from nnunet_unc.calibration.part import NotFittedError
+from nnunet_unc.uncertainty.levels import levels_of
 
 MAX_TIMES_REFERENCE = 20
 MAX_BACKGROUND_SHARE = 0.5
 """A mask says nothing if, in the median case, it is larger than either of these two allows."""
-_THRESHOLDS = np.concatenate([[0], expit(np.linspace(-30, 0, 601))]).astype(np.float32)
+_LEVELS = levels_of("probability")
+_THRESHOLDS = np.concatenate([np.zeros(1, np.float32), _LEVELS.edges[_LEVELS.edges <= 0.5]])
+"""No probability is rounded past one of these, so the mask is the same before and after a map is stored."""
 
 
 def generous_mask(probability: np.ndarray, threshold: float) -> np.ndarray:
-    """Return the mask as 0 and 1, from a raw probability of any shape."""
-    return (probability >= np.float32(threshold)).astype(np.uint8)
+    """Return the mask as 0 and 1, from a raw probability of any shape.
+
+    Formats 1 and 2 have thresholds that a probability can be rounded past. The level that it then has counts too.
+    """
+    lowest = np.float32([threshold])
+    return ((probability >= lowest) | (probability == _LEVELS.round(lowest))).astype(np.uint8)
 
 
 @dataclass(frozen=True)
@@ -39,15 +45,19 @@ class RiskCurve:
     too_large: np.ndarray
 
     @classmethod
-    def of(cls, probability: np.ndarray, truth: np.ndarray) -> "RiskCurve | None":
-        """Compute the curve from the raw probability and the boolean reference, or None if the reference is empty."""
+    def of(cls, probability: np.ndarray, truth: np.ndarray, omitted: int = 0) -> "RiskCurve | None":
+        """Compute the curve from the raw probability and the boolean reference, or None if the reference is empty.
+
+        `omitted` is the number of further voxels in the image, which have a probability of 0 and are background.
+        """
         reference = int(np.count_nonzero(truth))
         if not reference:
             return None
         missed = _count_below(probability[truth])
         size = probability.size - _count_below(probability)
+        size[0] += omitted
         background = size - (reference - missed)
-        max_background = MAX_BACKGROUND_SHARE * (probability.size - reference)
+        max_background = MAX_BACKGROUND_SHARE * (probability.size + omitted - reference)
         return cls(missed / reference, (size > MAX_TIMES_REFERENCE * reference) | (background > max_background))
 
     def missed_at(self, threshold: float) -> float:

@@ -87,13 +87,16 @@ class Histograms(Additive):
     source: RegionHistograms
 
     @classmethod
-    def of(cls, raw: np.ndarray, source: np.ndarray | None, truth: np.ndarray) -> "Histograms":
-        """Count the annotated voxels of one case, given as flat arrays. A `source` of None is the raw probability."""
+    def of(cls, raw: np.ndarray, source: np.ndarray | None, truth: np.ndarray, omitted: int = 0) -> "Histograms":
+        """Count the annotated voxels of one case, given as flat arrays.
+
+        A `source` of None is the raw probability. `omitted` is as for `ProbabilityScore.of`.
+        """
         candidates = raw >= np.float32(CANDIDATE_FLOOR)
 
         def by_region(probability: np.ndarray) -> RegionHistograms:
             return RegionHistograms(
-                all=ProbabilityScore.of(probability, truth, bins=1).fine,
+                all=ProbabilityScore.of(probability, truth, bins=1, omitted=omitted).fine,
                 candidates=ProbabilityScore.of(probability[candidates], truth[candidates], bins=1).fine,
             )
 

@@ -147,8 +147,11 @@ class ProbabilityScore(Additive):
     log_loss: float
 
     @classmethod
-    def of(cls, probability: np.ndarray, reference: np.ndarray, bins: int) -> "ProbabilityScore":
-        """Score `probability` (voxels,) against the booleans `reference` (voxels,), in so many bins."""
+    def of(cls, probability: np.ndarray, reference: np.ndarray, bins: int, omitted: int = 0) -> "ProbabilityScore":
+        """Score `probability` (voxels,) against the booleans `reference` (voxels,), in so many bins.
+
+        `omitted` is the number of further voxels that count, which have a probability of 0 and are background.
+        """
         probability = probability.astype(np.float32, copy=False)
         equal_width = reliability(probability, reference, bins=bins)
         fine, squared_error, log_loss = [], 0.0, 0.0
@@ -160,7 +163,10 @@ class ProbabilityScore(Additive):
             log_likelihood = np.log1p(-np.minimum(error, np.float32(1 - EPSILON)))
             log_likelihood[y] = np.log(p[y].clip(EPSILON))
             log_loss -= float(log_likelihood.sum(dtype=np.float64))
-        return cls(equal_width, sum(fine[1:], fine[0]), squared_error, log_loss)
+        all_blocks = sum(fine[1:], fine[0])
+        equal_width.counts[0] += omitted
+        all_blocks.counts[0] += omitted
+        return cls(equal_width, all_blocks, squared_error, log_loss)
 
     def histogram(self, starts: np.ndarray | None) -> Reliability:
         """Return the bins of equal width, or with `equal_count_starts` those of equal count."""

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
+
 from nnunet_unc.calibration.case_model import CaseModel, CaseSignals, ScoredCase, fit_case_model
 from nnunet_unc.calibration.conformal import SizeError
 from nnunet_unc.calibration.fitting import LabelFit, MaskSummary, ProbabilitySummary
@@ -12,12 +14,13 @@ from nnunet_unc.calibration.generous_mask import RiskCurve
 from nnunet_unc.calibration.recalibration import Histograms
 from nnunet_unc.calibration.threshold_search import Objective, threshold_counts
 from nnunet_unc.calibration.thresholds import Thresholds
+from nnunet_unc.evaluation.reference import Reference, select
 from nnunet_unc.evaluation.study import Study
-from nnunet_unc.lesions.components import Components
+from nnunet_unc.io.boxes import enclosing_box
 from nnunet_unc.metrics.detection import match_lesions
 from nnunet_unc.metrics.overlap import dice
 from nnunet_unc.parallel import run_all
-from nnunet_unc.results.maps import MeanLogitProbability, assess_label, make_mask
+from nnunet_unc.results.maps import MeanLogitProbability, assess_labels, make_mask, values_within
 from nnunet_unc.uncertainty.prediction import MEAN_LOGIT
 
 
@@ -38,20 +41,23 @@ class CalibrationCases:
     def summarise_probabilities(self, name: str, objective: Objective) -> dict[str, ProbabilitySummary]:
         """Compare a case's probabilities with its reference."""
         case = self.study.first.case(name)
-        reference, annotated = self.study.reference(name, case.grid)
-        counted = slice(None) if annotated is None else annotated.ravel()
-        from_mean_logits, summaries = MeanLogitProbability(case), {}
+        reference, summaries = Reference.of_study(self.study, name, case.grid), {}
+        from_mean_logits = MeanLogitProbability(case)
         for label in case.labels.names:
-            raw, truth = case.probability(label), case.labels.mask(reference, label)
-            source = None
+            maps = {"raw": case.boxed_map("probability", label)}
             if self.out_of_fold and case.has(MEAN_LOGIT, label):
-                source = from_mean_logits(label).ravel()[counted]
+                maps["source"] = from_mean_logits(label)
+            box = enclosing_box([reference.label_map.box(label), *(boxed.box for boxed in maps.values())])
+            values = {key: values_within(boxed, box) for key, boxed in maps.items()}
+            truth, annotated = reference.label_map.mask(label, box), reference.annotated.within(box)
             counts = None
             if not case.labels.several_classes:
-                counts = threshold_counts(raw, truth, annotated, case.thresholds.options, objective)
+                counts = threshold_counts(values["raw"], truth, annotated, case.thresholds.options, objective)
+            counted = {key: select(voxels, annotated) for key, voxels in values.items()}
+            omitted = reference.annotated.size - len(counted["raw"])
             summaries[label] = ProbabilitySummary(
                 patient=self.patients[name],
-                histograms=Histograms.of(raw.ravel()[counted], source, truth.ravel()[counted]),
+                histograms=Histograms.of(counted["raw"], counted.get("source"), select(truth, annotated), omitted),
                 threshold_counts=counts,
                 is_fully_annotated=annotated is None,
             )
@@ -60,22 +66,23 @@ class CalibrationCases:
     def summarise_masks(self, name: str, thresholds: Thresholds) -> dict[str, MaskSummary]:
         """Compare the masks that a case gets at these thresholds with its reference."""
         case, patient = self.study.first.case(name), self.patients[name]
-        reference, annotated = self.study.reference(name, case.grid)
+        reference = Reference.of_study(self.study, name, case.grid)
         mask, summaries = make_mask(case, case.grid, thresholds), {}
-        for label in case.labels.names:
-            probability, truth = case.probability(label), case.labels.mask(reference, label)
-            assessment = assess_label(case, mask, label, case.grid, thresholds)
+        for label, assessment in assess_labels(case, mask, case.labels.names, case.grid, thresholds).items():
+            probability = case.boxed_map("probability", label)
             if case.has("entropy", label):
-                assessment.measure("entropy", case.map("entropy", label))
-            predicted = assessment.lesions.components
-            true_lesions = Components.of_mask(truth, thresholds.options.connectivity)
-            signals, true_voxels = CaseSignals.of(probability, assessment), len(true_lesions.indices)
-            overlap = dice(signals.voxels, true_voxels, int(truth.ravel()[predicted.indices].sum()))
+                assessment.measure("entropy", case.boxed_map("entropy", label))
+            true_lesions = reference.label_map.components(label, thresholds.options.connectivity)
+            matches = match_lesions(assessment.lesions.components, true_lesions, reference.annotated.mask)
+            signals, true_voxels = CaseSignals.of(probability, assessment), int(true_lesions.sizes.sum())
+            box = enclosing_box([reference.label_map.box(label), probability.box])
+            truth = reference.label_map.mask(label, box)
+            overlap = dice(signals.voxels, true_voxels, int(np.count_nonzero(truth & mask.mask(label, box))))
             summaries[label] = MaskSummary(
                 patient=patient,
-                lesions=assessment.lesions.table.join(match_lesions(predicted, true_lesions, annotated).predicted),
+                lesions=assessment.lesions.table.assign(outcome=matches.outcome),
                 size=SizeError(patient, signals.size, true_voxels, len(true_lesions)),
-                risk=RiskCurve.of(probability, truth),
+                risk=RiskCurve.of(values_within(probability, box), truth, math.prod(case.grid.shape) - truth.size),
                 scored=ScoredCase(patient, signals, 1.0 if math.isnan(overlap) else overlap),
             )
         return summaries

@@ -4,17 +4,18 @@ They are read from members/, where probabilities are known to 0.005 and count as
 bins of a histogram nearly as they are.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from nnunet_unc.calibration.reliability import Reliability, reliability
-from nnunet_unc.evaluation.reference import LabelReference, indices_within
+from nnunet_unc.evaluation.reference import Reference
 from nnunet_unc.lesions.masks import STEPS, lesions_of
 from nnunet_unc.metrics.additive import ratio
 from nnunet_unc.metrics.overlap import dice
-from nnunet_unc.metrics.raters import dice_matrix, pack_mask
+from nnunet_unc.metrics.raters import dice_matrix, pack_mask, union_of
 from nnunet_unc.results.case import CaseResult
 from nnunet_unc.uncertainty.fold_agreement import fold_dice
 from nnunet_unc.uncertainty.sparse_members import MemberReader
@@ -77,7 +78,7 @@ def choose_subsets(folds: Sequence[str]) -> dict[Subset, list[int]]:
     return subsets
 
 
-def score_members(case: CaseResult, label: str, reference: LabelReference) -> MemberScores:
+def score_members(case: CaseResult, label: str, reference: Reference) -> MemberScores:
     """Score the folds and the subsets of a case that has several members. One member is held at a time."""
     with case.sparse_members() as stored:
         subsets = _score_subsets(case, stored, label, reference)
@@ -91,30 +92,29 @@ def score_members(case: CaseResult, label: str, reference: LabelReference) -> Me
 
 
 def _score_single_members(
-    case: CaseResult, stored: MemberReader, label: str, reference: LabelReference
+    case: CaseResult, stored: MemberReader, label: str, reference: Reference
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return each member's Dice against the reference (members,), and the Dice between members (members, members)."""
-    in_any, scores = np.zeros(reference.mask.size, bool), []
-    reference_voxels = int(np.count_nonzero(reference.mask))
-    for member in range(case.members):
-        mask = member_mask(case, stored, member, label)
-        in_any[mask] = True
-        annotated = indices_within(mask, reference.annotated)
-        scores.append(dice(len(annotated), reference_voxels, int(np.count_nonzero(reference.mask.ravel()[mask]))))
-    support = np.flatnonzero(in_any)
-    packed = [pack_mask(member_mask(case, stored, member, label), support) for member in range(case.members)]
+
+    def masks() -> Iterator[np.ndarray]:
+        return (member_mask(case, stored, member, label) for member in range(case.members))
+
+    support, reference_voxels = union_of(masks(), case.mask.size), reference.label_map.runs(label).voxels
+    scores, packed = [], []
+    for mask in masks():
+        shared_voxels = int(np.count_nonzero(reference.label_map.has_at(label, mask)))
+        scores.append(dice(len(reference.annotated.keep(mask)), reference_voxels, shared_voxels))
+        packed.append(pack_mask(mask, support))
     return np.array(scores), dice_matrix(packed)
 
 
 def _score_subsets(
-    case: CaseResult, stored: MemberReader, label: str, reference: LabelReference
+    case: CaseResult, stored: MemberReader, label: str, reference: Reference
 ) -> dict[Subset, SubsetScore]:
     """Score each subset's mean probability."""
     index, subsets = case.labels.index(label), choose_subsets(case.training_runs())
-    in_any = reference.mask.flatten()
-    for member in range(case.members):
-        in_any[stored.read(member, index).indices] = True
-    voxels = np.flatnonzero(in_any)
+    stored_voxels = (stored.read(member, index).indices for member in range(case.members))
+    voxels = union_of(itertools.chain([reference.label_map.runs(label).indices()], stored_voxels), case.mask.size)
     half_steps = {subset: np.zeros(len(voxels), np.uint32) for subset in subsets}
     for member in range(case.members):
         sparse = stored.read(member, index)
@@ -124,17 +124,14 @@ def _score_subsets(
             if member in members:
                 half_steps[subset][positions] += middle_of_step
 
-    counted: slice | np.ndarray = slice(None)
-    n_annotated = reference.mask.size
-    if reference.annotated is not None:
-        counted, n_annotated = reference.annotated.ravel()[voxels], int(np.count_nonzero(reference.annotated))
-    truth = reference.mask.ravel()[voxels][counted]
+    counted = np.searchsorted(voxels, reference.annotated.keep(voxels))
+    truth = reference.label_map.has_at(label, voxels[counted])
     scores = {}
     for subset, members in subsets.items():
         probability = half_steps[subset][counted] / (2 * STEPS * len(members))
         mask = probability > case.thresholds.members[index]
         overlap = dice(mask.sum(), truth.sum(), (mask & truth).sum())
         histogram = reliability(probability, truth)
-        histogram.counts[0] += n_annotated - len(truth)
+        histogram.counts[0] += reference.annotated.size - len(truth)
         scores[subset] = SubsetScore(overlap, histogram, float(np.square(probability - truth).sum()))
     return scores

@@ -1,15 +1,16 @@
 """The report's one pass over a case: every run and every label, with one label's maps held at a time."""
 
+import math
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from nnunet_unc.calibration.reliability import CANDIDATE_FLOOR
 from nnunet_unc.evaluation.case_score import CaseScore, score_label
-from nnunet_unc.evaluation.case_voxels import VoxelScores, score_voxels, with_union
+from nnunet_unc.evaluation.case_voxels import VoxelScores, find_candidates, score_voxels, with_union
 from nnunet_unc.evaluation.options import ScoringOptions
-from nnunet_unc.evaluation.reference import LabelReference, Reference, ReferenceFiles
+from nnunet_unc.evaluation.reference import Reference, ReferenceFiles
 from nnunet_unc.io.grid import alignment
+from nnunet_unc.metrics.raters import union_of
 from nnunet_unc.parallel import record_failure
 from nnunet_unc.results.case import CaseResult
 from nnunet_unc.results.provenance import Provenance
@@ -41,7 +42,7 @@ class _ScoredLabel:
     """A label that has just been scored, with the arrays that pairing it with another run needs."""
 
     case: CaseResult
-    reference: LabelReference
+    reference: Reference
     candidates: np.ndarray | None
     score: CaseScore
 
@@ -75,7 +76,7 @@ def score_case(files: ReferenceFiles, options: ScoringOptions, name: str) -> tup
             if run in opened and not failures[run]:
                 with record_failure(name, failures[run]):
                     case, reference = opened[run]
-                    scored[run] = _score(study.runs[run], case, label, reference.of_label(label), options)
+                    scored[run] = _score(study.runs[run], case, label, reference, options)
                     results[run].scores[label] = scored[run].score
         for baseline, run in study.pairs(label):
             if baseline in scored and run in scored:
@@ -86,12 +87,10 @@ def score_case(files: ReferenceFiles, options: ScoringOptions, name: str) -> tup
     return {run: result for run, result in results.items() if run not in causes}, causes
 
 
-def _score(
-    result: Result, case: CaseResult, label: str, reference: LabelReference, options: ScoringOptions
-) -> _ScoredLabel:
+def _score(result: Result, case: CaseResult, label: str, reference: Reference, options: ScoringOptions) -> _ScoredLabel:
     candidates, voxels = None, VoxelScores()
     if case.has("probability", label):
-        candidates = case.raw_probability(label) >= np.float32(CANDIDATE_FLOOR)
+        candidates = find_candidates(case, label)
         voxels = score_voxels(case, label, reference, candidates, options.bins)
     fold = case.training_runs()[0]
     if is_validation_folder(result.mask_path(case.name).parent):
@@ -104,6 +103,7 @@ def _paired(scored: _ScoredLabel, other: _ScoredLabel, label: str, options: Scor
     """Score a run's probabilities where it or the other run has candidates. Beside plain masks they are dropped."""
     if scored.candidates is None or other.candidates is None:
         return replace(scored.score, voxels=VoxelScores())
-    union = scored.candidates | alignment(other.case.grid, scored.case.grid).view(other.candidates)
+    of_other = alignment(scored.case.grid, other.case.grid).restore_indices(other.candidates)
+    union = union_of([scored.candidates, of_other], math.prod(scored.case.grid.shape))
     voxels = with_union(scored.score.voxels, scored.case, label, scored.reference, union, options.bins)
     return replace(scored.score, voxels=voxels)

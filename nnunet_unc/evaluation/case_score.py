@@ -7,8 +7,9 @@ import numpy as np
 
 from nnunet_unc.evaluation.case_members import MemberScores, member_mask, score_members
 from nnunet_unc.evaluation.case_voxels import VoxelScores
-from nnunet_unc.evaluation.reference import LabelReference, indices_within, within
-from nnunet_unc.lesions.components import Components, Overlaps
+from nnunet_unc.evaluation.reference import Reference, select, within
+from nnunet_unc.io.boxes import Box, enclosing_box, whole_box
+from nnunet_unc.lesions.components import Overlaps
 from nnunet_unc.metrics.case_scores import CaseComparison
 from nnunet_unc.metrics.detection import IGNORED, TRUE_POSITIVE, detection_scores, match_lesions
 from nnunet_unc.metrics.measure import Need
@@ -16,6 +17,8 @@ from nnunet_unc.metrics.measures import MEASURES
 from nnunet_unc.metrics.raters import rater_ncc, rater_scores
 from nnunet_unc.results.case import CaseResult
 from nnunet_unc.results.layout import GENEROUS
+from nnunet_unc.results.maps import values_within
+from nnunet_unc.uncertainty.boxed_map import BoxedMap
 from nnunet_unc.uncertainty.lesion_measures import Assessment
 
 Columns = dict[str, np.ndarray]
@@ -47,7 +50,7 @@ class CaseScore:
 
 
 def score_label(
-    case: CaseResult, label: str, reference: LabelReference, voxels: VoxelScores, *, tolerance_mm: float, fold: str
+    case: CaseResult, label: str, reference: Reference, voxels: VoxelScores, *, tolerance_mm: float, fold: str
 ) -> CaseScore:
     """Score one label of a case.
 
@@ -57,19 +60,20 @@ def score_label(
         fold: the name under which the case's Dice counts, if it has only one member.
     """
     assessment = case.assessment(label)
-    lesions, reference_lesions = _match_lesions(case, assessment, reference)
+    lesions, reference_lesions = _match_lesions(case, label, assessment, reference)
     available = _available(case, label, assessment, reference)
-    predicted = within(case.labels.mask(case.mask, label), reference.annotated)
-    generous = within(case.map(GENEROUS, label) > 0, reference.annotated) if case.has(GENEROUS, label) else None
+    generous = case.boxed_map(GENEROUS, label) if case.has(GENEROUS, label) else None
+    box = _box_of_masks(case, label, reference, generous)
+    annotated = reference.annotated.within(box)
     comparison = CaseComparison(
-        predicted=predicted,
-        reference=reference.mask,
-        annotated=reference.annotated,
+        predicted=within(case.label_map.mask(label, box), annotated),
+        reference=reference.label_map.mask(label, box),
+        annotated_voxels=reference.annotated.size,
         grid=case.grid,
         tolerance_mm=tolerance_mm,
         result=assessment.case,
         reference_lesions=len(reference_lesions["voxels"]),
-        generous=generous,
+        generous=None if generous is None else within(values_within(generous, box) > 0, annotated),
     )
     scores = dict(assessment.case)
     if Need.MEMBERS_PER_FOLD not in available:  # with one member a fold, all variance lies between folds
@@ -85,7 +89,7 @@ def score_label(
     )
     scores["mean_entropy"] = assessment.mean_entropy
     if reference.raters:
-        scores |= _compare_with_raters(case, label, predicted, reference)
+        scores |= _compare_with_raters(case, label, reference)
     members = score_members(case, label, reference) if case.members > 1 else None
     return CaseScore(
         available=available,
@@ -98,7 +102,16 @@ def score_label(
     )
 
 
-def _available(case: CaseResult, label: str, assessment: Assessment, reference: LabelReference) -> frozenset[Need]:
+def _box_of_masks(case: CaseResult, label: str, reference: Reference, generous: BoxedMap | None) -> Box:
+    """Return a box around the masks that are compared. In a 3D image it has two slices at least, or it would be 2D."""
+    boxes = [case.label_map.box(label), reference.label_map.box(label)]
+    if generous is not None:
+        boxes.append(whole_box(generous.shape) if generous.outside else generous.box)
+    slices, *in_plane = enclosing_box(boxes)
+    return slice(max(slices.start - 1, 0), min(slices.stop + 1, case.grid.shape[0])), *in_plane
+
+
+def _available(case: CaseResult, label: str, assessment: Assessment, reference: Reference) -> frozenset[Need]:
     has_interval = any(name.startswith(("volume_low", "lesions_low")) for name in assessment.case)
     has = {
         Need.MASKS: True,
@@ -112,10 +125,12 @@ def _available(case: CaseResult, label: str, assessment: Assessment, reference: 
     return frozenset(need for need, is_met in has.items() if is_met)
 
 
-def _match_lesions(case: CaseResult, assessment: Assessment, reference: LabelReference) -> tuple[Columns, Columns]:
+def _match_lesions(
+    case: CaseResult, label: str, assessment: Assessment, reference: Reference
+) -> tuple[Columns, Columns]:
     """Return the tables of the predicted lesions and of the reference's."""
-    components = Components.of_mask(reference.mask, case.thresholds.options.connectivity)
-    matches = match_lesions(assessment.lesions.components, components, reference.annotated)
+    components = reference.label_map.components(label, case.thresholds.options.connectivity)
+    matches = match_lesions(assessment.lesions.components, components, reference.annotated.mask)
     table = assessment.lesions.table
     lesions = {
         "lesion": table.index.to_numpy(),
@@ -140,22 +155,21 @@ def _match_lesions(case: CaseResult, assessment: Assessment, reference: LabelRef
     return lesions, reference_lesions
 
 
-def _compare_with_raters(
-    case: CaseResult, label: str, predicted: np.ndarray, reference: LabelReference
-) -> dict[str, float]:
+def _compare_with_raters(case: CaseResult, label: str, reference: Reference) -> dict[str, float]:
     """Return the measures that need raters. A run without members counts as its own only member."""
-    mask = np.flatnonzero(within(predicted, reference.rated))
+    rated = reference.rated
+    mask = rated.keep(case.label_map.runs(label).indices())
     members = [mask]
     if case.members > 1:
         with case.sparse_members() as stored:
-            masks = (member_mask(case, stored, member, label) for member in range(case.members))
-            members = [indices_within(indices, reference.rated) for indices in masks]
-    scores = rater_scores(predicted=mask, members=members, raters=[np.flatnonzero(r) for r in reference.raters])
+            members = [rated.keep(member_mask(case, stored, member, label)) for member in range(case.members)]
+    raters = [rated.keep(rater.runs(label).indices()) for rater in reference.raters]
+    scores = rater_scores(predicted=mask, members=members, raters=raters)
     scores["model_minus_rater_dice"] = scores["model_rater_dice"] - scores["rater_dice"]
     scores["ncc"] = math.nan
     kind = "variance" if case.has("variance", label) else "entropy"
     if case.has(kind, label):
-        rated = slice(None) if reference.rated is None else reference.rated.ravel()
-        raters = [np.flatnonzero(rater.ravel()[rated]) for rater in reference.raters]
-        scores["ncc"] = rater_ncc(raters, case.map(kind, label).ravel()[rated])
+        if rated.mask is not None:
+            raters = [np.searchsorted(np.flatnonzero(rated.mask), rater) for rater in raters]
+        scores["ncc"] = rater_ncc(raters, select(case.map(kind, label), rated.mask))
     return scores

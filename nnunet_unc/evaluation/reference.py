@@ -1,53 +1,76 @@
 """All that a case is scored against: its reference, any raters' masks, and the user's region."""
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from nnunet_unc.errors import UserError
 from nnunet_unc.evaluation.study import Study, read_reference
+from nnunet_unc.io.boxes import Box
 from nnunet_unc.io.grid import Grid
-from nnunet_unc.io.labels import LabelScheme
+from nnunet_unc.lesions.label_map import LabelMap
 
 MIN_RATERS = 2
 
 
 @dataclass(frozen=True)
-class LabelReference:
-    """One label's reference, on one run's grid. All arrays are booleans (z, y, x).
+class Region:
+    """Some voxels of an image, such as those that were annotated.
 
     Attributes:
-        mask: where the label is.
-        annotated: the voxels that do not have the ignore label, or None if none has it.
-        region: the annotated voxels of the user's mask, such as a brain, if there is one.
-        raters: where each rater put the label, within `rated`. It is empty unless the case has several raters.
-        rated: the voxels that the reference and all raters annotated, or None if that is all.
+        shape: that of the image.
+        mask: booleans (z, y, x), or None for the whole image.
     """
 
-    mask: np.ndarray
-    annotated: np.ndarray | None
-    region: np.ndarray | None
-    raters: Sequence[np.ndarray]
-    rated: np.ndarray | None
+    shape: tuple[int, ...]
+    mask: np.ndarray | None = None
+
+    @cached_property
+    def size(self) -> int:
+        """The number of its voxels."""
+        return math.prod(self.shape) if self.mask is None else int(np.count_nonzero(self.mask))
+
+    def within(self, box: Box) -> np.ndarray | None:
+        """Return its booleans within a box, or None if it is the whole image."""
+        return None if self.mask is None else self.mask[box]
+
+    def keep(self, indices: np.ndarray) -> np.ndarray:
+        """Return those of these flat indices that lie in it."""
+        return indices if self.mask is None else indices[self.mask.ravel()[indices]]
+
+    def narrowed(self, mask: np.ndarray | None) -> "Region":
+        """Return the part of it that lies in a boolean mask (z, y, x). None stands for the whole image."""
+        return self if mask is None else Region(self.shape, within(mask, self.mask))
 
 
 @dataclass(frozen=True)
 class Reference:
-    """The files of `LabelReference` as they were read: `label_map` and `raters` hold all labels."""
+    """One case's reference, on one run's grid.
 
-    labels: LabelScheme
-    label_map: np.ndarray
-    annotated: np.ndarray | None
-    region: np.ndarray | None
-    raters: Sequence[np.ndarray]
-    rated: np.ndarray | None
+    Attributes:
+        label_map: where each label is.
+        annotated: the voxels that do not have the ignore label.
+        region: the annotated voxels of the user's mask, such as a brain, if there is one.
+        raters: each rater's mask. It is empty unless the case has several raters.
+        rated: the voxels that the reference and all raters annotated.
+    """
 
-    def of_label(self, label: str) -> LabelReference:
-        """Return the masks of one label."""
-        raters = [within(self.labels.mask(rater, label), self.rated) for rater in self.raters]
-        return LabelReference(self.labels.mask(self.label_map, label), self.annotated, self.region, raters, self.rated)
+    label_map: LabelMap
+    annotated: Region
+    region: Region | None
+    raters: Sequence[LabelMap]
+    rated: Region
+
+    @classmethod
+    def of_study(cls, study: Study, case: str, grid: Grid) -> "Reference":
+        """Read the reference mask of one of a study's cases, without a region or raters."""
+        values, annotated = study.reference(case, grid)
+        region = Region(grid.shape, annotated)
+        return cls(LabelMap(values, study.first.dataset.labels), region, None, [], region)
 
 
 @dataclass(frozen=True)
@@ -83,21 +106,22 @@ class ReferenceFiles:
     def read(self, case: str, grid: Grid) -> Reference:
         """Read a case's files on `grid`."""
         dataset = self.study.first.dataset
-        label_map, annotated = self.study.reference(case, grid)
+        reference = Reference.of_study(self.study, case, grid)
         region = None
         if self.regions is not None:
             if case not in self.regions:
                 folder = next(iter(self.regions.values())).parent
                 raise UserError(f"{folder} has no mask for {case}. Add it, or leave --mask out.")
-            region = within(dataset.read_binary_mask(self.regions[case], grid), annotated)
-        raters, rated = [], annotated
+            region = reference.annotated.narrowed(
+                np.ascontiguousarray(dataset.read_binary_mask(self.regions[case], grid))
+            )
+        raters, rated = [], reference.annotated
         if len(self.rater_files(case)) >= MIN_RATERS:
             for path in self.rater_files(case):
-                rater, rater_annotated = read_reference(dataset, path, grid)
-                raters.append(rater)
-                if rater_annotated is not None:
-                    rated = within(rater_annotated, rated)
-        return Reference(dataset.labels, label_map, annotated, region, raters, rated)
+                values, annotated = read_reference(dataset, path, grid)
+                raters.append(LabelMap(values, dataset.labels))
+                rated = rated.narrowed(annotated)
+        return replace(reference, region=region, raters=raters, rated=rated)
 
 
 def within(mask: np.ndarray, region: np.ndarray | None) -> np.ndarray:
@@ -105,6 +129,6 @@ def within(mask: np.ndarray, region: np.ndarray | None) -> np.ndarray:
     return mask if region is None else mask & region
 
 
-def indices_within(indices: np.ndarray, region: np.ndarray | None) -> np.ndarray:
-    """Do `within` for a mask that is given as flat indices."""
-    return indices if region is None else indices[region.ravel()[indices]]
+def select(values: np.ndarray, region: np.ndarray | None) -> np.ndarray:
+    """Return the values (voxels,) that lie in a boolean region of the same shape. None stands for all of them."""
+    return values.ravel() if region is None else values[region]

@@ -145,7 +145,7 @@ def _choose_model(
         return Obstacle(
             "The calibration was fitted out of fold, on single folds and not on their ensemble.", f"{again}."
         )
-    if calibration.ensemble != result.run.ensemble_id:
+    if not result.run.is_ensemble_of(calibration):
         return Obstacle(
             "The calibration was fitted on another ensemble, or with other settings.",
             "Predict both with the same members and flags.",
@@ -271,7 +271,7 @@ def _notices(result: Result, cases: Mapping[str, TriageCase], calibration: Calib
             "The calibration has no shift alarm, so nothing says whether these images are like its own. An alarm needs "
             f"{MIN_PATIENTS_FOR_ALARM} patients and their images."
         )
-    if calibration and calibration.ensemble == result.run.ensemble_id and not result.run.knows_checkpoints:
+    if calibration and result.run.is_ensemble_of(calibration) and not result.run.knows_checkpoints:
         notices.append(
             "Stock folders do not record their checkpoints. The guarantee holds only if these are the ones that the "
             "calibration was fitted with."

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from nnunet_unc.calibration.case_model import CaseSignals
 from nnunet_unc.results.images import ResultImages
+from nnunet_unc.results.layout import RAW_PROBABILITY
 from nnunet_unc.results.records import CaseRecord
 from nnunet_unc.results.scan_record import ScanRecord
 
@@ -42,9 +43,9 @@ class TriageCase:
         case, rows, signals = result.case(name), {}, {}
         for label in result.labels:
             assessment = case.assessment(label)
-            rows[label] = assessment.case | {"volume_voxels": len(assessment.lesions.components.indices)}
+            rows[label] = assessment.case | {"volume_voxels": int(assessment.lesions.components.sizes.sum())}
             if case.has("probability", label):
-                signals[label] = CaseSignals.of(case.raw_probability(label), assessment)
+                signals[label] = CaseSignals.of(case.boxed_map(RAW_PROBABILITY, label), assessment)
         return cls(short_record, scan, case.edited, case.grid.voxel_ml, rows, signals)
 
 

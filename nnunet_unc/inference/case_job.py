@@ -9,7 +9,7 @@ from typing import Any
 
 from nnunet_unc.inference.source import CaseInput, CaseOutput, MemberSource
 from nnunet_unc.parallel import Progress, no_progress
-from nnunet_unc.results.case_writer import write_case
+from nnunet_unc.results.case_writer import CaseWriter
 from nnunet_unc.results.member_check import group_dice
 from nnunet_unc.results.outputs import Outputs
 from nnunet_unc.results.records import CaseRecord
@@ -43,15 +43,9 @@ class CaseJob:
         bounded, members = outputs.bounds_hold(run, output.scan), [run.members[n] for n in case.inputs.members]
         with self.writer.staging() as stage:
             with _timed("write", case):
-                written = write_case(
-                    stage,
-                    case.name,
-                    output.maps
-                    if output.is_calibrated
-                    else outputs.calibrated(output.maps, case.grid, bounded=bounded),
-                    case.grid,
-                    outputs,
-                    mask=output.mask,
+                maps = outputs.as_stored(output.maps, case.grid, is_calibrated=output.is_calibrated, bounded=bounded)
+                written = CaseWriter(stage, case.name, maps, case.grid, outputs, output.mask).write(
+                    run.count_members(case.inputs.members),
                     with_dice=bounded and not (output.edited or run.settings.reviewed),
                     threads=self.map_threads,
                 )
@@ -64,6 +58,7 @@ class CaseJob:
                 provenance=case.provenance,
                 mask=written.mask,
                 edited=output.edited,
+                review=output.review,
                 device=output.device,
                 precision=output.precision,
                 network=output.network,
@@ -72,6 +67,7 @@ class CaseJob:
                 group_dice={label: group_dice(dice, members) for label, dice in written.member_dice.items()},
                 scan=output.scan,
                 seconds=case.seconds,
+                boxes=written.boxes,
             )
             self.writer.commit(case.name, stage, record)
         logger.log(logging.INFO if output.device else logging.DEBUG, "%s is done.", case.name)

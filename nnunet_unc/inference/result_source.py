@@ -8,7 +8,7 @@ from nnunet_unc.inference.source import CaseInput, CaseOutput, MemberSource, Sou
 from nnunet_unc.io.files import digest
 from nnunet_unc.parallel import Progress, Workers
 from nnunet_unc.results.case import CaseResult
-from nnunet_unc.results.decisions import Decision, apply_decisions
+from nnunet_unc.results.decisions import Decision, apply_decisions, summarise_review
 from nnunet_unc.results.images import ResultImages
 from nnunet_unc.results.result import Result
 from nnunet_unc.results.writer import ResultWriter
@@ -51,7 +51,7 @@ class ResultSource(MemberSource[CaseResult]):
         record, grid = self._result.record(name), self._result.grid(name)
         verdicts = None
         if self._decisions is not None:
-            verdicts = [(d.label, d.kind, d.number, d.accepted, d.check) for d in self._decisions.get(name, [])]
+            verdicts = [decision.content for decision in self._decisions.get(name, [])]
         context = digest([record.run, record.inputs.context, self._result.mask_checksums(name), verdicts])
         return CaseInput(name, grid, record.inputs.model_copy(update={"context": context}), record.provenance)
 
@@ -65,8 +65,9 @@ class ResultSource(MemberSource[CaseResult]):
         is_calibrated = self._result.run.settings.calibration is not None
         scan = self._images.scan_record(case.name, loaded.record) if self._images else loaded.record.scan
         if self._decisions is not None:
-            mask = apply_decisions(loaded, self._decisions.get(case.name, []))
-            return CaseOutput(loaded, is_calibrated, mask, loaded.edited, scan=scan)
+            decisions = self._decisions.get(case.name, [])
+            mask, review = apply_decisions(loaded, decisions), summarise_review(decisions, loaded.record.review)
+            return CaseOutput(loaded, is_calibrated, mask, loaded.edited, scan=scan, review=review)
         if loaded.edited:
             raise UserError(
                 f"{self._result.mask_path(case.name)} was edited by hand, and a new mask from the probabilities would "

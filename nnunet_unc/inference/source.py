@@ -12,7 +12,8 @@ import numpy as np
 from nnunet_unc.io.grid import Grid
 from nnunet_unc.io.nnunet import Dataset
 from nnunet_unc.parallel import Progress, Workers
-from nnunet_unc.results.maps import CaseMaps
+from nnunet_unc.results.case_review import CaseReview
+from nnunet_unc.results.maps import MapSource
 from nnunet_unc.results.provenance import Provenance
 from nnunet_unc.results.records import CaseInputs, MemberRecord
 from nnunet_unc.results.scan_record import ScanRecord
@@ -62,13 +63,14 @@ class CaseOutput:
         is_calibrated: whether the run's calibration is in `maps` already.
         mask: the label map (z, y, x), if it is not to be made from the probabilities.
         edited: whether that mask was edited by hand.
+        review: what readers have said about the case, if anyone has reviewed it.
         scan: what is known of the case's image.
         device, precision: what the network ran on.
         network: which form of it ran, as in `CaseRecord`.
         write_more: a function that writes further files into the case's staging folder.
     """
 
-    maps: CaseMaps
+    maps: MapSource
     is_calibrated: bool = False
     mask: np.ndarray | None = None
     edited: bool = False
@@ -76,6 +78,7 @@ class CaseOutput:
     device: str | None = None
     precision: str | None = None
     network: str | None = None
+    review: CaseReview | None = None
     write_more: Callable[[Path], None] | None = None
 
 

@@ -57,18 +57,18 @@ class CaseComparison:
     """A prediction beside its reference. Voxels that have the ignore label are in none of the masks.
 
     Attributes:
-        predicted, reference: (z, y, x) booleans.
-        annotated: (z, y, x) the voxels that do not have the ignore label, or None if none has it.
+        predicted, reference: (z, y, x) booleans, within a box that holds all the masks.
+        annotated_voxels: the number of voxels in the whole image that do not have the ignore label.
         grid: the geometry.
         tolerance_mm: the distance within which two surfaces agree.
         result: the case's row of its result's cases.csv, with any conformal bounds.
         reference_lesions: the number of lesions in the reference.
-        generous: the generous mask (z, y, x), if the result has one.
+        generous: the generous mask within the same box, if the result has one.
     """
 
     predicted: np.ndarray
     reference: np.ndarray
-    annotated: np.ndarray | None
+    annotated_voxels: int
     grid: Grid
     tolerance_mm: float
     result: Mapping[str, float]
@@ -109,8 +109,9 @@ def dice(case: CaseComparison) -> float:
 
 def normalised_dice(case: CaseComparison) -> float:
     """Return the Dice that the case would get at a standard lesion load."""
-    voxels = case.predicted.size if case.annotated is None else int(np.count_nonzero(case.annotated))
-    return overlap.normalised_dice(case.predicted_voxels, case.reference_voxels, case.shared_voxels, voxels)
+    return overlap.normalised_dice(
+        case.predicted_voxels, case.reference_voxels, case.shared_voxels, case.annotated_voxels
+    )
 
 
 def volume_difference(case: CaseComparison) -> float:
@@ -135,7 +136,7 @@ def hd95_voxels(case: CaseComparison) -> float:
 
 def _covers(case: CaseComparison, low: float, high: float, truth: int) -> float:
     """Return 1 if the truth lies within the bounds, else 0. Without both bounds and a whole reference it is NaN."""
-    if math.isnan(low) or math.isnan(high) or case.annotated is not None:
+    if math.isnan(low) or math.isnan(high) or case.annotated_voxels < math.prod(case.grid.shape):
         return math.nan
     rounding = 1e-6 * truth
     return float(low - rounding <= truth <= high + rounding)

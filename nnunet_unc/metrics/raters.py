@@ -4,11 +4,23 @@ A mask is given as the ascending flat indices of its voxels. Here two empty mask
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 _WORD_BITS = 64
+
+
+def union_of(masks: Iterable[np.ndarray], voxels: int) -> np.ndarray:
+    """Return the ascending flat indices that are in any of the masks, of an image with so many voxels.
+
+    The masks come one at a time and in any order of their indices. Only the stretch that they span is searched.
+    """
+    in_any, start, stop = np.zeros(voxels, bool), voxels, 0
+    for mask in masks:
+        in_any[mask] = True
+        start, stop = mask.min(initial=start), mask.max(initial=stop - 1) + 1
+    return start + np.flatnonzero(in_any[start:stop])
 
 
 def pack_mask(indices: np.ndarray, support: np.ndarray) -> np.ndarray:
@@ -59,10 +71,7 @@ def rater_scores(
         two raters (NaN with one); and `model_rater_dice`, the mean Dice between the model's mask and a rater.
     """
     masks = [predicted, *members, *raters]
-    in_any = np.zeros(max(int(mask.max(initial=0)) for mask in masks) + 1, bool)
-    for mask in masks:
-        in_any[mask] = True
-    support = np.flatnonzero(in_any)
+    support = union_of(masks, max(int(mask.max(initial=0)) for mask in masks) + 1)
     dice = dice_matrix([pack_mask(mask, support) for mask in masks])
     member, rater = slice(1, 1 + len(members)), slice(1 + len(members), None)
     distance = 1 - dice

@@ -15,6 +15,7 @@ from scipy.spatial import KDTree
 from skimage.measure import marching_cubes
 
 from nnunet_unc.errors import UserError
+from nnunet_unc.io.boxes import bounding_box, enclosing_box
 
 HAUSDORFF_QUANTILE = 0.95
 _REACH = 3
@@ -57,12 +58,12 @@ def surface_scores(
     if len(predicted) == 1:
         predicted, reference, spacing = predicted[0], reference[0], spacing[1:]
 
-    boxes = [_bounding_box(mask) for mask in (predicted, reference) if mask.any()]
+    boxes = [bounding_box(mask) for mask in (predicted, reference) if mask.any()]
     if not boxes:
         return SurfaceScores(nsd=math.nan, hd95_mm=math.nan)
     if len(boxes) == 1:
         return SurfaceScores(nsd=0.0, hd95_mm=math.inf)
-    box = tuple(map(slice, np.min(boxes, axis=(0, 2)), np.max(boxes, axis=(0, 2))))
+    box = enclosing_box(boxes)
     area_of_kind = _element_areas(spacing)
     first, second = _Surface.of_mask(predicted[box], area_of_kind), _Surface.of_mask(reference[box], area_of_kind)
 
@@ -73,17 +74,6 @@ def surface_scores(
         quantile = np.quantile(distances, HAUSDORFF_QUANTILE, weights=source.areas, method="inverted_cdf")
         hd95_mm = max(hd95_mm, float(quantile))
     return SurfaceScores(nsd=float(close_area / (first.areas.sum() + second.areas.sum())), hd95_mm=hd95_mm)
-
-
-def _bounding_box(mask: np.ndarray) -> list[tuple[int, int]]:
-    """Return the start and stop, along each axis, of a mask that is not empty."""
-    box = []
-    for _ in range(mask.ndim):
-        occupied = np.flatnonzero(mask.any(axis=tuple(range(1, mask.ndim))))
-        start, stop = occupied[0], occupied[-1] + 1
-        box.append((start, stop))
-        mask = np.logical_or.reduce(mask[start:stop], axis=0)
-    return box
 
 
 @cache

@@ -2,8 +2,7 @@
 
 import hashlib
 import math
-import shutil
-from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -14,11 +13,13 @@ from nnunet_unc.calibration.thresholds import Thresholds
 from nnunet_unc.errors import DamagedFileError, UserError
 from nnunet_unc.io.files import sha256
 from nnunet_unc.io.grid import Grid, Reorientation, alignment
-from nnunet_unc.lesions.components import Components
+from nnunet_unc.lesions.label_map import LabelMap
 from nnunet_unc.results.layout import RAW_PROBABILITY, Layout
-from nnunet_unc.results.maps import DICE_COLUMNS, INTERVAL_COLUMNS, assess_label, binarize_maps
+from nnunet_unc.results.map_files import read_map, share_file
+from nnunet_unc.results.maps import DICE_COLUMNS, INTERVAL_COLUMNS, assess_labels, most_probable_class
 from nnunet_unc.results.provenance import Provenance
 from nnunet_unc.results.records import REPAIR, CaseRecord, MaskRecord, RunRecord
+from nnunet_unc.uncertainty.boxed_map import BoxedMap
 from nnunet_unc.uncertainty.lesion_measures import Assessment, Findings
 from nnunet_unc.uncertainty.prediction import MAPS, Prediction
 from nnunet_unc.uncertainty.sparse_members import MemberReader
@@ -80,12 +81,18 @@ class CaseResult:
         self.name, self.record, self.grid, self.thresholds = name, record, grid, thresholds
         self.labels = layout.dataset.labels
         self._layout, self._run, self._prediction = layout, run, prediction
-        self._latest_maps: dict[str, tuple[str | None, np.ndarray]] = {}
+        self._files = set(record.files)
+        self._latest_maps: dict[str, tuple[str | None, BoxedMap]] = {}
 
     @cached_property
     def mask(self) -> np.ndarray:
         """The label map, as it is in the folder now: with any edits that were made to it."""
         return self._layout.dataset.read_mask(self._layout.mask_path(self.name), self.grid)
+
+    @cached_property
+    def label_map(self) -> LabelMap:
+        """The same mask, from which each label can be taken within its box."""
+        return LabelMap(self.mask, self.labels)
 
     @property
     def provenance(self) -> Provenance:
@@ -121,13 +128,7 @@ class CaseResult:
 
     def raw_probability(self, label: str | None = None) -> np.ndarray:
         """Return a label's probability map as it was before any calibration."""
-        label, calibration = self._choose(label), self._run.settings.calibration
-        if self.has(RAW_PROBABILITY, label):
-            return self.map(RAW_PROBABILITY, label)
-        if calibration is None:
-            return self.probability(label)
-        # Either the calibration left this map alone, or the result has format 1, which did not keep the raw map.
-        return calibration.labels[label].recalibration.inverse()(self.probability(label))
+        return self.boxed_map(RAW_PROBABILITY, self._choose(label)).dense()
 
     def lesions(self, label: str | None = None) -> pd.DataFrame:
         """Return the case's rows of lesions.csv, indexed by lesion number. They follow an edited mask."""
@@ -141,27 +142,39 @@ class CaseResult:
         """Say whether there is a map of a kind, such as "variance", for a label."""
         if self._prediction:
             return kind in self._run.settings.maps and self._prediction.has(kind, label)
-        return self._layout.name_of(self._layout.map_path(kind, label, self.name)) in self.record.files
+        return self._layout.name_of(self._layout.map_path(kind, label, self.name)) in self._files
 
     def map(self, kind: str, label: str | None = None) -> np.ndarray:
-        """Return a map. `kind` is the name of its subfolder, such as "variance", "entropy" or "lesions".
+        """Return a map. `kind` is the name of its subfolder, such as "variance", "entropy" or "lesions"."""
+        return self.boxed_map(kind, self._choose(label)).dense()
+
+    def boxed_map(self, kind: str, label: str) -> BoxedMap:
+        """Return a map within the box outside of which it is constant, which for a small organ costs far less.
 
         The latest map of each kind is kept, so that working through the labels reads each file once.
         """
-        label = self._choose(label)
+        if kind == RAW_PROBABILITY and not self.has(kind, label):
+            return self._undo_calibration(label)
         if not self.has(kind, label):
             raise UserError(f"{self._layout.folder} has no {kind} map of {label} for {self.name}.")
-        owner = self.labels.owner(kind, label)
-        if kind not in self._latest_maps or self._latest_maps[kind][0] != owner:
-            self._latest_maps[kind] = owner, self._load(kind, label)
-        return self._latest_maps[kind][1]
+        owner, latest = self.labels.owner(kind, label), self._latest_maps.get(kind)
+        if latest is None or latest[0] != owner:
+            latest = self._latest_maps[kind] = owner, self._load(kind, label)
+        return latest[1]
 
-    def _load(self, kind: str, label: str) -> np.ndarray:
+    def _undo_calibration(self, label: str) -> BoxedMap:
+        """Either no calibration changed this map, or the result has format 1, which did not keep the raw one."""
+        probability, calibration = self.boxed_map("probability", label), self._run.settings.calibration
+        if calibration is None:
+            return probability
+        return replace(probability, values=calibration.labels[label].recalibration.inverse()(probability.values))
+
+    def _load(self, kind: str, label: str) -> BoxedMap:
         if self._prediction:
-            return self._prediction.map(kind, label)
+            return self._prediction.boxed_map(kind, label)
         path = self._layout.map_path(kind, label, self.name)
         self._verify(*self._layout.with_sidecars(path))
-        return self._layout.dataset.reader.format.read(path, self.grid)
+        return read_map(self._layout, path, self.record.boxes.get(self._layout.name_of(path)), self.grid)
 
     def _choose(self, label: str | None) -> str:
         if label is not None:
@@ -176,13 +189,19 @@ class CaseResult:
             if checksum and checksum != sha256(path):
                 raise DamagedFileError(f"{path} was changed or damaged after it was written. {REPAIR}")
 
+    @property
+    def is_stored(self) -> bool:
+        """Whether its maps are files, as they are in every result but the output of stock nnU-Net."""
+        return self._prediction is None
+
     def stored_at(self, kind: str, label: str) -> Path | None:
         """Return the file of a map, or None for stock nnU-Net's output."""
-        return None if self._prediction else self._layout.map_path(kind, label, self.name)
+        return self._layout.map_path(kind, label, self.name) if self.is_stored else None
 
-    def binarize(self, thresholds: Sequence[float]) -> list[np.ndarray]:
-        """Apply each label's threshold, or the argmax. Returns each label's voxels as ascending flat indices."""
-        return binarize_maps(self, self.grid, thresholds)
+    def most_probable_class(self) -> np.ndarray:
+        """Return the label map (z, y, x) of several exclusive classes, from their raw probabilities."""
+        probabilities = (self.boxed_map(RAW_PROBABILITY, label) for label in self.labels.names)
+        return most_probable_class(probabilities, self.labels, self.grid.shape)
 
     @cached_property
     def _members_path(self) -> Path:
@@ -201,7 +220,7 @@ class CaseResult:
         if self._prediction:
             self._prediction.save_members(path)
         else:
-            shutil.copyfile(self._members_path, path)
+            share_file(self._members_path, path)
 
     def case_scores(self, mask: np.ndarray) -> dict[str, dict[str, float]]:
         """Return, for each label, the columns of cases.csv that the members' masks cannot give.
@@ -210,19 +229,21 @@ class CaseResult:
         """
         if self._prediction:
             return self._prediction.case_scores(mask)
-        scores = {}
-        for label in self.record.tables:
-            row = self.record.table(label, "cases").iloc[0]
-            intervals = row.filter([*INTERVAL_COLUMNS, *DICE_COLUMNS]).to_dict()
-            if intervals and not self._is_as_written(mask, label):
-                intervals = dict.fromkeys(intervals, math.nan)
-            scores[label] = row.filter(["between_fold_share"]).to_dict() | intervals
-        return scores
+        label_map = LabelMap(mask, self.labels)
+        return {label: self._stored_scores(label, label_map) for label in self.record.tables}
 
-    def _is_as_written(self, mask: np.ndarray, label: str) -> bool:
-        if self.mask_changed:
-            return False
-        return np.array_equal(self.labels.mask(mask, label), self.labels.mask(self.mask, label))
+    def _stored_scores(self, label: str, mask: LabelMap) -> dict[str, float]:
+        row = self.record.scores(label)
+        intervals = {name: row[name] for name in (*INTERVAL_COLUMNS, *DICE_COLUMNS) if name in row}
+        if intervals and (
+            self.mask_changed or not np.array_equal(mask.runs(label).edges, self.label_map.runs(label).edges)
+        ):
+            intervals = dict.fromkeys(intervals, math.nan)
+        return {"between_fold_share": row["between_fold_share"]} | intervals
+
+    @cached_property
+    def _scores_of_mask(self) -> dict[str, dict[str, float]]:
+        return self.case_scores(self.mask)
 
     def training_runs(self) -> list[str]:
         """Name the trained fold that each of the case's members comes from."""
@@ -235,15 +256,18 @@ class CaseResult:
 
     def assessment(self, label: str) -> Assessment:
         """Return a label's lesions, candidates and case scores: as stored, or computed if the mask has changed."""
-        if self.has("lesions", label) and not self.mask_changed:
+        is_on_record = label in self.record.tables and not self.mask_changed
+        if is_on_record and self.has("lesions", label):
             lesions, candidates = (
-                Findings(Components.of_numbers(self._load(name, label)), self.record.table(label, name))
+                Findings(self._load(name, label).components(), self.record.table(label, name))
                 for name in ("lesions", "candidates")
             )
-            return Assessment(lesions, candidates, self.record.table(label, "cases").iloc[0].to_dict())
-        assessment = assess_label(self, self.mask, label, self.grid, self.thresholds)
-        assessment.case.update(self.case_scores(self.mask).get(label, {}))
+            return Assessment(lesions, candidates, self.record.scores(label))
+        assessment = assess_labels(self, self.label_map, [label], self.grid, self.thresholds)[label]
+        assessment.case.update(self._scores_of_mask.get(label, {}))
         for kind in MAPS:
             if self.has(kind, label):
-                assessment.measure(kind, self.map(kind, label))
+                assessment.measure(kind, self.boxed_map(kind, label))
+        if is_on_record and "p_real" in self.record.tables[label]["lesions"]:
+            assessment.lesions.table["p_real"] = self.record.table(label, "lesions")["p_real"]
         return assessment

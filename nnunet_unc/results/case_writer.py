@@ -1,7 +1,6 @@
 """How one case's maps become its files and its rows of the tables."""
 
 import math
-import shutil
 import threading
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,123 +9,160 @@ import numpy as np
 import pandas as pd
 
 from nnunet_unc.calibration.case_model import CaseSignals
-from nnunet_unc.calibration.lesion_model import LesionModel
+from nnunet_unc.calibration.fitted import MemberCount
 from nnunet_unc.io.grid import Grid
+from nnunet_unc.lesions.label_map import LabelMap
 from nnunet_unc.parallel import run_all
 from nnunet_unc.results.case import describe_mask
-from nnunet_unc.results.layout import NUMBERED_MAPS, Layout
-from nnunet_unc.results.maps import DICE_COLUMNS, INTERVAL_COLUMNS, CaseMaps, assess_label, make_mask
+from nnunet_unc.results.layout import NUMBERED_MAPS, RAW_PROBABILITY, Layout
+from nnunet_unc.results.map_files import share_file, write_map
+from nnunet_unc.results.maps import DICE_COLUMNS, INTERVAL_COLUMNS, CaseMaps, assess_labels, make_mask
 from nnunet_unc.results.outputs import Outputs
-from nnunet_unc.results.records import Columns, MaskRecord, TableName
-from nnunet_unc.uncertainty.lesion_measures import Assessment
+from nnunet_unc.results.records import BoxRecord, Columns, MaskRecord, TableName
+from nnunet_unc.uncertainty.boxed_map import BoxedMap
+from nnunet_unc.uncertainty.moments import entropy
 from nnunet_unc.uncertainty.prediction import MAPS
 
 
 @dataclass(frozen=True)
 class WrittenCase:
-    """What `write_case` learnt about a case, for its record. Each dict is by label."""
+    """What `CaseWriter` learnt about a case, for its record. `boxes` is by file, and each other dict is by label."""
 
     mask: MaskRecord
+    boxes: dict[str, BoxRecord]
     tables: dict[str, dict[TableName, Columns]]
     signals: dict[str, CaseSignals]
     member_dice: dict[str, np.ndarray | None]
 
 
-def write_case(
-    stage: Layout,
-    case: str,
-    maps: CaseMaps,
-    grid: Grid,
-    outputs: Outputs,
-    *,
-    mask: np.ndarray | None,
-    with_dice: bool,
-    threads: int,
-) -> WrittenCase:
-    """Write a case's mask, maps and members into a staging folder.
+class CaseWriter:
+    """Writes one case's mask, maps and members into a staging folder.
 
     Args:
         mask: the label map (z, y, x), or None to make it from the probabilities.
-        with_dice: whether the calibration's estimate of Dice holds for this ensemble, image and mask.
-        threads: how many maps are written beside the one that is being prepared.
     """
-    thresholds = outputs.thresholds
-    maps.save_members(stage.members_path(case))
-    if mask is None:
-        mask = make_mask(maps, grid, thresholds)
-    _write_image(stage, stage.mask_path(case), mask, grid)
-    assessments = {label: assess_label(maps, mask, label, grid, thresholds) for label in outputs.labels}
 
-    files: dict[Path, tuple[str, list[str]]] = {}  # exclusive labels share their entropy
-    for kind in outputs.map_kinds:
-        for label in outputs.labels:
-            if maps.has(kind, label):
-                files.setdefault(stage.map_path(kind, label, case), (kind, []))[1].append(label)
-    measuring = threading.Lock()
+    def __init__(
+        self, stage: Layout, case: str, maps: CaseMaps, grid: Grid, outputs: Outputs, mask: np.ndarray | None
+    ) -> None:
+        self._stage, self._case, self._maps, self._grid, self._outputs = stage, case, maps, grid, outputs
+        self._mask = make_mask(maps, grid, outputs.thresholds) if mask is None else LabelMap(mask, maps.labels)
+        self._assessments = assess_labels(maps, self._mask, outputs.labels, grid, outputs.thresholds)
+        self._boxes: dict[str, BoxRecord] = {}
+        self._signals: dict[str, CaseSignals] = {}
+        self._measuring = threading.Lock()
 
-    def write_map(path: Path) -> None:
-        kind, labels = files[path]
-        values = maps.map(kind, labels[0])
-        if source := maps.stored_at(kind, labels[0]):
-            _copy_image(stage, source, path)
+    def write(self, members: MemberCount, *, with_dice: bool, threads: int) -> WrittenCase:
+        """Write the files, and work out the tables.
+
+        Args:
+            members: those that predicted the case.
+            with_dice: whether the calibration's estimate of Dice holds for this ensemble, image and mask.
+            threads: how many maps are written beside the one that is being prepared.
+        """
+        stage, mask = self._stage, self._mask.values
+        self._maps.save_members(stage.members_path(self._case))
+        write_map(stage, stage.mask_path(self._case), BoxedMap.whole(mask), self._grid)
+        run_all(lambda file: self._write_map(*file), self._map_files(), threads)
+        if "lesions" in self._outputs.maps:
+            numbered = [(kind, label) for label in self._assessments for kind in NUMBERED_MAPS]
+            run_all(lambda file: self._write_numbers(*file), numbered, threads)
+
+        scores, tables = self._maps.case_scores(mask), {}
+        for label, assessment in self._assessments.items():
+            lesions = assessment.lesions.table
+            if (p_real := self._p_real(label, members)) is not None:
+                lesions["p_real"] = p_real
+            case_row = assessment.case | self._case_scores(label, scores[label], with_dice=with_dice)
+            tables[label] = {
+                "lesions": _columns(lesions),
+                "candidates": _columns(assessment.candidates.table),
+                "cases": {name: [None if math.isnan(value) else value] for name, value in case_row.items()},
+            }
+        return WrittenCase(
+            mask=describe_mask(mask, self._grid),
+            boxes=dict(sorted(self._boxes.items())),
+            tables=tables,  # type: ignore[arg-type]
+            signals={label: self._signals[label] for label in self._assessments if label in self._signals},
+            member_dice={label: assessment.member_dice for label, assessment in self._assessments.items()},
+        )
+
+    def _map_files(self) -> list[tuple[str, list[str]]]:
+        """List the kind of each map, with the labels that it belongs to. Exclusive labels share their entropy."""
+        files: dict[Path, tuple[str, list[str]]] = {}
+        for kind in self._outputs.map_kinds:
+            for label in self._outputs.labels:
+                if self._maps.has(kind, label):
+                    files.setdefault(self._stage.map_path(kind, label, self._case), (kind, []))[1].append(label)
+        return list(files.values())
+
+    def _write_map(self, kind: str, labels: list[str]) -> None:
+        """Write a map, and take from it what the tables and the record need while it is at hand."""
+        label = labels[0]
+        boxed = self._maps.boxed_map(kind, label)
+        self._store(kind, label, boxed, self._maps.stored_at(kind, label))
+        with self._measuring:
+            if kind in MAPS:
+                for name in labels:
+                    self._assessments[name].measure(kind, boxed)
+        if kind == (RAW_PROBABILITY if self._maps.has(RAW_PROBABILITY, label) else "probability"):
+            self._signals[label] = CaseSignals.of(boxed, self._assessments[label])
+
+    def _write_numbers(self, kind: str, label: str) -> None:
+        components = getattr(self._assessments[label], kind).components
+        self._store(kind, label, BoxedMap.of_components(components), None)
+
+    def _store(self, kind: str, label: str, boxed: BoxedMap, source: Path | None) -> None:
+        """Put a map into the staging folder. `source` is the file that holds it already, if there is one."""
+        stage, path = self._stage, self._stage.map_path(kind, label, self._case)
+        if source:
+            for source_file, target in zip(stage.with_sidecars(source), stage.with_sidecars(path), strict=True):
+                share_file(source_file, target)
         else:
-            _write_image(stage, path, values, grid)
-        if kind in MAPS:
-            with measuring:
-                for label in labels:
-                    assessments[label].measure(kind, values)
+            write_map(stage, path, boxed, self._grid)
+        if boxed.values.shape != boxed.shape:
+            self._boxes[stage.name_of(path)] = BoxRecord.of(boxed)
 
-    run_all(write_map, files, threads)
-    if "lesions" in outputs.maps:
-        for label, assessment in assessments.items():
-            for kind in NUMBERED_MAPS:
-                numbers = getattr(assessment, kind).components.volume()
-                _write_image(stage, stage.map_path(kind, label, case), numbers, grid)
-    tables, signals, scores = {}, {}, maps.case_scores(mask)
-    for label, assessment in assessments.items():
-        if not outputs.has_fitted_options:
-            scores[label] = {name: value for name, value in scores[label].items() if name not in INTERVAL_COLUMNS}
-        stored_dice = {name: scores[label].pop(name) for name in DICE_COLUMNS if name in scores[label]}
-        if "probability" in outputs.maps or (with_dice and maps.has("probability", label)):
-            signals[label] = CaseSignals.of(maps.raw_probability(label), assessment)
-            if with_dice and (model := outputs.case_model(label, maps.labels)):
-                scores[label] |= model.columns(signals[label])
-        elif with_dice:  # without a probability map, the mask is still the one that was estimated
-            scores[label] |= stored_dice
-        lesion_model = outputs.lesion_model(label, maps.members)
-        if lesion_model and lesion_model.doubt == "mean_entropy" and "entropy" not in outputs.maps:
-            if maps.has("entropy", label):
-                assessment.measure("entropy", maps.map("entropy", label))
-            else:
-                lesion_model = None
-        tables[label] = _tables(assessment, scores[label], lesion_model)
-    member_dice = {label: assessment.member_dice for label, assessment in assessments.items()}
-    return WrittenCase(describe_mask(mask, grid), tables, signals, member_dice)
+    def _case_scores(self, label: str, given: dict[str, float], *, with_dice: bool) -> dict[str, float]:
+        """Return those of the columns `given` by the maps that hold for this mask, and the estimate of its Dice."""
+        left_out = DICE_COLUMNS if self._outputs.has_fitted_options else (*DICE_COLUMNS, *INTERVAL_COLUMNS)
+        scores = {name: value for name, value in given.items() if name not in left_out}
+        if not with_dice:
+            return scores
+        if not self._maps.has("probability", label):  # the mask is still the one that was estimated
+            return scores | {name: given[name] for name in DICE_COLUMNS if name in given}
+        if label not in self._signals:
+            probability = self._maps.boxed_map(RAW_PROBABILITY, label)
+            self._signals[label] = CaseSignals.of(probability, self._assessments[label])
+        model = self._outputs.case_model(label, self._maps.labels)
+        return scores | model.columns(self._signals[label]) if model else scores
 
+    def _p_real(self, label: str, members: MemberCount) -> np.ndarray | None:
+        """Return the column `p_real` of a label's lesions, or None if the calibration has no model for them."""
+        model, assessment = self._outputs.lesion_model(label, members), self._assessments[label]
+        if model is None:
+            return None
+        lesions = assessment.lesions.table
+        if model.doubt == "lsu":
+            return model(lesions)
+        if members.checkpoints < members.members:
+            entropies = self._entropy_of_probability(label)
+            return None if entropies is None else model(lesions.assign(mean_entropy=entropies))
+        if "entropy" not in self._outputs.maps:
+            if not self._maps.has("entropy", label):
+                return None
+            assessment.measure("entropy", self._maps.boxed_map("entropy", label))
+        return model(lesions)
 
-def _tables(
-    assessment: Assessment, scores: dict[str, float], lesion_model: LesionModel | None
-) -> dict[TableName, Columns]:
-    lesions = assessment.lesions.table
-    if lesion_model:
-        lesions["p_real"] = lesion_model(lesions)
-    return {
-        "lesions": _columns(lesions),
-        "candidates": _columns(assessment.candidates.table),
-        "cases": _columns(pd.DataFrame([assessment.case | scores])),
-    }
+    def _entropy_of_probability(self, label: str) -> np.ndarray | None:
+        """Return each lesion's mean entropy as a checkpoint alone has it: that of the probability, not of its views."""
+        labels, lesions = self._maps.labels, self._assessments[label].lesions.components
+        competing = labels.names if labels.several_classes else [label]
+        if not all(self._maps.has("probability", name) for name in competing):
+            return None
+        foreground = np.array([self._maps.boxed_map(RAW_PROBABILITY, name).at(lesions.indices) for name in competing])
+        return lesions.means(entropy(np, foreground, regions=labels.regions)[0])
 
 
 def _columns(table: pd.DataFrame) -> Columns:
     return {name: [None if math.isnan(value) else value for value in table[name].tolist()] for name in table}
-
-
-def _write_image(stage: Layout, path: Path, voxels: np.ndarray, grid: Grid) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    stage.dataset.reader.format.write(path, voxels, grid)
-
-
-def _copy_image(stage: Layout, source: Path, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    for source_file, target_file in zip(stage.with_sidecars(source), stage.with_sidecars(target), strict=True):
-        shutil.copyfile(source_file, target_file)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from nnunet_unc.calibration.case_model import CaseModel
-from nnunet_unc.calibration.fitted import Calibration
+from nnunet_unc.calibration.fitted import Calibration, MemberCount
 from nnunet_unc.calibration.lesion_model import LesionModel
 from nnunet_unc.calibration.thresholds import Thresholds
 from nnunet_unc.errors import UserError
@@ -14,11 +14,14 @@ from nnunet_unc.io.files import StrPath
 from nnunet_unc.io.grid import Grid
 from nnunet_unc.io.labels import LabelScheme
 from nnunet_unc.lesions.masks import LesionOptions
+from nnunet_unc.results.case import CaseResult
 from nnunet_unc.results.layout import GENEROUS, RAW_PROBABILITY
-from nnunet_unc.results.maps import CaseMaps
+from nnunet_unc.results.maps import CaseMaps, MapSource
 from nnunet_unc.results.recalibrated import Recalibrated
 from nnunet_unc.results.records import RunRecord
+from nnunet_unc.results.rounded import RoundedMaps
 from nnunet_unc.results.scan_record import ScanRecord
+from nnunet_unc.uncertainty.levels import SMALLEST_PROBABILITY
 from nnunet_unc.uncertainty.prediction import MAPS, MEAN_LOGIT
 
 _CHOICES = (*MAPS, "lesions")
@@ -75,9 +78,9 @@ class Outputs:
         """Whether the lesion options are those that the calibration was fitted with."""
         return self.calibration is not None and self.thresholds.options == self.calibration.lesion_options
 
-    def lesion_model(self, label: str, members: int) -> LesionModel | None:
-        """Return the model of `p_real`, unless the lesion options or the number of members change what LSU means."""
-        if self.calibration is None or not self.has_fitted_options or members != self.calibration.members:
+    def lesion_model(self, label: str, members: MemberCount) -> LesionModel | None:
+        """Return the model of `p_real`, unless the lesion options or the members change what LSU means."""
+        if self.calibration is None or not self.has_fitted_options or not self.calibration.suits_lesions_of(members):
             return None
         return self.calibration.labels[label].lesion_model
 
@@ -89,13 +92,22 @@ class Outputs:
 
     def bounds_hold(self, run: RunRecord, scan: ScanRecord | None) -> bool:
         """Say whether the calibration is of this ensemble, and nothing shows the image to be unlike its own."""
-        if self.calibration is None or self.calibration.ensemble != run.ensemble_id:
+        if self.calibration is None or not run.is_ensemble_of(self.calibration):
             return False
         return scan is None or not scan.objections(self.calibration)
 
-    def calibrated(self, raw: CaseMaps, grid: Grid, *, bounded: bool) -> CaseMaps:
-        """Return a case's maps as the calibration changes them, with its bounds if `bounded`."""
-        return raw if self.calibration is None else Recalibrated(raw, self.calibration, grid, bounded=bounded)
+    def as_stored(self, source: MapSource, grid: Grid, *, is_calibrated: bool, bounded: bool) -> CaseMaps:
+        """Return a case's maps as the result is to hold them: rounded, and then changed by the calibration.
+
+        Args:
+            source: the maps. Those that another result has stored stay as they are.
+            is_calibrated: whether the calibration is in them already.
+            bounded: whether its bounds hold for the case.
+        """
+        maps = source if isinstance(source, CaseResult) and source.is_stored else RoundedMaps(source, grid.shape)
+        if self.calibration is None or is_calibrated:
+            return maps
+        return Recalibrated(maps, self.calibration, grid, bounded=bounded)
 
     def caveats(self, run: RunRecord) -> list[str]:
         """Say in sentences where `run` uses the calibration beyond what it was fitted for."""
@@ -103,7 +115,7 @@ class Outputs:
             return []
         caveats = []
         bounds = [fit.bounds for fit in fitted.labels.values() if fit.bounds]
-        bounds_hold = bool(bounds) and fitted.ensemble == run.ensemble_id
+        bounds_hold = bool(bounds) and run.is_ensemble_of(fitted)
         if fitted.needs_mean_logits:
             caveats.append(
                 "Its calibration was fitted on out-of-fold predictions, so it is applied to the mean of the members' "
@@ -113,7 +125,7 @@ class Outputs:
             caveats.append(
                 "Its calibration was fitted on out-of-fold predictions, and leaves the probabilities as they are."
             )
-        elif fitted.ensemble != run.ensemble_id:
+        elif not run.is_ensemble_of(fitted):
             caveat = (
                 f"Its calibration was fitted on another ensemble, or other settings, with {fitted.members} member(s) "
                 "and may fit these less well."
@@ -129,9 +141,17 @@ class Outputs:
                 "The lesion options are not those of its calibration, so the intervals for the volume and the number "
                 "of lesions are left out."
             )
+        if bounds_hold and any(0 < (each.generous_threshold or 0) < SMALLEST_PROBABILITY for each in bounds):
+            caveats.append(
+                "Its generous mask begins at a lower probability than is stored now, and so is the whole image. "
+                "Fit the calibration again."
+            )
         if any(fit.lesion_model for fit in fitted.labels.values()):
             if not self.has_fitted_options:
                 caveats.append("The lesion options are not those of its calibration, so p_real is left out.")
-            elif run.settings.out_of_fold or len(run.members) != fitted.members:
-                caveats.append(f"p_real was fitted for {fitted.members} member(s), and is left out for other numbers.")
+            elif run.settings.out_of_fold or not fitted.suits_lesions_of(run.count_members(range(len(run.members)))):
+                views = f" from {fitted.checkpoints} checkpoint(s)" if fitted.checkpoints else ""
+                caveats.append(
+                    f"p_real was fitted for {fitted.members} member(s){views}, and is left out for other numbers."
+                )
         return caveats

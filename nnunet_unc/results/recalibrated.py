@@ -2,8 +2,8 @@
 
 import logging
 import threading
-from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,17 +14,19 @@ from nnunet_unc.calibration.generous_mask import generous_mask
 from nnunet_unc.calibration.recalibration import Recalibration
 from nnunet_unc.errors import UserError
 from nnunet_unc.io.grid import Grid
-from nnunet_unc.lesions.components import Components
+from nnunet_unc.lesions.label_map import LabelMap
 from nnunet_unc.results.layout import GENEROUS, RAW_PROBABILITY
-from nnunet_unc.results.maps import CaseMaps, MeanLogitProbability, binarize_maps
+from nnunet_unc.results.maps import CaseMaps, MeanLogitProbability, tightened
 from nnunet_unc.results.result import Result
+from nnunet_unc.uncertainty.boxed_map import BoxedMap
+from nnunet_unc.uncertainty.levels import levels_of
 from nnunet_unc.uncertainty.prediction import MEAN_LOGIT
 from nnunet_unc.uncertainty.sparse_members import MemberReader
 
 logger = logging.getLogger(__name__)
 
 
-class Recalibrated:
+class Recalibrated(CaseMaps):
     """The `CaseMaps` of a case with a calibration applied. Its uncertainty stays that of the raw members.
 
     Args:
@@ -35,7 +37,7 @@ class Recalibrated:
     def __init__(self, raw: CaseMaps, calibration: Calibration, grid: Grid, *, bounded: bool) -> None:
         self.labels = raw.labels
         self._raw, self._calibration, self._grid, self._bounded = raw, calibration, grid, bounded
-        self._source = MeanLogitProbability(raw) if calibration.out_of_fold else raw.raw_probability
+        self._from_mean_logits = MeanLogitProbability(raw)
         self._total: np.ndarray | None = None
         self._summing = threading.Lock()
 
@@ -62,37 +64,52 @@ class Recalibrated:
             return self._changes(label)
         return self._raw.has(kind, label)
 
-    def map(self, kind: str, label: str) -> np.ndarray:
+    def boxed_map(self, kind: str, label: str) -> BoxedMap:
         if kind == GENEROUS and (threshold := self._generous_threshold(label)) is not None:
-            return generous_mask(self.raw_probability(label), threshold)
-        if kind == RAW_PROBABILITY:
-            return self.raw_probability(label)
+            raw = self._raw.boxed_map(RAW_PROBABILITY, label)
+            (outside,) = generous_mask(np.float32([raw.outside]), threshold)
+            return tightened(BoxedMap(raw.shape, raw.box, generous_mask(raw.values, threshold), int(outside)))
         if kind != "probability" or not self._changes(label):
-            return self._raw.map(kind, label)
-        if not self.labels.several_classes:
-            return self._recalibrate(label)
+            return self._raw.boxed_map(kind, label)
+        probability = self._recalibrate(label)
+        if not self.labels.several_classes:  # each level has become one other value, so it needs no rounding
+            return tightened(probability)
+        # The background takes what is left, so only a sum above 1 is renormalised.
+        values = probability.values / np.maximum(self._sum_of_classes()[probability.box], 1)
+        return tightened(replace(probability, values=levels_of(kind, recalibrated=True).round(values)))
+
+    def _sum_of_classes(self) -> np.ndarray:
+        """Return the sum (z, y, x) of all classes' recalibrated probabilities."""
         with self._summing:
-            if self._total is None:  # the background takes what is left, so only a sum above 1 needs renormalising
-                self._total = np.maximum(sum(self._recalibrate(name) for name in self.labels.names), 1)
-        return self._recalibrate(label) / self._total
+            if self._total is None:
+                total = np.zeros(self._grid.shape, np.float32)
+                for probability in map(self._recalibrate, self.labels.names):
+                    total[probability.box] += probability.values
+                self._total = total
+            return self._total
 
-    def raw_probability(self, label: str) -> np.ndarray:
-        return self._raw.raw_probability(label)
-
-    def _recalibrate(self, label: str) -> np.ndarray:
-        """Recalibrate one label on its own, a plane at a time since the arithmetic is in float64."""
+    def _recalibrate(self, label: str) -> BoxedMap:
+        """Recalibrate one label on its own, a plane at a time since the arithmetic is in float64. 0 stays 0."""
         fit = self._calibration.labels[label]
         if not fit.changes_probability:
-            return self.raw_probability(label)
-        return np.stack([fit.recalibration(plane) for plane in self._source(label)])
+            return self._raw.boxed_map(RAW_PROBABILITY, label)
+        if self._calibration.out_of_fold:
+            source = self._from_mean_logits(label)
+        else:
+            source = self._raw.boxed_map(RAW_PROBABILITY, label)
+        values = np.zeros(source.values.shape, np.float32)
+        for before, after in zip(source.values, values, strict=True):
+            above_zero = before > 0
+            after[above_zero] = fit.recalibration(before[above_zero])
+        return replace(source, values=values)
 
     def stored_at(self, kind: str, label: str) -> Path | None:
         if kind == GENEROUS or (kind == "probability" and self._changes(label)):
             return None
         return self._raw.stored_at("probability" if kind == RAW_PROBABILITY else kind, label)
 
-    def binarize(self, thresholds: Sequence[float]) -> list[np.ndarray]:
-        return binarize_maps(self, self._grid, thresholds)
+    def most_probable_class(self) -> np.ndarray:
+        return self._raw.most_probable_class()
 
     def sparse_members(self) -> MemberReader:
         return self._raw.sparse_members()
@@ -101,20 +118,21 @@ class Recalibrated:
         self._raw.save_members(path)
 
     def case_scores(self, mask: np.ndarray) -> dict[str, dict[str, float]]:
-        scores = self._raw.case_scores(mask)
+        scores, label_map = self._raw.case_scores(mask), LabelMap(mask, self.labels)
         for label in scores:
             if (bounds := self._bounds(label)) and bounds.has_intervals:
-                scores[label] |= self._intervals(self.labels.mask(mask, label), label, bounds)
+                scores[label] |= self._intervals(label_map, label, bounds)
         return scores
 
-    def _intervals(self, mask: np.ndarray, label: str, bounds: Bounds) -> dict[str, float]:
-        """Return the interval columns for a label's boolean mask. They are NaN if its kind of mask has no limits."""
-        probability, voxels = self.raw_probability(label), int(np.count_nonzero(mask))
+    def _intervals(self, mask: LabelMap, label: str, bounds: Bounds) -> dict[str, float]:
+        """Return the interval columns of one label. They are NaN if its kind of mask has no limits."""
+        lesions = mask.components(label, self._calibration.connectivity)
+        probability, voxels = self._raw.boxed_map(RAW_PROBABILITY, label).values, int(lesions.sizes.sum())
         if bounds.volume_factor is not None:
             return volume_columns(
                 *format_1_volume_interval(probability, voxels, bounds.volume_factor), self._grid.voxel_ml
             )
-        size = MaskSize(voxels, len(Components.of_mask(mask, self._calibration.connectivity)), total_doubt(probability))
+        size = MaskSize(voxels, len(lesions), total_doubt(probability))
         return bounds.interval_columns(size, self._grid.voxel_ml)
 
 
@@ -133,11 +151,16 @@ def as_applicable_to(result: Result, calibration: Calibration) -> Calibration:
 
 
 def _has_mean_logits(result: Result) -> bool:
-    if result.run.settings.average == "logits" or len(result.run.members) == 1:
+    if (
+        result.run.settings.average == "logits"
+        or result.run.count_members(range(len(result.run.members))).checkpoints == 1
+    ):
         return True
     for name in result.cases:
         with suppress(UserError):  # an unfinished case fails later, and the others go on
             case = result.case(name)
-            if case.members > 1 and not case.has(MEAN_LOGIT, result.labels[0]):
+            if result.run.count_members(case.record.inputs.members).checkpoints > 1 and not case.has(
+                MEAN_LOGIT, result.labels[0]
+            ):
                 return False
     return True

@@ -1,20 +1,25 @@
 """The typed content of a result folder's run.json, and of each case's members/CASE.json."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
+import numpy as np
 import pandas as pd
-from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError, field_validator
 
 from nnunet_unc.calibration.case_model import CaseSignals
-from nnunet_unc.calibration.fitted import Calibration, ensemble_id
+from nnunet_unc.calibration.fitted import Calibration, MemberCount, ensemble_id
 from nnunet_unc.errors import DamagedFileError, UserError
+from nnunet_unc.io.boxes import Box
 from nnunet_unc.io.files import digest, read_json
 from nnunet_unc.lesions.masks import LesionOptions
+from nnunet_unc.results.case_review import CaseReview
 from nnunet_unc.results.ledger import FileName
 from nnunet_unc.results.provenance import Provenance
 from nnunet_unc.results.scan_record import ScanRecord
+from nnunet_unc.uncertainty.boxed_map import BoxedMap
 from nnunet_unc.uncertainty.prediction import Average
 
 FORMAT = 3
@@ -113,8 +118,6 @@ class RunRecord(_Record):
     source: str | None = None
     """The result that `apply` started from."""
     caveats: list[str] = []
-    shortcut: list[dict[str, Any]] = []
-    """What the check of --fast found."""
     device: str | None = None
     precision: str | None = None
     network: str | None = None
@@ -132,6 +135,7 @@ class RunRecord(_Record):
             raise UserError(
                 f"{path} has format {content['format']}; this release reads up to format {FORMAT}. Upgrade nnunet-unc."
             )
+        content.pop("shortcut", None)  # formats 1 and 2 kept a check of their --fast here, which nothing reads
         return cls._parse(content, path)
 
     def has_superseded(self, case: str, inputs: "CaseInputs") -> bool:
@@ -147,6 +151,20 @@ class RunRecord(_Record):
     def ensemble_id(self) -> str:
         """A hash of the members and of the settings that shape their probabilities, as a calibration records it."""
         return ensemble_id(self.ensemble, dict(self.settings))
+
+    def count_members(self, numbers: Sequence[int]) -> MemberCount:
+        """Count the members at these places in `members`, and the checkpoints or dropout samples that they are of."""
+        members = [self.members[number] for number in numbers]
+        viewed = {(member.training_run, member.sha256, member.sample) for member in members if member.view}
+        return MemberCount(len(members), len(viewed) + sum(not member.view for member in members))
+
+    def is_ensemble_of(self, calibration: Calibration) -> bool:
+        """Say whether a calibration was fitted on this ensemble with these settings, so that its bounds hold.
+
+        A checkpoint has the same `ensemble_id` whether or not its mirrors are members, which they are from format 3 on.
+        A fit on one member suits both. A fit on the mirrors reads their disagreement, which one member does not have.
+        """
+        return calibration.ensemble == self.ensemble_id and (calibration.members == 1 or len(self.members) > 1)
 
 
 class CaseInputs(_Record):
@@ -171,6 +189,25 @@ class MaskRecord(_Record):
     """None for an image without units."""
 
 
+class BoxRecord(_Record):
+    """The box outside of which a stored map has one value, so that only the box needs to be read."""
+
+    starts: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt]
+    stops: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt]
+    outside: float
+
+    @classmethod
+    def of(cls, boxed: BoxedMap) -> "BoxRecord":
+        """Describe the box of a map."""
+        starts, stops = [part.start for part in boxed.box], [part.stop for part in boxed.box]
+        return cls.model_validate({"starts": starts, "stops": stops, "outside": boxed.outside})
+
+    @property
+    def box(self) -> Box:
+        """The box (z, y, x) as slices."""
+        return tuple(map(slice, self.starts, self.stops))
+
+
 class CaseRecord(_Record):
     """One finished case: the content of members/CASE.json."""
 
@@ -182,6 +219,8 @@ class CaseRecord(_Record):
     mask: MaskRecord | None = None
     edited: bool = False
     """Whether the mask was edited by hand in the result that `apply` took it from."""
+    review: CaseReview | None = None
+    """What readers have said about the case, or None if nobody has reviewed it."""
     device: str | None = None
     precision: str | None = None
     network: str | None = None
@@ -198,6 +237,8 @@ class CaseRecord(_Record):
     files: list[FileName] = []
     checksums: dict[FileName, str] = {}
     """Those of `files`. Format 1 has none."""
+    boxes: dict[FileName, BoxRecord] = {}
+    """For each map among `files` that is constant outside of a box, that box. Formats 1 and 2 have none."""
 
     @classmethod
     def read(cls, path: Path, run: RunRecord) -> "CaseRecord":
@@ -209,14 +250,19 @@ class CaseRecord(_Record):
 
     def case_row(self, label: str) -> dict[str, float]:
         """Return the case's row of cases.csv for one label, with its volume in voxels too."""
-        tables = self.tables[label]
-        row = {name: math.nan if value is None else value for name, (value,) in tables["cases"].items()}
-        return row | {"volume_voxels": sum(voxels or 0 for voxels in tables["lesions"]["voxels"])}
+        voxels = sum(size or 0 for size in self.tables[label]["lesions"]["voxels"])
+        return self.scores(label) | {"volume_voxels": voxels}
+
+    def scores(self, label: str) -> dict[str, float]:
+        """Return the case's row of cases.csv for one label, by column."""
+        columns = self.tables[label]["cases"]
+        return {name: math.nan if value is None else float(value) for name, (value,) in columns.items()}
 
     def table(self, label: str, name: TableName) -> pd.DataFrame:
         """Return the case's rows of a table for one label, indexed from 1."""
-        table = pd.DataFrame(self.tables[label][name], dtype=float)
-        return table.set_axis(table.index + 1)
+        columns = self.tables[label][name]
+        rows = np.array(list(columns.values()), float).T
+        return pd.DataFrame(rows, pd.RangeIndex(1, len(rows) + 1), list(columns))
 
 
 def _from_format_1(content: dict[str, Any], run: RunRecord) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from nnunet_unc.io.tables import to_csv
+from nnunet_unc.results.case_review import review_columns
 from nnunet_unc.results.member_check import MemberCheck
 from nnunet_unc.results.records import CaseRecord, RunRecord, TableName
 
@@ -33,7 +34,10 @@ class RunSummary:
         if not records:
             return
         for name, parts in self._tables.items():
-            parts.append(_rows(records, name))
+            rows = _rows(records, name)
+            if name == "cases" and self._run.settings.reviewed:
+                rows = rows.join(pd.DataFrame([review_columns(records[case].review) for case in rows["case"]]))
+            parts.append(rows)
         self._members.add(records.values())
         for case, record in records.items():
             self._timings[case] = record.seconds

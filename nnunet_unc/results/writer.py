@@ -1,9 +1,9 @@
 """Writing a result folder so that a rerun, a kill at any moment or a second writer loses nothing."""
 
+import json
 import logging
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any
 
 from nnunet_unc.errors import DamagedFileError, UserError
 from nnunet_unc.io.files import digest, sha256, to_json
@@ -155,14 +155,6 @@ class ResultWriter:
     def _is_from_other_code(self, state: EarlierCase) -> bool:
         return not self.overwrite and state.record is not None and state.record.code != self.run.code
 
-    def note(self, **fields: Any) -> None:
-        """Change fields of the run's record, and of run.json if that is this run's already."""
-        self.run = self.run.model_copy(update=fields)
-        with self.output.lock:
-            if (stored := self._stored_run()) and stored.id == self.run.id:
-                self._adopt_superseded()
-                self._write_run()
-
     def _begin(self) -> None:
         """Make the folder this run's. The tables would look complete, so they go until `finish`."""
         self.output.remove("tables", formerly=TABLE_FILES)
@@ -174,8 +166,8 @@ class ResultWriter:
     def _adopt_superseded(self) -> None:
         """Take over from run.json which cases other processes of this run have found superseded."""
         stored = self._stored_run()
-        theirs = stored.superseded if stored and stored.id == self.run.id else {}
-        superseded = {case: inputs for case, inputs in theirs.items() if case not in self._planned}
+        on_record = stored.superseded if stored and stored.id == self.run.id else {}
+        superseded = {case: inputs for case, inputs in on_record.items() if case not in self._planned}
         superseded |= {case: inputs for case, inputs in self.run.superseded.items() if case in self._planned}
         self.run = self.run.model_copy(update={"superseded": superseded})
 
@@ -205,7 +197,7 @@ class ResultWriter:
         first = stage.name_of(stage.members_path(case))
         checksums = {first: checksums[first], **checksums}
         record = record.model_copy(update={"files": list(checksums), "checksums": dict(checksums)})
-        stage.record_path(case).write_bytes(to_json(record.model_dump()))
+        stage.record_path(case).write_bytes(json.dumps(record.model_dump(), separators=(",", ":")).encode())
         checksums[stage.name_of(stage.record_path(case))] = sha256(stage.record_path(case))
         with self.output.lock:
             earlier = self._inspect(case)
@@ -264,7 +256,7 @@ def _difference(old: RunRecord, new: RunRecord) -> str | None:
         if key == "calibration"
         else f"{key} {old_settings.get(key)} (now {new_settings.get(key)})"
         for key in {**old_settings, **new_settings}
-        if old_settings.get(key) != new_settings.get(key)
+        if (old_settings.get(key) or None) != (new_settings.get(key) or None)  # an unknown setting was off
     ]
     if changes:
         return ", ".join(changes)

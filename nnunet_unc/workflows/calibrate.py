@@ -216,10 +216,12 @@ def _describe(
     run = reader.study.first
     scheme, lesion_options = run.dataset.labels, run.thresholds.options
     marks = {mark for case, record in records.items() for mark in case_marks(case, record.inputs.files)}
+    count = min(run.run.count_members(record.inputs.members) for record in records.values())
     return Calibration(
         version=__version__,
         ensemble=run.run.ensemble_id,
-        members=min(len(record.inputs.members) for record in records.values()),
+        members=count.members,
+        checkpoints=count.checkpoints,
         out_of_fold=reader.out_of_fold,
         patients=len(set(reader.patients.values())),
         connectivity=lesion_options.connectivity,  # type: ignore[arg-type]

@@ -17,7 +17,7 @@ from nnunet_unc.errors import UserError
 from nnunet_unc.io.formats import itk_storage
 from nnunet_unc.io.formats.base import our_note
 from nnunet_unc.io.formats.scratch import blame_temporary_folder, is_utf8, temporary_folder
-from nnunet_unc.io.grid import Grid, check_size, reverse_axes
+from nnunet_unc.io.grid import LPS_TO_RAS, Grid, check_size, reverse_axes
 
 ENDINGS = (".seg.nrrd", ".nrrd", ".nhdr", ".mha", ".mhd", ".gipl")
 ITK_FILE_LOCK = threading.RLock()
@@ -29,7 +29,6 @@ variables that all threads share. Two calls at once can corrupt the heap.
 _NOTE_KEY = "nnunet_unc"
 _DATA_SUFFIXES = {".mhd": ".zraw", ".nhdr": ".raw.gz"}
 """The ending that ITK gives the compressed data file of a detached header."""
-_LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ class ItkGeometry:
         if isinstance(grid.native, cls):
             return grid.native
         dimensions = 2 if grid.shape[0] == 1 and not grid.physical else 3
-        lps = _LPS_TO_RAS @ reverse_axes(grid.affine)
+        lps = LPS_TO_RAS @ reverse_axes(grid.affine)
         spacing = voxel_sizes(lps)[:dimensions]
         direction = lps[:dimensions, :dimensions] / spacing
         return cls(spacing.tolist(), lps[:dimensions, 3].tolist(), direction.ravel().tolist())
@@ -70,7 +69,7 @@ def itk_grid(
     lps[:dimensions, :dimensions] = np.reshape(direction, (dimensions, dimensions)) * spacing
     lps[:dimensions, 3] = origin
     native = ItkGeometry(spacing, origin, direction)
-    return Grid(tuple(shape), reverse_axes(_LPS_TO_RAS @ lps), dimensions == 3, path, native=native)
+    return Grid(tuple(shape), reverse_axes(LPS_TO_RAS @ lps), dimensions == 3, path, native=native)
 
 
 @dataclass(frozen=True)
@@ -149,7 +148,7 @@ def write(path: Path, array: np.ndarray, grid: Grid, note: str = "") -> None:
     with _writable_path(path) as writable:
         try:
             with ITK_FILE_LOCK:
-                sitk.WriteImage(image, str(writable), useCompression=True, compressionLevel=1)
+                sitk.WriteImage(image, str(writable), useCompression=True, compressionLevel=6)
             require_whole(writable)
         except (RuntimeError, UserError) as error:
             raise OSError(

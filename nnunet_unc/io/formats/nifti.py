@@ -4,8 +4,10 @@ ITK is not used for them, whatever the model's reader. It fills a truncated file
 voxels of `a.nii.gz` from an `a.nii` beside it, keeps only one of sform and qform, and packs ten times more slowly.
 """
 
+import io
 import logging
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
@@ -15,13 +17,17 @@ from nibabel.affines import voxel_sizes
 from nibabel.volumeutils import apply_read_scaling
 
 from nnunet_unc.errors import UserError
+from nnunet_unc.io.boxes import Box, box_shape
 from nnunet_unc.io.formats import gzipped
 from nnunet_unc.io.formats.base import BLOCK_BYTES, is_invertible, our_note, require_no_excess
 from nnunet_unc.io.grid import Grid, check_size, reverse_axes, same_position
 
-ENDINGS = (".nii.gz", ".nii")
+PACKED_ENDING = ".nii.gz"
+ENDINGS = (PACKED_ENDING, ".nii")
 MAX_NIFTI1_SIZE = 2**15 - 1
 """The most voxels that NIfTI-1 allows along an axis."""
+_MAX_THOROUGH_VOXELS = 2**21
+"""A map of up to this many voxels is packed thoroughly, which takes about a tenth of a second."""
 _GEOMETRY_FIELDS = (
     *("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
     *("sform_code", "srow_x", "srow_y", "srow_z"),
@@ -89,18 +95,72 @@ def read_voxels(path: Path) -> np.ndarray:
     return apply_read_scaling(voxels, slope, intercept).astype(np.float32)
 
 
-def write(path: Path, array: np.ndarray, grid: Grid, note: str = "") -> None:
-    """Write `array` (z, y, x) with the sform, qform, voxel size and unit of the header that `grid` came from.
+def read_box(path: Path, box: Box) -> np.ndarray:
+    """Read the voxels (z, y, x) within a box, from a file that `write_box` wrote and that is known to be whole."""
+    with gzipped.open_for_reading(path) as file:
+        header = _read_header(file)
+        plane_shape, dtype = _array_shape(header)[1:], header.get_data_dtype()
+        plane_bytes, voxels = math.prod(plane_shape) * dtype.itemsize, np.empty(box_shape(box), dtype.newbyteorder("="))
+        file.seek(header.get_data_offset() + box[0].start * plane_bytes)
+        for planes in _blocks(voxels, plane_bytes):
+            planes[...] = np.frombuffer(file.read(len(planes) * plane_bytes), dtype).reshape(-1, *plane_shape)[
+                :, *box[1:]
+            ]
+    return voxels
 
-    No other field of that header is copied, since it may name the patient. The file is NIfTI-1, which all software
-    reads, unless it is too large for that.
-    """
-    header = Nifti1Header() if max(array.shape) <= MAX_NIFTI1_SIZE else Nifti2Header()
-    is_2d = not grid.physical and array.shape[0] == 1
-    header.set_data_shape(array.shape[:0:-1] if is_2d else array.shape[::-1])
-    header.set_data_dtype(array.dtype.newbyteorder("="))
-    header.set_data_offset(header.single_vox_offset)
+
+def write(path: Path, array: np.ndarray, grid: Grid, note: str = "") -> None:
+    """Write `array` (z, y, x) with the geometry of `grid`, and with a note in the header."""
+    header = _new_header(array.shape, array.dtype, grid)
     header["descrip"] = note
+    with gzipped.open_for_writing(path) as file:
+        header.write_to(file)
+        for planes in _blocks(array, array[0].nbytes):
+            file.write(np.ascontiguousarray(planes, header.get_data_dtype()).data.cast("B"))
+
+
+def write_box(path: Path, values: np.ndarray, box: Box, outside: float, grid: Grid) -> None:
+    """Write a .nii.gz file of the whole `grid`, which has `values` (z, y, x) within `box` and `outside` elsewhere.
+
+    The planes before and after the box take next to no time.
+    """
+    header, header_bytes = _new_header(grid.shape, values.dtype, grid), io.BytesIO()
+    header.write_to(header_bytes)
+    fill, plane_voxels = np.array(outside, header.get_data_dtype()), math.prod(grid.shape[1:])
+
+    def whole_planes() -> Iterator[memoryview]:
+        blocks = _blocks(values, plane_voxels * fill.nbytes)
+        buffer = np.full((max(map(len, blocks), default=0), *grid.shape[1:]), fill)
+        for planes in blocks:
+            buffer[: len(planes), *box[1:]] = planes
+            yield buffer[: len(planes)].data.cast("B")
+
+    with path.open("wb") as file:
+        stream = gzipped.SplicedGzip(file, thorough=math.prod(grid.shape) <= _MAX_THOROUGH_VOXELS)
+        stream.write([header_bytes.getvalue()])
+        stream.repeat(fill.tobytes(), box[0].start * plane_voxels)
+        stream.write(whole_planes())
+        stream.repeat(fill.tobytes(), (grid.shape[0] - box[0].stop) * plane_voxels)
+        stream.finish()
+
+
+def _blocks(array: np.ndarray, plane_bytes: int) -> list[np.ndarray]:
+    """Cut an array (z, y, x) into views of a few planes, of which each takes `plane_bytes` in the file."""
+    step = max(1, BLOCK_BYTES // plane_bytes)
+    return [array[start : start + step] for start in range(0, len(array), step)]
+
+
+def _new_header(shape: tuple[int, ...], dtype: np.dtype, grid: Grid) -> Nifti1Header:
+    """Make a header with the sform, qform, voxel size and unit of the one that `grid` came from.
+
+    No other field of that header is copied, since it may name the patient. It is NIfTI-1, which all software reads,
+    unless `shape` (z, y, x) is too large for that.
+    """
+    header = Nifti1Header() if max(shape) <= MAX_NIFTI1_SIZE else Nifti2Header()
+    is_2d = not grid.physical and shape[0] == 1
+    header.set_data_shape(shape[:0:-1] if is_2d else shape[::-1])
+    header.set_data_dtype(dtype.newbyteorder("="))
+    header.set_data_offset(header.single_vox_offset)
     if isinstance(grid.native, Nifti1Header):
         for field in _GEOMETRY_FIELDS:
             header[field] = grid.native[field]
@@ -110,11 +170,7 @@ def write(path: Path, array: np.ndarray, grid: Grid, note: str = "") -> None:
         header.set_qform(reverse_axes(grid.affine), "scanner")
         header.set_sform(reverse_axes(grid.affine), "scanner")
         header.set_xyzt_units("mm")
-    with gzipped.open_for_writing(path) as file:
-        header.write_to(file)
-        planes = max(1, BLOCK_BYTES // array[0].nbytes)
-        for start in range(0, len(array), planes):
-            file.write(np.ascontiguousarray(array[start : start + planes], header.get_data_dtype()).data.cast("B"))
+    return header
 
 
 def _read_header(file: IO[bytes]) -> Nifti1Header:

@@ -1,0 +1,112 @@
+"""The levels that a result's maps are rounded to, so that they compress well.
+
+No value moves by more than `MAX_ERROR`. Below about 0.001 that alone would leave only 0, but the log loss, a
+recalibration and the ranking of sure voxels read such values. So there the levels are even in the logarithm.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+import numpy as np
+from scipy.special import logit
+
+from nnunet_unc.lesions.masks import STEPS
+from nnunet_unc.uncertainty.prediction import MEAN_LOGIT
+
+MAX_ERROR = 2.0**-11
+"""This is 0.00049."""
+SMALLEST_PROBABILITY = 2.0**-24
+"""A lower probability is stored as 0."""
+_STEP = 2 * MAX_ERROR
+_MAX_ENTROPY = 12
+"""The entropy of 65,536 classes, which is as many as a mask can hold, stays below this."""
+_MAX_LOGIT = 128
+_LOGIT_STEP = 4 * _STEP
+"""The sigmoid's steepest slope is 1/4."""
+_SMALLEST_BY_KIND = {"variance": 2.0**-18, "mutual_information": 2.0**-13, "entropy": MAX_ERROR}
+"""Lower values are stored as 0. The report ranks voxels by these maps, and higher limits would change its curves."""
+_TABLE_BITS = 16
+_BLOCK = 2**17
+
+
+@dataclass(frozen=True)
+class Levels:
+    """A rounding that keeps the order of values.
+
+    Attributes:
+        edges: (levels - 1,) ascending float32. Each is the lowest value that is rounded to the next level.
+        values: (levels,) float32, the levels themselves.
+    """
+
+    edges: np.ndarray
+    values: np.ndarray
+
+    def round(self, values: np.ndarray) -> np.ndarray:
+        """Return `self.values[np.searchsorted(self.edges, values, side="right")]`, many times faster."""
+        flat = np.ascontiguousarray(values, np.float32).ravel()
+        rounded = np.empty_like(flat)
+        for start in range(0, len(flat), _BLOCK):  # a block's temporaries stay in the cache
+            block, result = flat[start : start + _BLOCK], rounded[start : start + _BLOCK]
+            self._table.take(block.view(np.uint32) >> _TABLE_BITS, out=result, mode="clip")
+            (unsettled,) = np.nonzero(np.isnan(result))
+            result[unsettled] = self._search(block[unsettled])
+        return rounded.reshape(np.shape(values))
+
+    def _search(self, values: np.ndarray) -> np.ndarray:
+        return self.values[np.searchsorted(self.edges, values, side="right")]
+
+    @cached_property
+    def _table(self) -> np.ndarray:
+        """For the first 16 bits of a float32, the level of all values that begin so, or NaN if an edge parts them."""
+        first = np.arange(2**_TABLE_BITS, dtype=np.uint32) << _TABLE_BITS
+        one_end, other_end = (self._search(bits.view(np.float32)) for bits in (first, first + (2**_TABLE_BITS - 1)))
+        return np.where(one_end == other_end, one_end, np.float32(np.nan))
+
+
+@cache
+def levels_of(kind: str, *, recalibrated: bool = False) -> Levels:
+    """Return the levels of a kind of map, such as "variance". A `recalibrated` probability has finer ones."""
+    if kind == "probability":
+        return _probability_levels(ratio=2**0.5 if recalibrated else 4)
+    if kind == MEAN_LOGIT:
+        return _logit_levels()
+    return _levels_between(_edges(_SMALLEST_BY_KIND[kind], _MAX_ENTROPY, ratio=4))
+
+
+def _edges(smallest: float, largest: float, ratio: float) -> np.ndarray:
+    """Return edges that grow by `ratio` from `smallest` up to `_STEP`, and then lie halfway between its multiples."""
+    powers = np.arange(math.floor(math.log(_STEP / smallest, ratio) + 1e-9) + 1)
+    return np.concatenate([smallest * ratio**powers, np.arange(1.5 * _STEP, largest, _STEP)])
+
+
+def _probability_levels(ratio: float) -> Levels:
+    """Each threshold that `apply` allows is a level of its own, so that no probability is rounded past one."""
+    lower_half = _edges(SMALLEST_PROBABILITY, 0.5, ratio)
+    thresholds = (np.arange(1, STEPS) / STEPS).astype(np.float32)
+    return _levels_between(np.concatenate([lower_half, 1 - lower_half, thresholds, np.nextafter(thresholds, 1), [1]]))
+
+
+def _logit_levels() -> Levels:
+    """Negative logits are as fine as probabilities. Positive ones stay even, since two classes may both have one."""
+    negative = logit(_edges(SMALLEST_PROBABILITY, 0.25, ratio=4))
+    even = np.arange(_LOGIT_STEP / 2 - _MAX_LOGIT, _MAX_LOGIT, _LOGIT_STEP)
+    edges = np.concatenate([negative, even[even > negative[-1]]])
+    middles = np.rint((edges[1:] + edges[:-1]) / 2 * 2**12) / 2**12
+    return Levels(edges.astype(np.float32), np.concatenate([[-_MAX_LOGIT], middles, [_MAX_LOGIT]]).astype(np.float32))
+
+
+def _levels_between(edges: np.ndarray) -> Levels:
+    """Put a level between every two positive edges: the shortest binary fraction near their middle.
+
+    Such a float32 ends in bytes of zeros. The first level is 0, and the last is the last edge.
+    """
+    edges = np.unique(edges.astype(np.float32))
+    low, high = edges[:-1].astype(float), np.nextafter(edges[1:], 0).astype(float)
+    middle, width = (low + high) / 2, high - low
+    slack = np.minimum(width / 4, MAX_ERROR - width / 2 + 2**-20)
+    levels = middle
+    for bits in range(26, 0, -1):
+        shorter = np.rint(middle * 2**bits) / 2**bits
+        levels = np.where(np.abs(shorter - middle) <= slack, shorter, levels)
+    return Levels(edges, np.concatenate([[0], levels, edges[-1:]]).astype(np.float32))
