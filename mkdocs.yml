@@ -17,6 +17,8 @@ nav:
       - Report: report.md
       - Calibrate: calibration.md
       - Triage: triage.md
+      - Review: review.md
+      - Export: export.md
       - Explain: explain.md
   - Reference:
       - Commands: commands.md
@@ -26,10 +28,12 @@ nav:
       - Architecture: architecture.md
   - Evidence:
       - Performance: performance.md
+      - Fewer passes: studies/passes.md
       - Checkpoint sampling: studies/checkpoint-sampling.md
       - Lesion uncertainty: studies/lesion-uncertainty.md
       - Calibration: studies/calibration.md
       - Triage: studies/triage.md
+      - Order of the review: studies/review_ranking.md
       - Intervals: studies/intervals.md
 
 theme:
