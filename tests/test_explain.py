@@ -150,7 +150,7 @@ def test_the_cache_serves_only_the_same_inputs(root, features, tmp_path, monkeyp
     images = shutil.copytree(root / "imagesTs", tmp_path / "images")
     first = features(images=images)
     with monkeypatch.context() as patch:
-        patch.setattr("nnunet_unc.interpret.features.radiomics_table", None)
+        patch.setattr("nnunet_unc.interpret.appearance.radiomics_table", None)
         pd.testing.assert_frame_equal(features(images=images), first)
     fakes.save(images / "g_0000.nii.gz", 300 - fakes.load(images / "g_0000.nii.gz"), AFFINE)
     changed = features(images=images)["MR0_surroundings_ShellContrast"] < 0

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import expit
+from scipy.stats import spearmanr
 from sklearn.feature_selection import RFE
 from sklearn.linear_model import ElasticNet
 from sklearn.metrics import r2_score
@@ -25,7 +26,7 @@ from nnunet_unc.interpret.sample import Sample
 from nnunet_unc.interpret.scores import Predictions, widening
 from nnunet_unc.interpret.search import ElasticNets, SearchGrid, select_model
 from nnunet_unc.interpret.size import size_terms
-from nnunet_unc.interpret.trends import Significance, sample_split_inference, size_adjusted_trends
+from nnunet_unc.interpret.trends import Significance, sample_split_inference, size_adjusted_trends, size_correlations
 
 SMALL = SearchGrid((0.25, 0.5, 1.0), (1e-3, 0.03, 1), (0.25, 1))
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -236,3 +237,13 @@ def test_the_answer_claims_no_more_than_its_intervals(size, gain, patients, verd
     found = answer(Regression(scores, pd.DataFrame(), trends, untested, -0.5, []), "LSU", "lesion")
     text = " ".join([found.headline, *found.findings])
     assert found.verdict == verdict and said in text and not_said not in text
+
+
+def test_the_correlation_with_size_is_spearmans_among_the_rows_that_have_the_feature():
+    rng = np.random.default_rng(0)
+    voxels = rng.integers(1, 500, 60).astype(float)
+    values = np.where((voxels > 50) & (voxels < 300), np.nan, voxels + rng.normal(0, 200, 60))
+    features = pd.DataFrame({"gappy": values, "constant": 1.0}, index=range(100, 160))
+    correlations = size_correlations(Sample(features, voxels, np.arange(60), np.log1p(voxels)[:, None]))
+    assert correlations["gappy"] == pytest.approx(spearmanr(values, voxels, nan_policy="omit").statistic)
+    assert np.isnan(correlations["constant"])

@@ -14,11 +14,9 @@ from nnunet_unc.interpret.cache import image_checksums
 from nnunet_unc.interpret.foreground import foreground
 from nnunet_unc.interpret.space import apply_affine
 from nnunet_unc.io.formats import Itk
-from nnunet_unc.io.grid import Grid
+from nnunet_unc.io.grid import LPS_TO_RAS, Grid
 from nnunet_unc.io.volume import Volume
 
-LPS = np.diag([-1.0, -1, 1, 1])
-"""The affine between our RAS millimetres and ITK's LPS, in both directions."""
 _SPACING_MM = 2.5
 _BORDER = 14  # voxels of background around an image, so that a template that overshoots it is still compared
 _BRIDGE_MM = 6
@@ -80,8 +78,8 @@ def _to_itk(voxels: np.ndarray, grid: Grid, shrink: int) -> sitk.Image:
     smooth = ndimage.gaussian_filter(voxels.astype(np.float32), (shrink - 1) / 2.4)[::shrink, ::shrink, ::shrink]
     image = sitk.GetImageFromArray(smooth.T)
     image.SetSpacing([_SPACING_MM * shrink] * 3)
-    image.SetOrigin((LPS @ grid.affine)[:3, 3].tolist())
-    image.SetDirection(LPS[:3, :3].ravel().tolist())
+    image.SetOrigin((LPS_TO_RAS @ grid.affine)[:3, 3].tolist())
+    image.SetDirection(LPS_TO_RAS[:3, :3].ravel().tolist())
     return image
 
 

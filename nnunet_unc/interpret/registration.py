@@ -11,12 +11,12 @@ import SimpleITK as sitk
 from scipy.linalg import polar
 
 from nnunet_unc.errors import UserError, wrap_read_errors
-from nnunet_unc.interpret.brain import LPS, Brain
+from nnunet_unc.interpret.brain import Brain
 from nnunet_unc.interpret.groups import Groups
 from nnunet_unc.interpret.space import apply_affine, values_at
 from nnunet_unc.io.formats import ITK_FILE_LOCK
 from nnunet_unc.io.formats.itk import readable_path
-from nnunet_unc.io.grid import Grid
+from nnunet_unc.io.grid import LPS_TO_RAS, Grid
 
 _MIN_SCALE, _MAX_SCALE = 0.6, 1.3
 _MIN_COVERED = 0.5
@@ -34,7 +34,7 @@ def _to_matrix(transform: sitk.Transform) -> np.ndarray:
     axes = [np.array(transform.TransformPoint(unit)) - origin for unit in np.eye(3).tolist()]
     in_lps = np.eye(4)
     in_lps[:3] = np.column_stack([*axes, origin])
-    return LPS @ in_lps @ LPS
+    return LPS_TO_RAS @ in_lps @ LPS_TO_RAS
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def register(brain: Brain, template: Brain) -> np.ndarray:
     """
     if not brain.points.size:
         return np.eye(4)
-    centre, target = (each.points.mean(axis=1) * LPS.diagonal()[:3] for each in (template, brain))
+    centre, target = (each.points.mean(axis=1) * LPS_TO_RAS.diagonal()[:3] for each in (template, brain))
     scale = np.clip(np.cbrt(brain.points.size / template.points.size), _MIN_SCALE, _MAX_SCALE)
     shift = (target - centre).tolist()
     starts = [sitk.Similarity3DTransform(scale, (1, 0, 0), pitch, shift, centre.tolist()) for pitch in _PITCHES]

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from sklearn import config_context
 from sklearn.ensemble import RandomForestRegressor
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import cross_val_predict
@@ -38,6 +39,8 @@ from nnunet_unc.interpret.trends import (
 from nnunet_unc.parallel import Processes, Progress, executor, no_progress, run_all
 
 MIN_ROWS, MIN_TEST_ROWS = 30, 10
+_FEW_ROWS = 200
+"""Up to so many rows, one search of the grid is over before worker processes have started."""
 SIZE, SIZE_AND_FEATURES = "size", "size_and_features"
 ONLY_IOU, NO_IOU, ALL = "only_iou", "no_iou", "all"
 """The paper's three feature sets."""
@@ -149,7 +152,8 @@ def regress(
     for seed in range(seeds):
         jobs[SIZE_AND_FEATURES, seed] = partial(_fit_size_and_features, sets[SIZE_AND_FEATURES], seed)
         jobs[SIZE, seed] = partial(_fit_size, sets[SIZE], seed)
-    with executor(Processes(max(workers, 1)), None) as pool:
+    is_quick = len(paper_sets) * seeds == 1 and len(train) <= _FEW_ROWS
+    with executor(0 if workers <= 1 or is_quick else Processes(workers), None) as pool:
         done = dict(zip(jobs, run_all(_run_quietly, list(jobs.values()), pool, progress), strict=True))
     fits = {name: [done[name, seed] for seed in range(seeds)] for name in sets}
     forests = {name: done[name, "forest"] for name in paper_sets}
@@ -194,7 +198,9 @@ def _feature_sets(data: _Data, rows_name: str, *, has_reference: bool) -> tuple[
 
 
 def _run_quietly(job: Callable[[], _Fit]) -> _Fit:
-    with warnings.catch_warnings(), threadpool_limits(1):
+    # The thousands of small fits would spend a third of their time on checking their arguments again.
+    unchecked = config_context(assume_finite=True, skip_parameter_validation=True)
+    with warnings.catch_warnings(), threadpool_limits(1), unchecked:
         # At the grid's weakest penalties, near copies keep the solver from its tolerance, as they do in the paper.
         warnings.simplefilter("ignore", ConvergenceWarning)
         warnings.filterwarnings("ignore", "Coordinate descent with")

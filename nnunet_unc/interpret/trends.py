@@ -35,8 +35,12 @@ def near_copies(features: pd.DataFrame) -> pd.Series:
 
 def size_correlations(sample: Sample) -> pd.Series:
     """Return each feature's Spearman correlation with the number of voxels."""
-    ranks = sample.features.rank().assign(_size=pd.Series(sample.size[:, 0]).rank().to_numpy())
-    return ranks.corr(min_periods=_MIN_ROWS)["_size"].drop("_size")
+    size, correlations = pd.Series(sample.size[:, 0]), {}
+    for name, column in sample.features.reset_index(drop=True).items():
+        defined = column.notna()  # both are ranked among these rows alone
+        can_tell = defined.sum() >= _MIN_ROWS and column.nunique() > 1 and size[defined].nunique() > 1
+        correlations[name] = column[defined].rank().corr(size[defined].rank()) if can_tell else np.nan
+    return pd.Series(correlations, dtype=float)
 
 
 def size_adjusted_trends(sample: Sample) -> pd.DataFrame:

@@ -7,9 +7,11 @@ from typing import Literal
 
 from nnunet_unc.errors import CasesFailedError, UserError
 from nnunet_unc.interpret.analyses import Analyser
+from nnunet_unc.interpret.appearance import CohortAxes
 from nnunet_unc.interpret.cache import Cache
 from nnunet_unc.interpret.explanation import Explanation, case_notices, name_some, registrations_of
-from nnunet_unc.interpret.features import Extractor, InputFiles, commonest_orientation
+from nnunet_unc.interpret.features import Extractor
+from nnunet_unc.interpret.input_files import InputFiles
 from nnunet_unc.interpret.locating import Locator
 from nnunet_unc.interpret.options import AppearanceOptions, LocationOptions, RegressionConfig
 from nnunet_unc.interpret.radiomics.library import check_parameters
@@ -143,8 +145,7 @@ def explain(
         options=appearance,
         locator=Locator.open(location) if location else None,
         channel=channel,
-        orientation=commonest_orientation(grids.values()),
-        planar=all(grid.shape[0] == 1 for grid in grids.values()),
+        axes=CohortAxes.of(grids.values()),
         cache=_open_cache(folder, path(cache), inputs),
     )
     with executor(Processes(workers) if appearance.parameters else workers, scheduler) as pool:

@@ -95,9 +95,10 @@ def lesion_radiomics(
         A row for each lesion number, and a column for each of the 107 features under PyRadiomics' name. An image of
         one slice gets the shape2D features, and so 102. What a tiny lesion does not define is NaN.
 
-    >>> lesions = np.array([[1, 1, 0, 0], [1, 1, 0, 7]])
-    >>> lesion_radiomics(np.arange(8).reshape(2, 4), lesions)["original_firstorder_Mean"].to_dict()
-    {1: 2.5, 7: 7.0}
+    Examples:
+        >>> lesions = np.array([[1, 1, 0, 0], [1, 1, 0, 7]])
+        >>> lesion_radiomics(np.arange(8).reshape(2, 4), lesions)["original_firstorder_Mean"].to_dict()
+        {1: 2.5, 7: 7.0}
     """
     image, lesions = np.asarray(image), np.asarray(lesions)
     steps = np.ones(image.ndim) if spacing is None else np.array(spacing, float)
