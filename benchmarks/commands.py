@@ -36,7 +36,7 @@ def _build(
     for number, path in enumerate(sorted((data / "masks/ms").glob("*.nii.gz"))[:_DISTINCT]):
         mask = np.tile(cohorts.read_mask(path)[part], (repeats, 1, 1))
         masks = [np.roll(mask, 9 * shift, 2) for shift in range(classes)]
-        odds = np.array([cohorts.members(own, 5, seed) for seed, own in enumerate(masks)]).swapaxes(0, 1)
+        odds = np.array([cohorts.members(shifted, 5, seed) for seed, shifted in enumerate(masks)]).swapaxes(0, 1)
         odds = np.concatenate([np.ones_like(odds[:, :1]), odds / (1.0000001 - odds)], axis=1)
         maps[f"c{number}"] = odds / odds.sum(axis=1, keepdims=True)
         fakes.save(folder / f"labels/c{number}.nii.gz", np.argmax([0 * mask, *masks], axis=0).astype(np.uint8))
@@ -66,7 +66,8 @@ def _write_properties(mask: Path) -> None:
 def _only_files(read: list[Path], write: list[Path], scratch: Path) -> Callable[[], Any]:
     """Reading and writing alone, with the code and the threads that the commands use for it."""
     from nnunet_unc.io import npz
-    from nnunet_unc.io.formats import Itk
+    from nnunet_unc.io.boxes import whole_box
+    from nnunet_unc.io.formats import Itk, nifti
 
     shape = np.load(read[0])["probabilities"].shape if write else None  # of stock's .npz files
     distinct = {path.stat().st_size: path for path in write}
@@ -74,7 +75,8 @@ def _only_files(read: list[Path], write: list[Path], scratch: Path) -> Callable[
 
     def one(number: int) -> None:
         if number >= len(read):
-            Itk().write(scratch / f"{number}.nii.gz", *held[write[number - len(read)].stat().st_size])
+            values, grid = held[write[number - len(read)].stat().st_size]
+            nifti.write_box(scratch / f"{number}.nii.gz", values, whole_box(grid.shape), 0, grid)
         elif read[number].suffix == ".npz":
             if shape:
                 list(npz.read_heads(read[number], shape))
@@ -117,7 +119,7 @@ def run(folder: Path, data: Path, name: str) -> None:
         show(f"explain --seeds 1, {name}", command(*explain, "-o", folder / "explanation"))
 
 
-def _build_crowd(folder: Path, cases: int = 500) -> None:
+def _build_crowd(folder: Path, cases: int) -> None:
     import fakes
 
     mask = np.zeros((32, 64, 64), bool)
@@ -131,33 +133,14 @@ def _build_crowd(folder: Path, cases: int = 500) -> None:
             path.with_name(f"c{number}{path.name[2:]}").hardlink_to(path)
 
 
-def _browse(page_path: Path, keys: int) -> Callable[[], None]:
-    from playwright.sync_api import sync_playwright
-
-    browser = (
-        sync_playwright()
-        .start()
-        .chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-background-networking"])
-    )
-    page = browser.new_page()
-
-    def step(action: Callable[[], object]) -> None:
-        action()
-        page.wait_for_function("document.getElementById('planes').style.visibility === 'visible'")
-
-    step(lambda: page.goto(page_path.as_uri()))
-    return lambda: step(lambda: page.keyboard.press("ArrowRight") if keys else page.reload())
-
-
 def crowd(folder: Path) -> None:
-    apart(_build_crowd, folder)
-    show("combine, 500 cases, 20,000 lesions", command("combine", "-i", *folder.glob("m?"), "-o", folder / "out"))
-    show(
-        "review of them",
-        command("review", "-i", folder / "out", "--images", folder / "images", "-o", folder / "review"),
-    )
-    show("  opening the page in Chromium", call(_browse, folder / "review/review.html", 0, repeats=3))
-    show("  going to the next case", call(_browse, folder / "review/review.html", 1, repeats=3))
+    """Time the commands on 1,000 small cases, where what counts is the cost of a case and not that of a voxel."""
+    apart(_build_crowd, folder, 1000)
+    out, fit, reference = folder / "out", folder / "calibration.json", ["--reference", folder / "labels"]
+    show("combine, 1,000 cases, 40,000 lesions", command("combine", "-i", *folder.glob("m?"), "-o", out))
+    show("calibrate on them", command("calibrate", "-i", out, *reference, "--held-out", "-o", fit))
+    show("apply to them", command("apply", "-i", out, "--calibration", fit, "-o", folder / "applied"))
+    show("report on them", command("report", "-i", out, *reference, "-o", folder / "report"))
 
 
 def triage(folder: Path) -> None:

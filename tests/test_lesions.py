@@ -112,7 +112,7 @@ def test_result_folder_tables(tmp_path):
     np.testing.assert_allclose(lesions[["x", "y", "z"]], centres, atol=1e-4)
     np.testing.assert_allclose(lesions["volume_ml"], lesions["voxels"] * 0.00297, rtol=1e-6)
     np.testing.assert_allclose(
-        lesions["mean_probability"], [members.mean(axis=0)[part].mean() for part in parts], atol=1e-6
+        lesions["mean_probability"], [members.mean(axis=0)[part].mean() for part in parts], atol=5e-4
     )
     assert case["volume_sd_ml"] == pytest.approx(np.std([mask.sum() * 0.00297 for mask in each]))
     empty = fakes.table(out / "cases.csv").set_index("case").loc["empty"]

@@ -8,6 +8,7 @@ import openpyxl
 import oracles
 import pandas as pd
 import pytest
+import scipy.ndimage
 import scipy.stats
 import surface_distance
 from report_data import AFFINE, CASES, make_study
@@ -49,6 +50,11 @@ def metrics(folder, run=None, name="metrics"):
     return rows[rows["run"] == (run or rows["run"][0])].set_index(["region", "metric"])[["value", "low", "high"]]
 
 
+def stored(root, kind, case):
+    """A map of the ensemble as its file holds it, which is rounded."""
+    return fakes.load(root / "out" / kind / "lesion" / f"{case}.nii.gz")
+
+
 def mean_with_interval(values, tails):
     """The t interval, moved out by as much as the most extreme patient moves the mean, and stretched for its tails."""
     low, high = scipy.stats.ttest_1samp(values, 0).confidence_interval()
@@ -60,7 +66,7 @@ def mean_with_interval(values, tails):
 def test_metrics_equal_a_direct_computation(study):
     root, members, truths = study
     p, y, single = (
-        np.array([m.mean(axis=0) for m in members.values()]),
+        np.array([stored(root, "probability", case) for case in members]),
         np.array(list(truths.values())),
         np.array([m[0] for m in members.values()]),
     )
@@ -303,7 +309,7 @@ def test_a_runs_numbers_do_not_depend_on_its_neighbours(study, tmp_path, undrawn
 
     shared = [case for case in CASES if case not in ("003", "007")]
     maps, y = np.array([members[case] for case in shared]), np.array([truths[case] for case in shared])
-    ensemble, single = maps.mean(axis=1), maps[:, 1]
+    ensemble, single = np.array([stored(root, "probability", case) for case in shared]), maps[:, 1]
     union = (ensemble >= 0.01) | (single >= 0.01)
     differences = metrics(tmp_path / "report", name="comparison")["value"]
     expected = np.mean((ensemble - y)[union] ** 2) - np.mean((single - y)[union] ** 2)
@@ -385,9 +391,9 @@ def test_several_raters(study, tmp_path, cli, undrawn):
 
     expected, probabilities, shares = [], [], []
     for case, masks in raters.items():
-        maps, mean, n = members[case], members[case].mean(axis=0), len(masks)
+        maps, mean, n = members[case], stored(root, "probability", case), len(masks)
         ged = 2 * distance(maps > 0.5, masks) - distance(masks, masks) - distance(maps > 0.5, maps > 0.5)
-        ncc = np.corrcoef(np.var(masks, axis=0).ravel(), maps.var(axis=0).ravel())[0, 1]
+        ncc = np.corrcoef(np.var(masks, axis=0).ravel(), stored(root, "variance", case).ravel())[0, 1]
         expected.append([ged, 1 - distance(masks, masks) * n / (n - 1), 1 - distance([mean > 0.5], masks), ncc])
         probabilities.append(mean[mean >= 0.01])
         shares.append(np.mean(masks, axis=0)[mean >= 0.01])
@@ -395,6 +401,12 @@ def test_several_raters(study, tmp_path, cli, undrawn):
     np.testing.assert_allclose(
         ours["all"][["ged", "rater_dice", "model_rater_dice", "ncc"]], np.mean(expected, 0), 1e-5
     )
+    outlines = []
+    for case, masks in raters.items():
+        blurred = scipy.ndimage.gaussian_filter((members[case].mean(axis=0) > 0.5) * 1.0, (1 / 2, 1 / 1.5, 1))
+        outlines.append(np.corrcoef(np.var(masks, axis=0).ravel(), (blurred * (1 - blurred)).ravel())[0, 1])
+    assert ours["all", "ncc_outline"] == pytest.approx(np.mean(outlines), abs=1e-5)
+    assert ours["all", "ncc_minus_outline"] == pytest.approx(ours["all", "ncc"] - np.mean(outlines), abs=1e-5)
     p, share = np.concatenate(probabilities), np.concatenate(shares)
     ece = np.abs(np.histogram(p, 10, (0, 1), weights=p - share)[0]).sum() / len(p)
     assert ours["raters", "ece"] == pytest.approx(ece, abs=1e-6)

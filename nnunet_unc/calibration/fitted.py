@@ -114,16 +114,18 @@ class Calibration(Part):
     Attributes:
         format: the number of the file format.
         version: the release of nnunet-unc that fitted it.
-        ensemble: the `ensemble_id` of the predictions that it was fitted on. Its bounds hold only for that ensemble.
+        ensemble: a hash of the members and settings that it was fitted on. Its bounds hold only for that ensemble.
         members: the number of members that predicted a case.
-        checkpoints: as in `MemberCount`. Formats 1 and 2 have none, since their members were never views.
+        checkpoints: the number of checkpoints or dropout samples that those members are of. Formats 1 and 2 have
+            none, since their members were never single views.
         out_of_fold: whether each case was predicted only by the folds that did not see it. The recalibration then
             applies to the mean of an ensemble's logits, which is on the scale of a single fold.
         patients: the number of patients.
-        connectivity, min_lesion_voxels: the lesion options that it was fitted with.
+        connectivity: that of the lesions that it was fitted on.
+        min_lesion_voxels: the smallest size of those lesions.
         label_values: the mask values that belong to each label.
         labels: what was fitted for each label.
-        fitted_on: the `case_marks` of the cases.
+        fitted_on: short hashes of the cases' names and files, by which `report` knows them again.
         shift_alarm: tells an image that is unlike those of the cases, if there were enough of them.
     """
 

@@ -97,8 +97,9 @@ def reliability(
     Returns:
         The histogram, from which the calibration errors are read.
 
-    >>> round(reliability(np.array([0.95, 1.0]), np.array([1, 0])).ece, 3)
-    0.475
+    Examples:
+        >>> round(reliability(np.array([0.95, 1.0]), np.array([1, 0])).ece, 3)
+        0.475
     """
     probability, reference = np.asarray(probability), np.asarray(reference)
     shapes = [np.shape(array) for array in (probability, reference, mask) if array is not None]

@@ -14,7 +14,7 @@ from nnunet_unc.metrics.case_scores import CaseComparison
 from nnunet_unc.metrics.detection import IGNORED, TRUE_POSITIVE, detection_scores, match_lesions
 from nnunet_unc.metrics.measure import Need
 from nnunet_unc.metrics.measures import MEASURES
-from nnunet_unc.metrics.raters import rater_ncc, rater_scores
+from nnunet_unc.metrics.raters import outline_band, rater_ncc, rater_scores
 from nnunet_unc.results.case import CaseResult
 from nnunet_unc.results.layout import GENEROUS
 from nnunet_unc.results.maps import values_within
@@ -166,10 +166,12 @@ def _compare_with_raters(case: CaseResult, label: str, reference: Reference) -> 
     raters = [rated.keep(rater.runs(label).indices()) for rater in reference.raters]
     scores = rater_scores(predicted=mask, members=members, raters=raters)
     scores["model_minus_rater_dice"] = scores["model_rater_dice"] - scores["rater_dice"]
-    scores["ncc"] = math.nan
+    if rated.mask is not None:
+        raters = [np.searchsorted(np.flatnonzero(rated.mask), rater) for rater in raters]
+    band = outline_band(case.labels.mask(case.mask, label), case.grid.spacing)
+    scores |= {"ncc": math.nan, "ncc_outline": rater_ncc(raters, select(band, rated.mask))}
     kind = "variance" if case.has("variance", label) else "entropy"
     if case.has(kind, label):
-        if rated.mask is not None:
-            raters = [np.searchsorted(np.flatnonzero(rated.mask), rater) for rater in raters]
         scores["ncc"] = rater_ncc(raters, select(case.map(kind, label), rated.mask))
+    scores["ncc_minus_outline"] = scores["ncc"] - scores["ncc_outline"]
     return scores

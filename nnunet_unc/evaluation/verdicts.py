@@ -345,10 +345,12 @@ class RaterVerdict:
 
     Attributes:
         ncc: the correlation between its uncertainty and their disagreement, against 0.
+        beyond_outline: that correlation minus the one that the outline of its mask has.
         dice: its Dice with a rater, minus the Dice between two raters.
     """
 
     ncc: Difference
+    beyond_outline: Difference
     dice: Difference
 
 
@@ -356,9 +358,8 @@ def judge_raters(score: CohortScore) -> RaterVerdict | None:
     """Judge a run against the raters. Without raters the result is None."""
     if Need.RATERS not in score.available:
         return None
-    return RaterVerdict(
-        *(Difference(name, score(name), score.n_patients) for name in ("ncc", "model_minus_rater_dice"))
-    )
+    names = ("ncc", "ncc_minus_outline", "model_minus_rater_dice")
+    return RaterVerdict(*(Difference(name, score(name), score.n_patients) for name in names))
 
 
 @dataclass(frozen=True)

@@ -441,6 +441,20 @@ _ROWS = (
         direction=Direction.HIGHER,
         limits=(-1, 1),
     ),
+    _raters(
+        "ncc_outline",
+        "NCC of the outline",
+        "The same correlation for a band along the outline of the model's mask, which knows nothing of its doubt.",
+        direction=Direction.HIGHER,
+        limits=(-1, 1),
+    ),
+    _raters(
+        "ncc_minus_outline",
+        "NCC minus the outline's",
+        "The NCC of the model's uncertainty minus that of the outline, in the cases that have both.",
+        direction=Direction.HIGHER,
+        limits=(-2, 2),
+    ),
     # Rows of reliability.csv and folds.csv.
     Measure(
         "reference_share",

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
+from scipy.ndimage import gaussian_filter
 
 _WORD_BITS = 64
 
@@ -81,6 +82,15 @@ def rater_scores(
         "rater_dice": mean_pairwise_dice(dice[rater, rater]),
         "model_rater_dice": float(dice[0, rater].mean()),
     }
+
+
+def outline_band(mask: np.ndarray, spacing: np.ndarray) -> np.ndarray:
+    """Return a map of doubt that knows only a mask (z, y, x): b (1 - b), where b is the mask blurred by a Gaussian.
+
+    Its standard deviation is the smallest of the voxel's sizes `spacing` (z, y, x). The NCC has to beat this map.
+    """
+    blurred = gaussian_filter(mask.astype(np.float32), spacing.min() / spacing)
+    return blurred * (1 - blurred)
 
 
 def rater_ncc(raters: Sequence[np.ndarray], uncertainty: np.ndarray) -> float:

@@ -28,8 +28,6 @@ _MISCALIBRATIONS = {
     Miscalibration.TOO_LOW: ("too low", "The reference holds more than its probabilities promise."),
 }
 _NOTABLE_SHARE_OUTSIDE = 0.05
-_STRENGTHS = ((0.7, "closely"), (0.3, "in part"), (0, "weakly"))
-"""The words for a correlation of at least so much."""
 
 
 @dataclass(frozen=True)
@@ -294,16 +292,22 @@ def _why_one_member(run: RunRecord) -> str:
 
 def about_raters(verdict: verdicts.RaterVerdict, score: CohortScore) -> Answer:
     """Say whether a run is unsure where the raters disagree, and how its masks compare with theirs."""
-    ncc, dice = verdict.ncc, verdict.dice
-    headline = CANNOT_TELL
-    if ncc.outcome == Outcome.BETTER:
-        headline = "Yes, " + next(word for least, word in _STRENGTHS if ncc.estimate.value >= least)
-    elif ncc.outcome == Outcome.WORSE:
-        headline = "No"
-    correlation = (
-        f"Their correlation (NCC) is {_quote(score, 'ncc')}{_caveat(ncc)}. Both gather at outlines, which alone gives "
-        "some correlation."
-    )
+    ncc, beyond, dice = verdict.ncc, verdict.beyond_outline, verdict.dice
+    headline, tone = CANNOT_TELL, ""
+    if ncc.outcome == Outcome.WORSE:
+        headline, tone = "No", TONES[Outcome.WORSE]
+    elif ncc.outcome == Outcome.BETTER and beyond.outcome == Outcome.BETTER:
+        headline, tone = "Yes, better than its outline does", TONES[Outcome.BETTER]
+    elif ncc.outcome == Outcome.BETTER and beyond.outcome == Outcome.WORSE:
+        headline, tone = "Less than its outline does", TONES[Outcome.WORSE]
+    elif ncc.outcome == Outcome.BETTER:
+        headline = "Yes, but its outline may do as well"
+    correlation = f"Their correlation (NCC) is {_quote(score, 'ncc')}{_caveat(ncc)}."
+    if beyond.reason not in (Reason.UNDEFINED, Reason.IDENTICAL):
+        correlation += (
+            f" Both gather at outlines: a mere band along that of its mask has {fine(score('ncc_outline').value)}. "
+            f"Where there is a mask, the difference is {_quote_difference(beyond)}{_caveat(beyond)}."
+        )
     if ncc.reason == Reason.UNDEFINED:
         correlation = "In no case do both the raters and the model's uncertainty vary from voxel to voxel."
         if Need.PROBABILITIES not in score.available:
@@ -317,7 +321,7 @@ def about_raters(verdict: verdicts.RaterVerdict, score: CohortScore) -> Answer:
         agreement += f" The difference is {_quote_difference(dice)}{judgement}."
     text = correlation if dice.reason == Reason.UNDEFINED else f"{correlation} {agreement}"
     question = "Does its doubt follow the raters' disagreement?"
-    return Answer(question, headline, text, TONES.get(ncc.outcome, ""), ["ncc"])
+    return Answer(question, headline, text, tone, ["ncc"])
 
 
 def about_bounds(verdict: verdicts.BoundsVerdict) -> Answer:

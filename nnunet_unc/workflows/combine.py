@@ -29,16 +29,22 @@ def combine(
 ) -> list[str]:
     """Combine folders that `nnUNetv2_predict` wrote, and return the cases that were done now. No network is run.
 
-    Members whose cases, labels or grids differ are refused before anything is written. Reruns, and the options that
-    are not listed here, are as for `predict`.
+    Members whose cases, labels or grids differ are refused before anything is written. Reruns are as for `predict`.
 
     Args:
         folders: one for each member, saved with --save_probabilities. If none has probabilities, the masks vote, and
             the result has lesion and case tables but no maps of probability or uncertainty. A model's folder, or its
             fold_N/validation folders together, are one out-of-fold member.
+        output: the result folder.
         average: "logits" takes the probability and the mask from the mean logits, as stock nnU-Net does.
+        maps: the kinds of map to write; by default all.
+        labels: the labels that get maps and tables; by default all.
+        lesions: the threshold, the connectivity and the smallest lesion.
+        calibration: a file that `calibrate` wrote.
+        overwrite: replace results that `output` holds already.
         workers: the number of cases that are worked on at once; by default one for each core, up to 8.
         scheduler: the address of a Dask scheduler, whose workers then do the cases.
+        progress: is called with the number of cases that are done, and the total.
     """
     source = StockSource(open_members(as_list(folders)), average, check_images=bool(calibration))
     if source.from_masks:

@@ -55,7 +55,8 @@ def write_report(
         cases: a table with the columns `case` and `patient`, and any that form subgroups.
         mask: a folder of masks, such as brains, whose non-zero voxels are one more region.
         raters: a folder of masks for each of several raters.
-        bins, binning: so many bins of equal width, or of equal count.
+        bins: the number of probability bins.
+        binning: whether they have equal width, or equal count.
         nsd_tolerance: the distance in mm within which NSD counts two surfaces as agreeing.
         images: the images for the example rows; by default, the folder that the runs were predicted from.
         detail: the labels that get their own tables and figures; by default the four with the lowest Dice.
