@@ -57,7 +57,7 @@ def _read_file(path: Path, case_named: NameMatcher, label_named: NameMatcher) ->
     rows = []
     first_verdicts: dict[tuple[str, str], Decision] = {}
     for where, row in read_table(path, ["case", "label", "kind", "number", "decision"]):
-        if row.get("format") and _whole_number(row["format"]) not in range(1, FORMAT + 1):
+        if row["kind"] and row.get("format") and _whole_number(row["format"]) not in range(1, FORMAT + 1):
             raise UserError(
                 f"{where} has format {row['format']}; this release reads up to format {FORMAT}. Upgrade nnunet-unc."
             )
@@ -99,7 +99,7 @@ def _verdict(row: Mapping[str, str], spellings: Mapping[str, str], choices: str,
 
 def _note(row: Mapping[str, str]) -> str:
     """Return a row's note without the apostrophe that keeps it text. In format 1, such a column is the user's own."""
-    note = row.get("note", "") if row.get("format") else ""
+    note = row.get("note", "") if "format" in row else ""
     return note[1:] if as_text(note[1:]) == note else note
 
 

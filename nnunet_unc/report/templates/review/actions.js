@@ -52,7 +52,7 @@ class Actions {
       });
       return paragraph(element("label", {}, choices[index], ` ${scopes[index]}: ${parts.join(" and ")}`));
     });
-    const effect = "Rejecting removes the lesions from the mask, and accepting adds the candidates. Undo takes it all back.";
+    const effect = "Rejecting removes the lesions from the mask, and accepting adds the candidates. You can undo it.";
     const answers = { accept: "Accept them", reject: "Reject them", cancel: "Cancel" };
     const verdict = await ask("Decide all undecided findings that pass the filter", [...options, paragraph(effect)], answers);
     const group = groups[choices.findIndex(choice => choice.checked)].filter(finding => worklist.isUndecided(finding));

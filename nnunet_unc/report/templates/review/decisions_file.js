@@ -2,7 +2,8 @@
 "use strict";
 
 const REQUIRED_COLUMNS = ["case", "label", "kind", "number", "decision"];
-const COLUMNS = [...REQUIRED_COLUMNS, "check", "note", "reader", "in_group", "i", "j", "k", "x", "y", "z", "format"];
+const FORMAT_1_COLUMNS = [...REQUIRED_COLUMNS, "check"];
+const COLUMNS = [...FORMAT_1_COLUMNS, "note", "reader", "in_group", "i", "j", "k", "x", "y", "z", "format"];
 const FINDING_VERDICTS = new Map([["accept", "accept"], ["accepted", "accept"], ["reject", "reject"], ["rejected", "reject"]]);
 const CASE_VERDICTS = new Map([["checked", "checked"], ["unusable", "unusable"]]);
 const FORMULA_START = /^[=+\-@\t\r']/;
@@ -43,8 +44,10 @@ function readTable(text) {
   for (const separator of ",;\t|") {
     const rows = splitCsv(text, separator), start = rows.slice(0, 20).findIndex(isHeader);
     if (start < 0) continue;
-    const header = headings(rows[start]), blank = Object.fromEntries(COLUMNS.map(name => [name, ""]));
-    const named = cells => ({ ...blank, ...Object.fromEntries(cells.map((cell, column) => [header[column], cell])) });
+    const header = headings(rows[start]);
+    const ours = header.includes("format") ? COLUMNS : FORMAT_1_COLUMNS;  // any other column is the user's own
+    const cellOf = (cells, name) => (ours.includes(name) && cells[header.indexOf(name)]) || "";
+    const named = cells => Object.fromEntries(COLUMNS.map(name => [name, cellOf(cells, name)]));
     return rows.map((cells, index) => ({ line: index + 1, cells: named(cells) })).slice(start + 1)
       .filter(({ cells }) => cells.kind.toLowerCase() !== "kind");
   }
@@ -85,9 +88,9 @@ function readVerdict(cells, kind) {
 function readDecisions(text, cohort, newestFormat) {
   const changes = new Map(), foreign = [];
   for (const { line, cells } of readTable(text)) {
-    const kind = cells.kind.toLowerCase(), note = cells.format ? fromText(cells.note) : "";
+    const kind = cells.kind.toLowerCase(), note = fromText(cells.note);
     try {
-      if (cells.format && !(wholeNumber(cells.format) <= newestFormat)) {
+      if (kind && cells.format && !(wholeNumber(cells.format) <= newestFormat)) {
         throw new Error(`format ${cells.format} needs a page from a later nnunet-unc`);
       }
       if (!cells.decision && !note && kind !== "missed") continue;

@@ -32,17 +32,21 @@ class Scene {
   static async load(cache, { scan, label, channel, map }) {
     const wanted = [label.numbers, scan.mask, map, ...channel.planes];
     const [numbers, mask, loadedMap, ...planes] = await Promise.all(wanted.map(volume => volume && cache.get(volume)));
-    const findings = new Map(scan.findings.filter(each => each.label === label).map(each => [each.value, each]));
     const geometry = new Geometry(scan.geometry);
-    return Object.assign(new Scene(), { scan, label, channel, geometry, findings, numbers, mask, map: loadedMap, planes });
+    return Object.assign(new Scene(), { scan, label, channel, geometry, numbers, mask, map: loadedMap, planes });
   }
 
   boxOf(finding) {
     return boxesOf(this.numbers).get(finding.value);
   }
 
+  /** Return the finding whose voxels hold this value in `numbers`, or undefined for 0. */
+  findingOf(value) {
+    return this.scan.findingsByLabel.get(this.label)[value - 1];
+  }
+
   findingAt(point) {
-    return this.findings.get(this.numbers.at(point));
+    return this.findingOf(this.numbers.at(point));
   }
 
   /** Call `visit(row, column)` for each voxel that a finding has in the slice `index` across `axis`. */

@@ -124,11 +124,11 @@ class SliceView {
     }, false);
   }
 
-  drawOutlines({ numbers, findings, mask, label }, { outlineOf }) {
-    const { axis, index } = this.view;
+  drawOutlines(scene, { outlineOf }) {
+    const { numbers, mask, label } = scene, { axis, index } = this.view;
     const paths = Object.fromEntries(Object.keys(OUTLINES).map(name => [name, new Path2D()]));
     if (mask) this.trace(mask.slice(axis, index), value => label.values.includes(value) ? null : "other labels", paths);
-    this.trace(numbers.slice(axis, index), value => outlineOf(findings.get(value)), paths);
+    this.trace(numbers.slice(axis, index), value => outlineOf(scene.findingOf(value)), paths);
     for (const [name, { colour, width, dashed }] of Object.entries(OUTLINES)) {
       this.context.setLineDash(dashed ? [3, 3] : []);
       Object.assign(this.context, { strokeStyle: colour, lineWidth: width }).stroke(paths[name]);

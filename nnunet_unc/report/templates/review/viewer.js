@@ -235,7 +235,8 @@ class Viewer {
       const { axis, index } = others[position];
       side.draw(scene, others[position], style);
       if (!side.view) return;
-      side.drawCaption(`${geometry.planeName(axis).slice(0, 3)} ${geometry.sliceNumber(axis, index)}`);
+      const name = axis === view.axis ? "slice" : geometry.planeName(axis).slice(0, 3);
+      side.drawCaption(`${name} ${geometry.sliceNumber(axis, index)}`);
       side.drawSides(geometry.sides(axis));
     });
 

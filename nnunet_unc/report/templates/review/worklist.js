@@ -39,13 +39,8 @@ class Worklist {
       && (!onlyUndecided || this.isUndecided(finding));
   }
 
-  /** Return findings with the most expected error first, as evaluation/ranking.py orders them. */
-  ranked(findings) {
-    return findings.toSorted((a, b) => b.expectedError(this.rankBy) - a.expectedError(this.rankBy) || b.voxels - a.voxels);
-  }
-
   findings(scan = this.scan) {
-    return sortedBy(this.ranked(scan?.findings.filter(finding => this.passesFilter(finding)) ?? []), this.findingOrder);
+    return sortedBy(scan?.ranked(this.rankBy).filter(finding => this.passesFilter(finding)) ?? [], this.findingOrder);
   }
 
   undecidedFindings(scan = this.scan) {
