@@ -215,6 +215,23 @@ def test_reopening_says_what_is_not_saved_and_returns_to_her_place(she, page, tm
     assert she.open(page).text("#tally") == "1 decided, saved"
 
 
+def test_two_tabs_lose_nothing_to_each_other(browser, page):
+    with browsers.chromium(browser) as one:
+        other = browsers.Chromium(one.page.context).open(page)
+        one.open(page).press("r")
+        other.wait_for("document.getElementById('tally').textContent.startsWith('1 decided')")
+        other.press("ArrowRight", "a")
+        assert one.open(page).text("#tally").startswith("2 decided")
+
+
+def test_a_full_storage_is_announced_and_the_file_is_whole(she, tmp_path):
+    assert she.box("#no-storage")[3] == 0
+    she.js("Storage.prototype.setItem = () => { throw new Error('full'); }")
+    she.press("r", "a")
+    assert she.box("#no-storage")[3] > 0
+    assert sorted(fakes.table(she.save(tmp_path / "decisions.csv"))["decision"]) == ["accept", "reject"]
+
+
 def test_a_rebuild_under_an_open_page_asks_for_a_reload(she, root, page, tmp_path):
     she.press("r")
     other = fakes.make_members(tmp_path, dict.fromkeys(MAPS, MAPS[SECOND]), affine=AFFINE)

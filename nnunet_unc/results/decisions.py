@@ -44,11 +44,6 @@ class Decision:
     disputed: bool = False
 
     @property
-    def accepted(self) -> bool:
-        """Whether the verdict is "accept"."""
-        return self.verdict == "accept"
-
-    @property
     def subject(self) -> str:
         """What it is about, in words that tell it from all else in its case."""
         if self.kind == CASE:

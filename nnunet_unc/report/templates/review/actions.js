@@ -9,7 +9,10 @@ class Actions {
 
   /** Record changes as one step, whose undoing leads back to the present selection. */
   record(title, changes) {
-    const { decisions, worklist: { scan, finding } } = this.page;
+    const {
+      decisions,
+      worklist: { scan, finding },
+    } = this.page;
     decisions.record(title, { scan, finding }, changes);
   }
 
@@ -19,7 +22,8 @@ class Actions {
 
   /** Accept or reject the selected finding, but only while it is on the screen, and go to the next undecided one. */
   decide(verdict) {
-    const { worklist, viewer } = this.page, { scan, finding } = worklist;
+    const { worklist, viewer } = this.page,
+      { scan, finding } = worklist;
     if (!finding || !viewer.isSeen) return;
     if (!viewer.showsFinding) {
       viewer.recentre();
@@ -33,7 +37,8 @@ class Actions {
   }
 
   leaveUndecided() {
-    const { worklist } = this.page, { finding } = worklist;
+    const { worklist } = this.page,
+      { finding } = worklist;
     if (!finding || worklist.isUndecided(finding)) return;
     this.page.update(() => this.record(`clear ${finding.name}`, [this.verdictOn(finding, "")]));
   }
@@ -54,24 +59,33 @@ class Actions {
     });
     const effect = "Rejecting removes the lesions from the mask, and accepting adds the candidates. You can undo it.";
     const answers = { accept: "Accept them", reject: "Reject them", cancel: "Cancel" };
-    const verdict = await ask("Decide all undecided findings that pass the filter", [...options, paragraph(effect)], answers);
+    const verdict = await ask(
+      "Decide all undecided findings that pass the filter",
+      [...options, paragraph(effect)],
+      answers,
+    );
     const group = groups[choices.findIndex(choice => choice.checked)].filter(finding => worklist.isUndecided(finding));
     if (!["accept", "reject"].includes(verdict) || !group.length) return;
     this.page.update(() => {
-      this.record(`${verdict} ${counted(group.length, "finding")}`, group.map(finding => this.verdictOn(finding, verdict, true)));
+      this.record(
+        `${verdict} ${counted(group.length, "finding")}`,
+        group.map(finding => this.verdictOn(finding, verdict, true)),
+      );
       worklist.restart();
     });
   }
 
   /** Mark the case as "checked" or "unusable" and go to the next open one, or take that very mark back. */
   markCase(mark) {
-    const { worklist, decisions, viewer } = this.page, { scan } = worklist;
+    const { worklist, decisions, viewer } = this.page,
+      { scan } = worklist;
     if (!scan || !viewer.isSeen) return;
     this.page.update(() => {
       if (decisions.on(scan).decision === mark) return this.record(`reopen ${scan.name}`, [this.verdictOn(scan, "")]);
       const next = worklist.nextOpenCase();
       this.record(`${scan.name} ${mark}`, [this.verdictOn(scan, mark)]);
-      if (next) worklist.open(next); else viewer.say("That was the last case. Save your decisions.", { lasting: true });
+      if (next) worklist.open(next);
+      else viewer.say("That was the last case. Save your decisions.", { lasting: true });
     });
   }
 
@@ -91,7 +105,7 @@ class Actions {
     this.page.update(() => this.page.decisions.change([{ subject, fields: { note } }]));
   }
 
-  /** `direction` is "undo" or "redo". The page returns to where the step was made, so that the reader sees its effect. */
+  /** `direction` is "undo" or "redo". The page returns to where the step was made, to show its effect. */
   retrace(direction) {
     const { decisions, worklist } = this.page;
     this.page.update(() => {

@@ -8,31 +8,39 @@ class CasePane {
     const { worklist, decisions, cohort, actions } = page;
     Object.assign(this, { page, shownPoints: null });
     const markOf = scan => decisions.on(scan).decision;
-    const shareDone = scan => markOf(scan) ? 2 : worklist.progress([scan]).share;
+    const shareDone = scan => (markOf(scan) ? 2 : worklist.progress([scan]).share);
     const doubt = cohort.scans[0].verdict
       ? { title: "Triage", hint: "The verdict of triage", valueOf: scan => scan.rank, textOf: scan => scan.verdict }
       : {
-        title: "Sure", hint: "The model's own guess at the Dice; ! marks an odd image",
-        valueOf: scan => scan.confidence, textOf: scan => (scan.reasons.length ? "! " : "") + fixed(scan.confidence, 2),
-      };
+          title: "Sure",
+          hint: "The model's own guess at the Dice; ! marks an odd image",
+          valueOf: scan => scan.confidence,
+          textOf: scan => (scan.reasons.length ? "! " : "") + fixed(scan.confidence, 2),
+        };
     const columns = [
       { title: "Case", valueOf: scan => scan.name, textOf: scan => scan.name },
       doubt,
       {
-        title: "Done", hint: "The share of its expected error that you have dealt with", valueOf: shareDone,
+        title: "Done",
+        hint: "The share of its expected error that you have dealt with",
+        valueOf: shareDone,
         textOf: scan => markOf(scan) || (scan.findings.length ? percent(shareDone(scan)) : "empty"),
       },
     ];
     this.table = new Table(byId("cases"), columns, {
       classOf: markOf,
       onChoose: scan => page.update(() => worklist.open(scan)),
-      onSort: order => page.update(() => { worklist.caseOrder = order; }),
+      onSort: order =>
+        page.update(() => {
+          worklist.caseOrder = order;
+        }),
     });
     byId("case-note").oninput = ({ target }) => actions.writeNote(worklist.scan.subject, target.value);
   }
 
   render() {
-    const { worklist, decisions } = this.page, { scan } = worklist;
+    const { worklist, decisions } = this.page,
+      { scan } = worklist;
     const { decision, note } = decisions.on(scan ?? {});
     this.table.render(worklist.scans(), scan);
     this.renderProgress();
@@ -53,20 +61,30 @@ class CasePane {
     const marked = cohort.scans.filter(scan => !worklist.isUndecided(scan)).length;
     const isCalibrated = cohort.scans.every(scan => scan.labels.every(label => label.calibrated));
     const caution = isCalibrated ? "" : " Without a calibration, that may be far too low.";
-    fillProgress(byId("all-progress"), share, `${marked} of ${counted(cohort.scans.length, "case")} done`,
-      `All cases: ${percent(share)} of the expected error dealt with, ${amount(left)} ${worklist.errorUnit} left.${caution}`);
+    fillProgress(
+      byId("all-progress"),
+      share,
+      `${marked} of ${counted(cohort.scans.length, "case")} done`,
+      `All cases: ${percent(share)} of the expected error dealt with, ` +
+        `${amount(left)} ${worklist.errorUnit} left.${caution}`,
+    );
   }
 
   /** Give a label's volume and count as the model has them, with the calibration's intervals if there are any. */
   describe(scan, label) {
-    const { cohort: { unit }, data: { levels } } = this.page, { scores } = label;
+    const {
+        cohort: { unit },
+        data: { levels },
+      } = this.page,
+      { scores } = label;
     const interval = (low, high) => {
       if (low === undefined || high === undefined) return "";
       const name = levels[label.name] ? `${percent(levels[label.name])} interval` : "interval";
       return ` (${name} ${amount(low)} to ${amount(high)})`;
     };
-    const volume = `${amount(scan.maskVolume(label))} ${unit}`
-      + interval(scores[`volume_low_${unit}`], scores[`volume_high_${unit}`]);
+    const volume =
+      `${amount(scan.maskVolume(label))} ${unit}` +
+      interval(scores[`volume_low_${unit}`], scores[`volume_high_${unit}`]);
     const count = counted(scores.lesions, "lesion") + interval(scores.lesions_low, scores.lesions_high);
     const dice = "expected_dice" in scores ? ` Expected Dice ${fixed(scores.expected_dice, 2)}.` : "";
     return `${scan.labels.length > 1 ? label.name : "Predicted"}: ${volume} in ${count}.${dice}`;
@@ -74,18 +92,33 @@ class CasePane {
 
   /** The list is made anew only when points come or go, since the reader may be typing in it. */
   renderPoints(points) {
-    const { actions, viewer, worklist } = this.page, ids = points.map(subjectId).join("\n");
+    const { actions, viewer, worklist } = this.page,
+      ids = points.map(subjectId).join("\n");
     if (ids !== this.shownPoints) {
       this.shownPoints = ids;
-      byId("points").replaceChildren(...points.map(({ label, voxel }, index) => {
-        const subject = worklist.scan.pointSubject(label, voxel);
-        const goThere = () => viewer.goTo(new Geometry(worklist.scan.geometry).pointOf(voxel));
-        return element("li", {},
-          element("button", { onclick: goThere, title: `${label}, voxel ${voxel.join(" ")}` }, `Missed ${index + 1}`),
-          element("input", { placeholder: "Note", oninput: ({ target }) => actions.writeNote(subject, target.value) }),
-          element("button", { onclick: event => event.detail > 1 || actions.removePoint(subject), title: "Remove" }, "×"));
-      }));
+      byId("points").replaceChildren(
+        ...points.map(({ label, voxel }, index) => {
+          const subject = worklist.scan.pointSubject(label, voxel);
+          const goThere = () => viewer.goTo(new Geometry(worklist.scan.geometry).pointOf(voxel));
+          return element(
+            "li",
+            {},
+            element("button", { onclick: goThere, title: `${label}, voxel ${voxel.join(" ")}` }, `Missed ${index + 1}`),
+            element("input", {
+              placeholder: "Note",
+              oninput: ({ target }) => actions.writeNote(subject, target.value),
+            }),
+            element(
+              "button",
+              { onclick: event => event.detail > 1 || actions.removePoint(subject), title: "Remove" },
+              "×",
+            ),
+          );
+        }),
+      );
     }
-    byId("points").querySelectorAll("input").forEach((input, index) => fillInput(input, points[index].note));
+    byId("points")
+      .querySelectorAll("input")
+      .forEach((input, index) => fillInput(input, points[index].note));
   }
 }

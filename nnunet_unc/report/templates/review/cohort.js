@@ -45,8 +45,12 @@ class Scan {
     this.voxelVolume = unit === "ml" ? this.geometry.voxelMl : 1;
     this.subject = { case: this.name, label: "", kind: "case", number: 0, check: this.check };
     this.id = subjectId(this.subject);
-    this.findingsByLabel = new Map(this.labels.map(label => [label, KINDS.flatMap(
-      kind => label.findings[kind].voxels.map((_, index) => new Finding(this, label, kind, index)))]));
+    this.findingsByLabel = new Map(
+      this.labels.map(label => [
+        label,
+        KINDS.flatMap(kind => label.findings[kind].voxels.map((_, index) => new Finding(this, label, kind, index))),
+      ]),
+    );
     this.findings = [...this.findingsByLabel.values()].flat();
     this.rankings = {};
   }
@@ -54,7 +58,7 @@ class Scan {
   /** Return the findings with the most expected error first, as evaluation/ranking.py orders them. */
   ranked(rankBy) {
     const compare = (a, b) => b.expectedError(rankBy) - a.expectedError(rankBy) || b.voxels - a.voxels;
-    return this.rankings[rankBy] ??= this.findings.toSorted(compare);
+    return (this.rankings[rankBy] ??= this.findings.toSorted(compare));
   }
 
   /** The subject of a missed lesion at a voxel (x, y, z) of the stored image, counted from 1. */

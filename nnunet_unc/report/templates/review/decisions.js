@@ -10,16 +10,28 @@ function packRows(rows) {
   for (const row of rows) {
     const key = `${row.check} ${row.kind} ${row.label}`;
     if (!groups.has(key)) groups.set(key, [row.case, row.label, row.kind, row.check, []]);
-    groups.get(key).at(-1).push([row.voxel ?? row.number, row.decision, row.note, row.reader, Number(row.inGroup)]);
+    groups
+      .get(key)
+      .at(-1)
+      .push([row.voxel ?? row.number, row.decision, row.note, row.reader, Number(row.inGroup)]);
   }
   return [...groups.values()];
 }
 
 function unpackRows(groups) {
-  return groups.flatMap(([name, label, kind, check, rows]) => rows.map(([which, decision, note, reader, inGroup]) => ({
-    case: name, label, kind, check, decision, note, reader, inGroup: Boolean(inGroup),
-    ...(kind === "missed" ? { number: 0, voxel: which } : { number: which }),
-  })));
+  return groups.flatMap(([name, label, kind, check, rows]) =>
+    rows.map(([which, decision, note, reader, inGroup]) => ({
+      case: name,
+      label,
+      kind,
+      check,
+      decision,
+      note,
+      reader,
+      inGroup: Boolean(inGroup),
+      ...(kind === "missed" ? { number: 0, voxel: which } : { number: which }),
+    })),
+  );
 }
 
 /**
@@ -101,10 +113,12 @@ class Decisions {
   }
 
   changeRow({ subject, fields }) {
-    const id = subjectId(subject), before = this.rows.get(id);
+    const id = subjectId(subject),
+      before = this.rows.get(id);
     const row = { ...BLANK, ...subject, ...before, ...fields };
     const saysSomething = row.kind === "missed" ? fields !== null : row.decision || row.note;
-    if (saysSomething) this.rows.set(id, row); else this.rows.delete(id);
+    if (saysSomething) this.rows.set(id, row);
+    else this.rows.delete(id);
     if (row.kind === "missed") return { subject, fields: before ?? null };
     return { subject, fields: Object.fromEntries(Object.keys(fields).map(name => [name, (before ?? BLANK)[name]])) };
   }

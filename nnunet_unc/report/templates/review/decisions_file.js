@@ -4,22 +4,39 @@
 const REQUIRED_COLUMNS = ["case", "label", "kind", "number", "decision"];
 const FORMAT_1_COLUMNS = [...REQUIRED_COLUMNS, "check"];
 const COLUMNS = [...FORMAT_1_COLUMNS, "note", "reader", "in_group", "i", "j", "k", "x", "y", "z", "format"];
-const FINDING_VERDICTS = new Map([["accept", "accept"], ["accepted", "accept"], ["reject", "reject"], ["rejected", "reject"]]);
-const CASE_VERDICTS = new Map([["checked", "checked"], ["unusable", "unusable"]]);
+const FINDING_VERDICTS = new Map([
+  ["accept", "accept"],
+  ["accepted", "accept"],
+  ["reject", "reject"],
+  ["rejected", "reject"],
+]);
+const CASE_VERDICTS = new Map([
+  ["checked", "checked"],
+  ["unusable", "unusable"],
+]);
 const FORMULA_START = /^[=+\-@\t\r']/;
 
 /** Put an apostrophe before text that a spreadsheet would run as a formula; `fromText` takes it away again. */
-const asText = text => FORMULA_START.test(text) ? `'${text}` : text;
-const fromText = cell => asText(cell.slice(1)) === cell ? cell.slice(1) : cell;
+const asText = text => (FORMULA_START.test(text) ? `'${text}` : text);
+const fromText = cell => (asText(cell.slice(1)) === cell ? cell.slice(1) : cell);
 
 /** Return the file's text. `positionOf(row)` gives a missed lesion's RAS position in millimetres, or null. */
 function writeDecisions(rows, format, positionOf) {
   const lines = rows.map(row => {
     const position = row.voxel && positionOf(row);
     return [
-      asText(row.case), asText(row.label), row.kind, row.number || "", row.decision, row.check,
-      asText(row.note.trim()), asText(row.reader), row.inGroup ? "true" : "",
-      ...(row.voxel ?? ["", "", ""]), ...(position?.map(value => value.toFixed(2)) ?? ["", "", ""]), format,
+      asText(row.case),
+      asText(row.label),
+      row.kind,
+      row.number || "",
+      row.decision,
+      row.check,
+      asText(row.note.trim()),
+      asText(row.reader),
+      row.inGroup ? "true" : "",
+      ...(row.voxel ?? ["", "", ""]),
+      ...(position?.map(value => value.toFixed(2)) ?? ["", "", ""]),
+      format,
     ];
   });
   const quoted = cell => `"${String(cell).replaceAll('"', '""')}"`;
@@ -42,13 +59,16 @@ function readTable(text) {
   const headings = cells => cells.map(cell => cell.toLowerCase().replace(/[\s_-]+/g, "_"));
   const isHeader = cells => REQUIRED_COLUMNS.every(name => headings(cells).includes(name));
   for (const separator of ",;\t|") {
-    const rows = splitCsv(text, separator), start = rows.slice(0, 20).findIndex(isHeader);
+    const rows = splitCsv(text, separator),
+      start = rows.slice(0, 20).findIndex(isHeader);
     if (start < 0) continue;
     const header = headings(rows[start]);
-    const ours = header.includes("format") ? COLUMNS : FORMAT_1_COLUMNS;  // any other column is the user's own
+    const ours = header.includes("format") ? COLUMNS : FORMAT_1_COLUMNS; // any other column is the user's own
     const cellOf = (cells, name) => (ours.includes(name) && cells[header.indexOf(name)]) || "";
     const named = cells => Object.fromEntries(COLUMNS.map(name => [name, cellOf(cells, name)]));
-    return rows.map((cells, index) => ({ line: index + 1, cells: named(cells) })).slice(start + 1)
+    return rows
+      .map((cells, index) => ({ line: index + 1, cells: named(cells) }))
+      .slice(start + 1)
       .filter(({ cells }) => cells.kind.toLowerCase() !== "kind");
   }
   throw new Error(`It has no header row with ${REQUIRED_COLUMNS.join(", ")}. Choose a CSV file that this page saved.`);
@@ -62,7 +82,8 @@ function findSubject(cells, kind, cohort) {
   const labelName = cohort.labelNames.find(name => name.toLowerCase() === fromText(cells.label).toLowerCase());
   const check = cells.check.toLowerCase();
   if (KINDS.includes(kind)) {
-    const number = wholeNumber(cells.number), label = scan?.labels.find(({ name }) => name === labelName);
+    const number = wholeNumber(cells.number),
+      label = scan?.labels.find(({ name }) => name === labelName);
     if (!number) throw new Error(`“${cells.number}” is no number of a ${kind}`);
     return cohort.findingById.get(subjectId({ check: check || label?.findings[kind].check, kind, number }))?.subject;
   }
@@ -86,22 +107,31 @@ function readVerdict(cells, kind) {
  * cases of the `foreign` rows, which are about other masks. Throws if any row cannot be understood.
  */
 function readDecisions(text, cohort, newestFormat) {
-  const changes = new Map(), foreign = [];
+  const changes = new Map(),
+    foreign = [];
   for (const { line, cells } of readTable(text)) {
-    const kind = cells.kind.toLowerCase(), note = fromText(cells.note);
+    const kind = cells.kind.toLowerCase(),
+      note = fromText(cells.note);
     try {
       if (kind && cells.format && !(wholeNumber(cells.format) <= newestFormat)) {
         throw new Error(`format ${cells.format} needs a page from a later nnunet-unc`);
       }
       if (!cells.decision && !note && kind !== "missed") continue;
-      const subject = findSubject(cells, kind, cohort), decision = readVerdict(cells, kind);
+      const subject = findSubject(cells, kind, cohort),
+        decision = readVerdict(cells, kind);
       if (!subject) {
         foreign.push(fromText(cells.case));
         continue;
       }
       const earlier = changes.get(subjectId(subject))?.fields ?? BLANK;
-      if (decision && earlier.decision && decision !== earlier.decision) throw new Error("it contradicts an earlier line");
-      const fields = { decision, note, reader: fromText(cells.reader), inGroup: cells.in_group.toLowerCase() === "true" };
+      if (decision && earlier.decision && decision !== earlier.decision)
+        throw new Error("it contradicts an earlier line");
+      const fields = {
+        decision,
+        note,
+        reader: fromText(cells.reader),
+        inGroup: cells.in_group.toLowerCase() === "true",
+      };
       changes.set(subjectId(subject), { subject, fields: mergeFields(earlier, fields) });
     } catch (error) {
       throw new Error(`Line ${line}: ${error.message}.`);

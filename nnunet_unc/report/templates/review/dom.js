@@ -42,13 +42,15 @@ function ask(title, content, answers) {
   dialog.returnValue = "";
   dialog.showModal();
   buttons.at(-1).focus();
-  return new Promise(resolve => { dialog.onclose = () => resolve(dialog.returnValue); });
+  return new Promise(resolve => {
+    dialog.onclose = () => resolve(dialog.returnValue);
+  });
 }
 
 const paragraph = (...children) => element("p", {}, ...children);
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 const sum = (items, valueOf) => items.reduce((total, item) => total + valueOf(item), 0);
-const fixed = (value, digits) => value === null ? "" : value.toFixed(digits);
+const fixed = (value, digits) => (value === null ? "" : value.toFixed(digits));
 const percent = share => `${Math.round(100 * share)}%`;
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 

@@ -16,44 +16,64 @@ class FindingPane {
     const errorOf = finding => finding.expectedError(worklist.rankBy);
     const columns = [
       {
-        title: "Finding", valueOf: finding => finding.scan.labels.indexOf(finding.label) * 2 ** 32 + finding.value,
+        title: "Finding",
+        valueOf: finding => finding.scan.labels.indexOf(finding.label) * 2 ** 32 + finding.value,
         textOf: finding => finding.name + (decisions.on(finding).note ? " ✎" : ""),
       },
       {
-        title: cohort.unit, hint: "Its volume", descending: true,
-        valueOf: finding => finding.volume, textOf: finding => amount(finding.volume),
+        title: cohort.unit,
+        hint: "Its volume",
+        descending: true,
+        valueOf: finding => finding.volume,
+        textOf: finding => amount(finding.volume),
       },
       {
-        title: "Real", hint: "The estimated chance that it is real",
-        valueOf: finding => finding.real, textOf: finding => percent(finding.real),
+        title: "Real",
+        hint: "The estimated chance that it is real",
+        valueOf: finding => finding.real,
+        textOf: finding => percent(finding.real),
       },
       {
-        title: "LSU", hint: "0 if all members draw the same lesion, 1 if none does", descending: true,
-        valueOf: finding => finding.lsu, textOf: finding => fixed(finding.lsu, 2),
+        title: "LSU",
+        hint: "0 if all members draw the same lesion, 1 if none does",
+        descending: true,
+        valueOf: finding => finding.lsu,
+        textOf: finding => fixed(finding.lsu, 2),
       },
       {
-        title: "Error", hint: "Its share of the case's expected error", descending: true, valueOf: errorOf,
-        textOf: finding => `${fixed(100 * errorOf(finding) / (this.progress.total || 1), 1)}%`,
+        title: "Error",
+        hint: "Its share of the case's expected error",
+        descending: true,
+        valueOf: errorOf,
+        textOf: finding => `${fixed((100 * errorOf(finding)) / (this.progress.total || 1), 1)}%`,
       },
       { title: "Decision", valueOf: decisionOn, textOf: decisionOn },
     ];
-    const listsLsu = cohort.labelNames.length === 1 && cohort.scans.some(scan => scan.members > 1);  // labels need the room
-    this.table = new Table(byId("findings"), columns.filter(({ title }) => listsLsu || title !== "LSU"), {
-      classOf: decisionOn,
-      onChoose: finding => page.update(() => worklist.select(finding.scan, finding)),
-      onSort: order => page.update(() => {
-        worklist.findingOrder = order;
-        worklist.restart();
-      }),
-    });
+    // The names of several labels need the room of this column.
+    const listsLsu = cohort.labelNames.length === 1 && cohort.scans.some(scan => scan.members > 1);
+    this.table = new Table(
+      byId("findings"),
+      columns.filter(({ title }) => listsLsu || title !== "LSU"),
+      {
+        classOf: decisionOn,
+        onChoose: finding => page.update(() => worklist.select(finding.scan, finding)),
+        onSort: order =>
+          page.update(() => {
+            worklist.findingOrder = order;
+            worklist.restart();
+          }),
+      },
+    );
     fillSelect(byId("label"), [["", "All labels"], ...cohort.labelNames.map(name => [name, name])], "");
     byId("label").hidden = cohort.labelNames.length === 1;
     byId("note").oninput = ({ target }) => actions.writeNote(worklist.finding.subject, target.value);
   }
 
   render() {
-    const { worklist, decisions } = this.page, { scan, finding } = worklist;
-    const { decision, note } = decisions.on(finding ?? {}), listed = worklist.findings();
+    const { worklist, decisions } = this.page,
+      { scan, finding } = worklist;
+    const { decision, note } = decisions.on(finding ?? {}),
+      listed = worklist.findings();
     this.progress = worklist.progress(scan ? [scan] : []);
     this.table.render(listed, finding);
     byId("heading").textContent = byId("heading").title = this.heading(listed);
@@ -80,21 +100,30 @@ class FindingPane {
   }
 
   renderFacts() {
-    const { worklist: { scan, finding }, cohort: { unit }, viewer: { scene, focus } } = this.page;
+    const {
+      worklist: { scan, finding },
+      cohort: { unit },
+      viewer: { scene, focus },
+    } = this.page;
     if (!finding) {
       const advice = ["Look through the scan for missed lesions.", "Then mark it as checked (d) to go on."];
       return byId("facts").replaceChildren(...(scan ? advice.map(text => paragraph(text)) : []));
     }
     const size = (unit === "ml" ? `${amount(finding.volume)} ml, ` : "") + counted(finding.voxels, "voxel");
+    const place = finding.kind === "lesion" ? "In the mask" : "Not in the mask";
     const isCalibrated = finding.label.calibrated && finding.kind === "lesion";
-    const votes = finding.votes === null ? "" : `${finding.votes} of ${scan.members} members find it · LSU ${fixed(finding.lsu, 2)}`;
+    const votes =
+      finding.votes === null
+        ? ""
+        : `${finding.votes} of ${scan.members} members find it · LSU ${fixed(finding.lsu, 2)}`;
     const lines = [
-      paragraph(`${finding.kind === "lesion" ? "In the mask" : "Not in the mask"} · ${size}${scene ? this.slices(finding) : ""}`),
+      paragraph(`${place} · ${size}${scene ? this.slices(finding) : ""}`),
       paragraph(`Real: ${percent(finding.real)} (${isCalibrated ? "calibrated" : "mean probability, not calibrated"})`),
       paragraph(votes),
     ];
     if (scene) {
-      const voxel = scene.geometry.voxelOf(focus), position = scene.geometry.positionOf(voxel);
+      const voxel = scene.geometry.voxelOf(focus),
+        position = scene.geometry.positionOf(voxel);
       const millimetres = position ? ` · RAS ${position.map(value => fixed(value, 0)).join(", ")} mm` : "";
       const cursor = element("code", { id: "cursor", title: "x y z from 1, as in ITK-SNAP" }, voxel.join(" "));
       lines.push(element("p", { className: "soft" }, "Voxel ", cursor, millimetres));
@@ -104,22 +133,35 @@ class FindingPane {
 
   /** Name the acquired slices that a finding lies in, so that the reader knows to step through them. */
   slices(finding) {
-    const { scene } = this.page.viewer, { geometry } = scene, axis = geometry.acquiredAxis;
+    const { scene } = this.page.viewer,
+      { geometry } = scene,
+      axis = geometry.acquiredAxis;
     if (geometry.shape[axis] === 1) return "";
     const numbers = Object.values(scene.boxOf(finding)).map(corner => geometry.sliceNumber(axis, corner[axis]));
-    const first = Math.min(...numbers), last = Math.max(...numbers);
+    const first = Math.min(...numbers),
+      last = Math.max(...numbers);
     return first === last ? ` · slice ${first}` : ` · slices ${first}–${last}`;
   }
 
   renderProgress(undecided) {
-    const { worklist } = this.page, { scan, rankBy, errorUnit } = worklist, { share, left, total } = this.progress;
+    const { worklist } = this.page,
+      { scan, rankBy, errorUnit } = worklist,
+      { share, left, total } = this.progress;
     if (!total) return fillProgress(byId("case-progress"), 0, "", "");
     const lesions = scan.findings.filter(finding => finding.kind === "lesion");
     const size = rankBy === "count" ? lesions.length : sum(lesions, lesion => lesion.volume);
-    const start = Math.max(undecided.indexOf(worklist.finding), 0), next = undecided.slice(start, start + NEXT_FEW);
+    const start = Math.max(undecided.indexOf(worklist.finding), 0),
+      next = undecided.slice(start, start + NEXT_FEW);
     const nextShare = sum(next, finding => finding.expectedError(rankBy)) / total;
-    const remainder = `Left: ${amount(left)} ${errorUnit}` + (size ? `, which is ${percent(left / size)} of the mask. ` : ". ");
-    const outlook = next.length > 1 ? `The next ${next.length} decisions would bring you to ${percent(share + nextShare)}.` : "";
-    fillProgress(byId("case-progress"), share, `This case: ${percent(share)} of the expected error dealt with`, remainder + outlook);
+    const remainder =
+      `Left: ${amount(left)} ${errorUnit}` + (size ? `, which is ${percent(left / size)} of the mask. ` : ". ");
+    const outlook =
+      next.length > 1 ? `The next ${next.length} decisions would bring you to ${percent(share + nextShare)}.` : "";
+    fillProgress(
+      byId("case-progress"),
+      share,
+      `This case: ${percent(share)} of the expected error dealt with`,
+      remainder + outlook,
+    );
   }
 }

@@ -14,12 +14,12 @@ function bindCommands(commands) {
   }
 
   addEventListener("keydown", event => {
-    if (event.repeat && event.key === "Enter") event.preventDefault();  // it would click the focused button each time
+    if (event.repeat && event.key === "Enter") event.preventDefault(); // it would click the focused button each time
     if (event.altKey || event.isComposing || document.querySelector("dialog[open]")) return;
     const name = keyName(event);
     if (isTextField(event.target) && name !== "Ctrl+s") {
       if (name === "Enter" || name === "Escape") {
-        event.preventDefault();  // Escape would also empty a search field
+        event.preventDefault(); // Escape would also empty a search field
         event.target.blur();
       }
       return;

@@ -2,7 +2,16 @@
 "use strict";
 
 const REBUILD_CHECK_MILLISECONDS = 2000;
-const FILTER_CONTROLS = ["search", "kind", "label", "only-undecided", "min-voxels", "max-voxels", "min-real", "max-real"];
+const FILTER_CONTROLS = [
+  "search",
+  "kind",
+  "label",
+  "only-undecided",
+  "min-voxels",
+  "max-voxels",
+  "min-real",
+  "max-real",
+];
 
 /** Holds the parts. Whatever changes the decisions or the selection does so within `update`, which then redraws. */
 class Page {
@@ -32,10 +41,11 @@ class Page {
   start() {
     bindCommands(this.commands());
     for (const id of FILTER_CONTROLS) {
-      byId(id).oninput = () => this.update(() => {
-        this.readFilter();
-        this.worklist.restart();
-      });
+      byId(id).oninput = () =>
+        this.update(() => {
+          this.readFilter();
+          this.worklist.restart();
+        });
     }
     byId("rank-by").oninput = ({ target }) => {
       this.worklist.rankBy = target.value;
@@ -102,11 +112,14 @@ class Page {
   }
 
   readFilter() {
-    const limit = (id, none) => byId(id).value === "" ? none : byId(id).valueAsNumber;
+    const limit = (id, none) => (byId(id).value === "" ? none : byId(id).valueAsNumber);
     this.worklist.filter = {
-      search: byId("search").value, kind: byId("kind").value, label: byId("label").value,
+      search: byId("search").value,
+      kind: byId("kind").value,
+      label: byId("label").value,
       onlyUndecided: byId("only-undecided").checked,
-      voxels: [limit("min-voxels", 0), limit("max-voxels", Infinity)], real: [limit("min-real", 0), limit("max-real", 100)],
+      voxels: [limit("min-voxels", 0), limit("max-voxels", Infinity)],
+      real: [limit("min-real", 0), limit("max-real", 100)],
     };
   }
 
@@ -145,7 +158,9 @@ class Page {
   }
 
   renderStatus() {
-    const { unsaved } = this.decisions, rows = this.transfer.rows(), strays = this.decisions.strays(this.cohort);
+    const { unsaved } = this.decisions,
+      rows = this.transfer.rows(),
+      strays = this.decisions.strays(this.cohort);
     const decided = rows.filter(row => row.decision && KINDS.includes(row.kind)).length;
     const saved = rows.length ? ", saved" : "";
     byId("tally").textContent = `${decided} decided${unsaved ? ", not yet saved" : saved}`;
@@ -153,7 +168,8 @@ class Page {
     byId("no-storage").hidden = this.storage.works;
     byId("strays").hidden = !strays.length;
     byId("strays").firstElementChild.textContent =
-      `The browser also holds ${counted(strays.length, "earlier decision")} on another result, or on masks that this page no longer shows.`;
+      `The browser also holds ${counted(strays.length, "earlier decision")} ` +
+      "on another result, or on masks that this page no longer shows.";
   }
 
   outlineOf(finding) {
@@ -169,7 +185,7 @@ class Page {
   }
 
   async checkBuild() {
-    if (await wasRebuilt(this.data.build) && !byId("rebuilt").open) byId("rebuilt").showModal();
+    if ((await wasRebuilt(this.data.build)) && !byId("rebuilt").open) byId("rebuilt").showModal();
   }
 }
 

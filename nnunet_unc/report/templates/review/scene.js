@@ -6,13 +6,14 @@ const boxesByVolume = new WeakMap();
 /** Return for each number in a volume its box as {low, high}, where both corners belong to the box. */
 function boxesOf(numbers) {
   if (boxesByVolume.has(numbers)) return boxesByVolume.get(numbers);
-  const boxes = new Map(), { voxels, origin, shape, strides } = numbers;
+  const boxes = new Map(),
+    { voxels, origin, shape, strides } = numbers;
   for (let at = 0; at < voxels.length; at++) {
     if (!voxels[at]) continue;
     if (!boxes.has(voxels[at])) boxes.set(voxels[at], { low: [Infinity, Infinity, Infinity], high: [0, 0, 0] });
     const { low, high } = boxes.get(voxels[at]);
     for (let axis = 0; axis < 3; axis++) {
-      const index = origin[axis] + Math.floor(at / strides[axis]) % shape[axis];
+      const index = origin[axis] + (Math.floor(at / strides[axis]) % shape[axis]);
       low[axis] = Math.min(low[axis], index);
       high[axis] = Math.max(high[axis], index);
     }
@@ -51,7 +52,8 @@ class Scene {
 
   /** Call `visit(row, column)` for each voxel that a finding has in the slice `index` across `axis`. */
   visitSlice(finding, axis, index, visit) {
-    const { low, high } = this.boxOf(finding), [down, across] = axesWithin(axis);
+    const { low, high } = this.boxOf(finding),
+      [down, across] = axesWithin(axis);
     const numberAt = this.numbers.slice(axis, index);
     for (let row = low[down]; row <= high[down]; row++) {
       for (let column = low[across]; column <= high[across]; column++) {
@@ -62,7 +64,8 @@ class Scene {
 
   /** Return a point of the finding: in its largest section across `axis`, the one nearest to that section's centroid. */
   focusOf(finding, axis) {
-    const { low, high } = this.boxOf(finding), middle = (low[axis] + high[axis]) / 2;
+    const { low, high } = this.boxOf(finding),
+      middle = (low[axis] + high[axis]) / 2;
     const sections = [];
     for (let index = low[axis]; index <= high[axis]; index++) {
       const section = { index, area: 0, rows: 0, columns: 0 };
@@ -85,7 +88,8 @@ class Scene {
 
   /** Return the lowest and the highest intensity of a finding's voxels in one slice. */
   intensityRange(finding, axis, index) {
-    let low = Infinity, high = -Infinity;
+    let low = Infinity,
+      high = -Infinity;
     for (const plane of this.planes) {
       const storedAt = plane.slice(axis, index);
       this.visitSlice(finding, axis, index, (row, column) => {

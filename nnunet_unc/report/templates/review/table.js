@@ -10,8 +10,13 @@ const ROWS_AT_ONCE = 120;
 class Table {
   constructor(node, columns, { onSort, onChoose, classOf }) {
     Object.assign(this, { node, columns, onSort, onChoose, classOf, order: null, first: 0, selected: undefined });
-    this.headings = columns.map(column => element("th", { title: column.hint ?? "" },
-      element("button", { onclick: () => this.sortBy(column) }, column.title)));
+    this.headings = columns.map(column =>
+      element(
+        "th",
+        { title: column.hint ?? "" },
+        element("button", { onclick: () => this.sortBy(column) }, column.title),
+      ),
+    );
     node.append(element("thead", {}, element("tr", {}, ...this.headings)), element("tbody"));
   }
 
@@ -32,7 +37,8 @@ class Table {
 
   /** Show the rows around the selected one. Those further away are behind a line that says how many they are. */
   render(rows, selected) {
-    const hasMoved = selected !== this.selected, at = rows.indexOf(selected);
+    const hasMoved = selected !== this.selected,
+      at = rows.indexOf(selected);
     if (hasMoved && (at < this.first || at >= this.first + ROWS_AT_ONCE)) this.first = at - ROWS_AT_ONCE / 2;
     this.first = clamp(this.first, 0, Math.max(rows.length - ROWS_AT_ONCE, 0));
     this.selected = selected;

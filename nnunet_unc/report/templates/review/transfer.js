@@ -26,7 +26,8 @@ class Transfer {
       const scan = cohort.scanOf(row);
       return scan && new Geometry(scan.geometry).positionOf(row.voxel);
     };
-    const collator = new Intl.Collator("en", { numeric: true }), keyOf = row => `${row.case} ${row.label} ${row.kind}`;
+    const collator = new Intl.Collator("en", { numeric: true }),
+      keyOf = row => `${row.case} ${row.label} ${row.kind}`;
     const ordered = rows.toSorted((a, b) => collator.compare(keyOf(a), keyOf(b)) || a.number - b.number);
     const file = new Blob([writeDecisions(ordered, data.format, positionOf)], { type: "text/csv" });
     element("a", { href: URL.createObjectURL(file), download: name }).click();
@@ -44,7 +45,7 @@ class Transfer {
     byId("forget-strays").disabled = false;
   }
 
-  /** Add a file's rows to those of the page, as one step. Nothing is loaded from a file that is not wholly understood. */
+  /** Add a file's rows to those of the page, as one step. A file with any bad row is not loaded. */
   async load(file) {
     const { decisions, cohort, data, actions, worklist } = this.page;
     let loaded;
@@ -55,16 +56,19 @@ class Transfer {
       return ask(`${file.name} was not loaded`, [paragraph(error.message)], { close: "Close" });
     }
     const present = change => decisions.on({ id: subjectId(change.subject) });
-    const conflicts = new Set(loaded.changes.filter(change => {
-      const verdicts = [present(change).decision, change.fields.decision];
-      return verdicts.every(Boolean) && verdicts[0] !== verdicts[1];
-    }));
+    const conflicts = new Set(
+      loaded.changes.filter(change => {
+        const verdicts = [present(change).decision, change.fields.decision];
+        return verdicts.every(Boolean) && verdicts[0] !== verdicts[1];
+      }),
+    );
     const answer = conflicts.size ? await this.askAboutConflicts(file, [...conflicts], present) : "keep";
     if (!["keep", "take", "clear"].includes(answer)) return;
 
     const changes = loaded.changes.map(change => {
       const settled = conflicts.has(change) ? answer : "keep";
-      const fields = settled === "take" ? mergeFields(change.fields, present(change)) : mergeFields(present(change), change.fields);
+      const fields =
+        settled === "take" ? mergeFields(change.fields, present(change)) : mergeFields(present(change), change.fields);
       return { subject: change.subject, fields: settled === "clear" ? { ...fields, decision: "" } : fields };
     });
     const wasEmpty = !this.rows().length;
@@ -87,11 +91,20 @@ class Transfer {
       const { subject, fields } = conflict;
       const what = this.page.cohort.findingById.get(subjectId(subject))?.name ?? "the whole case";
       const other = fields.reader || "the file";
-      return element("li", {}, `${subject.case}, ${what}: ${present(conflict).decision} here, ${fields.decision} by ${other}`);
+      return element(
+        "li",
+        {},
+        `${subject.case}, ${what}: ${present(conflict).decision} here, ${fields.decision} by ${other}`,
+      );
     });
     const list = element("ul");
     for (const line of lines) list.append(line);
-    const answers = { keep: "Keep these as they are here", take: "Take the file's", clear: "Leave them undecided", cancel: "Cancel" };
+    const answers = {
+      keep: "Keep these as they are here",
+      take: "Take the file's",
+      clear: "Leave them undecided",
+      cancel: "Cancel",
+    };
     return ask(`${file.name} disagrees with ${counted(conflicts.length, "decision")}`, [list], answers);
   }
 }

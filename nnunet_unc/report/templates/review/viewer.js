@@ -2,10 +2,14 @@
 // Takes from dom.js, pictures.js, scene.js, slice_view.js and windowing.js.
 "use strict";
 
-const FIELD_VOXELS = 110;  // what is shown around a small finding, along the finest axis
-const FIELD_PER_EXTENT = 1.5, ZOOM_STEP = 1.25, MIN_FIELD_VOXELS = 8, SIDE_VIEW_ZOOM = 1.6;
-const MIN_MILLISECONDS_SEEN = 150, MESSAGE_MILLISECONDS = 4000;
-const MAX_PREFETCHED_VOXELS = 2 ** 24;  // a larger image would slow the reader's present case down
+const FIELD_VOXELS = 110; // what is shown around a small finding, along the finest axis
+const FIELD_PER_EXTENT = 1.5,
+  ZOOM_STEP = 1.25,
+  MIN_FIELD_VOXELS = 8,
+  SIDE_VIEW_ZOOM = 1.6;
+const MIN_MILLISECONDS_SEEN = 150,
+  MESSAGE_MILLISECONDS = 4000;
+const MAX_PREFETCHED_VOXELS = 2 ** 24; // a larger image would slow the reader's present case down
 
 /**
  * Shows a finding, or a case without one. `cursor` is the point that the slices pass through; `centre` and `field`
@@ -46,7 +50,8 @@ class Viewer {
   }
 
   async load() {
-    const request = ++this.latestRequest, { scan, finding } = this.target;
+    const request = ++this.latestRequest,
+      { scan, finding } = this.target;
     this.setSeen(false);
     if (!scan) return this.say("");
     this.say(this.cursor ? "" : "Loading…", { lasting: true });
@@ -65,11 +70,14 @@ class Viewer {
     if (isNewTarget) this.focus = finding && scene.focusOf(finding, this.axis);
     const acquired = scene.geometry.acquiredAxis;
     this.windowing.fit(scene, finding && scene.intensityRange(finding, acquired, this.focus[acquired]));
-    if (isNewTarget) this.recentre(); else this.draw();
+    if (isNewTarget) this.recentre();
+    else this.draw();
     this.host.onLoaded();
-    requestAnimationFrame(() => setTimeout(() => {
-      if (request === this.latestRequest) this.setSeen(true);
-    }, MIN_MILLISECONDS_SEEN));
+    requestAnimationFrame(() =>
+      setTimeout(() => {
+        if (request === this.latestRequest) this.setSeen(true);
+      }, MIN_MILLISECONDS_SEEN),
+    );
   }
 
   setSeen(isSeen) {
@@ -87,16 +95,21 @@ class Viewer {
   /** Go to the selected finding, with all of it in view. Without one, show the whole slice. */
   recentre() {
     if (!this.scene) return;
-    const { finding } = this.target, { geometry } = this.scene;
+    const { finding } = this.target,
+      { geometry } = this.scene;
     if (!finding) {
       this.cursor ??= geometry.middle;
       return this.showWhole();
     }
-    const { low, high } = this.scene.boxOf(finding), within = axesWithin(this.axis);
+    const { low, high } = this.scene.boxOf(finding),
+      within = axesWithin(this.axis);
     const extent = Math.max(...within.map(axis => (high[axis] - low[axis] + 1) * geometry.spacing[axis]));
     const usual = Math.min(FIELD_VOXELS * this.finestSpacing(), this.main.wholeField(geometry, this.axis));
     this.cursor = [...this.focus];
-    this.field = Math.min(Math.max(usual / this.zoom, FIELD_PER_EXTENT * extent), this.main.wholeField(geometry, this.axis));
+    this.field = Math.min(
+      Math.max(usual / this.zoom, FIELD_PER_EXTENT * extent),
+      this.main.wholeField(geometry, this.axis),
+    );
     this.centre = low.map((start, axis) => (start + high[axis] + 1) / 2);
     this.keepWithinImage();
     this.draw();
@@ -108,10 +121,15 @@ class Viewer {
 
   /** Move the centre so that no more of the canvas than necessary lies beyond the image. */
   keepWithinImage() {
-    const { shape, spacing } = this.scene.geometry, { clientWidth, clientHeight } = this.main.canvas;
-    const [down, across] = axesWithin(this.axis), perPixel = this.field / Math.min(clientWidth, clientHeight);
-    for (const [axis, pixels] of [[down, clientHeight], [across, clientWidth]]) {
-      const half = Math.min(pixels * perPixel / spacing[axis], shape[axis]) / 2;
+    const { shape, spacing } = this.scene.geometry,
+      { clientWidth, clientHeight } = this.main.canvas;
+    const [down, across] = axesWithin(this.axis),
+      perPixel = this.field / Math.min(clientWidth, clientHeight);
+    for (const [axis, pixels] of [
+      [down, clientHeight],
+      [across, clientWidth],
+    ]) {
+      const half = Math.min((pixels * perPixel) / spacing[axis], shape[axis]) / 2;
       this.centre[axis] = clamp(this.centre[axis], half, shape[axis] - half);
     }
   }
@@ -143,7 +161,8 @@ class Viewer {
   /** Zoom by so many steps, keeping a point where it is. The next findings are shown at this zoom too. */
   zoomBy(steps, fixedPoint = this.cursor) {
     if (!this.scene) return;
-    const finest = this.finestSpacing(), whole = this.main.wholeField(this.scene.geometry, this.axis);
+    const finest = this.finestSpacing(),
+      whole = this.main.wholeField(this.scene.geometry, this.axis);
     const field = Math.min(Math.max(this.field / ZOOM_STEP ** steps, MIN_FIELD_VOXELS * finest), whole);
     const shrink = field / this.field;
     this.centre = this.centre.map((value, axis) => value + (fixedPoint[axis] + 0.5 - value) * (1 - shrink));
@@ -198,11 +217,15 @@ class Viewer {
 
   draw() {
     if (!this.scene) return;
-    const { scene, axis, main } = this, { geometry } = scene;
+    const { scene, axis, main } = this,
+      { geometry } = scene;
     const style = {
-      window: this.windowing.window, colours: this.colours[scene.map?.kind], smooth: this.smooth, outlines: this.outlines,
+      window: this.windowing.window,
+      colours: this.colours[scene.map?.kind],
+      smooth: this.smooth,
+      outlines: this.outlines,
       finding: this.target.finding,
-      outlineOf: finding => finding === this.target.finding ? "selected" : this.host.outlineOf(finding),
+      outlineOf: finding => (finding === this.target.finding ? "selected" : this.host.outlineOf(finding)),
       points: this.host.pointsOf(scene.scan).map(row => geometry.pointOf(row.voxel)),
     };
     const view = { axis, index: this.cursor[axis], centre: this.centre, field: this.field };
@@ -214,7 +237,9 @@ class Viewer {
 
   /** Name the slice and the sides of the large picture, and give its scale. */
   annotate(main, geometry) {
-    const { axis, index } = main.view, tilt = Math.round(geometry.tilt(axis)), lines = [];
+    const { axis, index } = main.view,
+      tilt = Math.round(geometry.tilt(axis)),
+      lines = [];
     if (geometry.shape[axis] > 1) {
       lines.push(`${geometry.planeName(axis)} ${geometry.sliceNumber(axis, index)}/${geometry.shape[axis]}`);
     }
@@ -226,11 +251,15 @@ class Viewer {
 
   /** Beside the large picture stand the other two planes, or the neighbours of a thick slice, and the whole slice. */
   drawSideViews(view, style) {
-    const { scene, cursor } = this, { geometry } = scene, [first, second, overview] = this.sides;
-    const field = this.field / SIDE_VIEW_ZOOM, centre = cursor.map(index => index + 0.5);
-    const others = geometry.reformatsWell || view.axis !== geometry.acquiredAxis
-      ? axesWithin(view.axis).map(axis => ({ axis, index: cursor[axis], centre, field }))
-      : [-1, 1].map(step => ({ ...view, index: view.index + step }));
+    const { scene, cursor } = this,
+      { geometry } = scene,
+      [first, second, overview] = this.sides;
+    const field = this.field / SIDE_VIEW_ZOOM,
+      centre = cursor.map(index => index + 0.5);
+    const others =
+      geometry.reformatsWell || view.axis !== geometry.acquiredAxis
+        ? axesWithin(view.axis).map(axis => ({ axis, index: cursor[axis], centre, field }))
+        : [-1, 1].map(step => ({ ...view, index: view.index + step }));
     [first, second].forEach((side, position) => {
       const { axis, index } = others[position];
       side.draw(scene, others[position], style);
@@ -240,8 +269,12 @@ class Viewer {
       side.drawSides(geometry.sides(axis));
     });
 
-    const whole = { ...view, centre: geometry.shape.map(size => size / 2), field: overview.wholeField(geometry, view.axis) };
-    overview.draw(scene, whole, { ...style, outlineOf: finding => finding === style.finding ? "selected" : null });
+    const whole = {
+      ...view,
+      centre: geometry.shape.map(size => size / 2),
+      field: overview.wholeField(geometry, view.axis),
+    };
+    overview.draw(scene, whole, { ...style, outlineOf: finding => (finding === style.finding ? "selected" : null) });
     overview.drawFrameOf(this.main);
     overview.drawSides(geometry.sides(view.axis));
   }

@@ -1,7 +1,8 @@
 // The mouse on the pictures, and the controls and the legend around them. Takes from dom.js and slice_view.js.
 "use strict";
 
-const CLICK_PIXELS = 4, WHEEL_PIXELS_PER_STEP = 40;
+const CLICK_PIXELS = 4,
+  WHEEL_PIXELS_PER_STEP = 40;
 
 /** Calls `onPick(finding)` for a click on a finding, and `onPoint(point)` for a click that marks a missed lesion. */
 class ViewerControls {
@@ -19,7 +20,9 @@ class ViewerControls {
     canvas.onpointerdown = event => this.onPress(event);
     canvas.onpointermove = event => this.onMove(event);
     canvas.onpointerup = event => this.onRelease(event);
-    canvas.onpointercancel = () => { this.drag = null; };
+    canvas.onpointercancel = () => {
+      this.drag = null;
+    };
     for (const side of viewer.sides) side.canvas.onclick = event => this.onSideClick(side, event);
   }
 
@@ -29,24 +32,32 @@ class ViewerControls {
     const inPixels = event.deltaMode === WheelEvent.DOM_DELTA_PIXEL;
     this.wheelPixels += inPixels ? event.deltaY : Math.sign(event.deltaY) * WHEEL_PIXELS_PER_STEP;
     if (Math.abs(this.wheelPixels) < WHEEL_PIXELS_PER_STEP || !this.viewer.scene) return;
-    const direction = Math.sign(this.wheelPixels), { main } = this.viewer;
+    const direction = Math.sign(this.wheelPixels),
+      { main } = this.viewer;
     this.wheelPixels = 0;
     if (!event.ctrlKey && !event.metaKey) this.viewer.stepSlice(direction);
     else this.viewer.zoomBy(-direction, event.target === main.canvas ? main.pointAt(event) : undefined);
   }
 
   onPress(event) {
-    this.drag = { x: event.clientX, y: event.clientY, hasMoved: false, setsWindow: event.button === 2 || event.shiftKey };
+    this.drag = {
+      x: event.clientX,
+      y: event.clientY,
+      hasMoved: false,
+      setsWindow: event.button === 2 || event.shiftKey,
+    };
     event.target.setPointerCapture(event.pointerId);
   }
 
   onMove({ clientX, clientY }) {
     const { drag, viewer } = this;
     if (!drag || !viewer.scene) return;
-    const right = clientX - drag.x, down = clientY - drag.y;
+    const right = clientX - drag.x,
+      down = clientY - drag.y;
     if (!drag.hasMoved && Math.hypot(right, down) < CLICK_PIXELS) return;
     Object.assign(drag, { x: clientX, y: clientY, hasMoved: true });
-    if (drag.setsWindow) viewer.windowing.drag(right, down); else viewer.pan(right, down);
+    if (drag.setsWindow) viewer.windowing.drag(right, down);
+    else viewer.pan(right, down);
   }
 
   onRelease(event) {
@@ -94,11 +105,24 @@ class ViewerControls {
   }
 
   render() {
-    const { scene, axis, cursor, windowing, outlines, layer } = this.viewer, { geometry, scan, label, map } = scene;
-    fillSelect(byId("channel"), scan.channels.map(({ number, name }) => [number, name]), scene.channel.number);
-    fillSelect(byId("plane"), geometry.planes.map(plane => [plane, geometry.planeName(plane)]), axis);
+    const { scene, axis, cursor, windowing, outlines, layer } = this.viewer,
+      { geometry, scan, label, map } = scene;
+    fillSelect(
+      byId("channel"),
+      scan.channels.map(({ number, name }) => [number, name]),
+      scene.channel.number,
+    );
+    fillSelect(
+      byId("plane"),
+      geometry.planes.map(plane => [plane, geometry.planeName(plane)]),
+      axis,
+    );
     const layers = ["image", ...label.maps.map(({ kind }) => kind)];
-    fillSelect(byId("layer"), layers.map((name, index) => [index, `${index + 1} ${name}`]), layer);
+    fillSelect(
+      byId("layer"),
+      layers.map((name, index) => [index, `${index + 1} ${name}`]),
+      layer,
+    );
     Object.assign(byId("slice"), { max: geometry.shape[axis], value: geometry.sliceNumber(axis, cursor[axis]) });
     byId("slice").disabled = geometry.shape[axis] === 1;
     byId("outline").ariaPressed = String(outlines);
@@ -109,12 +133,16 @@ class ViewerControls {
   }
 
   renderLegend({ mask }) {
-    const entries = Object.entries(OUTLINES).filter(([name]) => mask || name !== "other labels").reverse();
-    byId("outline-legend").replaceChildren(...[...entries, ["missed", { colour: POINT_COLOUR }]].map(([name, outline]) => {
-      const swatch = element("i");
-      Object.assign(swatch.style, { color: outline.colour, borderStyle: outline.dashed ? "dotted" : "solid" });
-      return element("span", {}, swatch, name);
-    }));
+    const entries = Object.entries(OUTLINES)
+      .filter(([name]) => mask || name !== "other labels")
+      .reverse();
+    byId("outline-legend").replaceChildren(
+      ...[...entries, ["missed", { colour: POINT_COLOUR }]].map(([name, outline]) => {
+        const swatch = element("i");
+        Object.assign(swatch.style, { color: outline.colour, borderStyle: outline.dashed ? "dotted" : "solid" });
+        return element("span", {}, swatch, name);
+      }),
+    );
   }
 
   renderColourBar({ kind, top }) {

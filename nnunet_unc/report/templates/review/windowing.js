@@ -2,8 +2,15 @@
 "use strict";
 
 /** The usual level and width in Hounsfield units. */
-const CT_WINDOWS = { "soft tissue": [40, 400], liver: [60, 160], lung: [-600, 1500], bone: [400, 1800], brain: [40, 80] };
-const HEADROOM = 0.05, DRAG_PIXELS_PER_WIDTH = 250;
+const CT_WINDOWS = {
+  "soft tissue": [40, 400],
+  liver: [60, 160],
+  lung: [-600, 1500],
+  bone: [400, 1800],
+  brain: [40, 80],
+};
+const HEADROOM = 0.05,
+  DRAG_PIXELS_PER_WIDTH = 250;
 
 const windowOf = (level, width) => [level - width / 2, level + width / 2];
 const isCt = channel => channel.name.toLowerCase() === "ct";
@@ -16,7 +23,8 @@ class Windowing {
       this.choose(value in CT_WINDOWS ? windowOf(...CT_WINDOWS[value]) : null, value);
     };
     byId("level").oninput = byId("width").oninput = () => {
-      const level = byId("level").valueAsNumber, width = byId("width").valueAsNumber;
+      const level = byId("level").valueAsNumber,
+        width = byId("width").valueAsNumber;
       if (Number.isFinite(level) && width > 0) this.choose(windowOf(level, width), "custom");
     };
   }
@@ -43,21 +51,27 @@ class Windowing {
   /** Set a window and the name of its preset. Null returns to the automatic one. */
   choose(window, name) {
     if (!this.scene) return;
-    if (window) this.chosen.set(this.key, { window, name }); else this.chosen.delete(this.key);
+    if (window) this.chosen.set(this.key, { window, name });
+    else this.chosen.delete(this.key);
     this.onChange();
   }
 
   /** Dragging right widens the window, and dragging down darkens the picture. */
   drag(right, down) {
-    const [black, white] = this.window, width = white - black;
-    const level = (black + white) / 2 + down * width / DRAG_PIXELS_PER_WIDTH;
+    const [black, white] = this.window,
+      width = white - black;
+    const level = (black + white) / 2 + (down * width) / DRAG_PIXELS_PER_WIDTH;
     this.choose(windowOf(level, width * 2 ** (right / DRAG_PIXELS_PER_WIDTH)), "custom");
   }
 
   render() {
     const name = this.chosen.get(this.key)?.name ?? "auto";
     const presets = new Set(["auto", ...(isCt(this.scene.channel) ? Object.keys(CT_WINDOWS) : []), name]);
-    fillSelect(byId("preset"), [...presets].map(preset => [preset, `${preset} window`]), name);
+    fillSelect(
+      byId("preset"),
+      [...presets].map(preset => [preset, `${preset} window`]),
+      name,
+    );
     const [black, white] = this.window;
     fillInput(byId("level"), Number(((black + white) / 2).toPrecision(4)));
     fillInput(byId("width"), Number((white - black).toPrecision(4)));

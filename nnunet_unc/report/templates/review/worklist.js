@@ -11,7 +11,10 @@ function sortedBy(rows, order) {
     if (a === null || b === null) return a === null ? 1 : -1;
     return a > b ? sign : -sign;
   };
-  return rows.map(row => [order.valueOf(row), row]).sort(([a], [b]) => compare(a, b)).map(([, row]) => row);
+  return rows
+    .map(row => [order.valueOf(row), row])
+    .sort(([a], [b]) => compare(a, b))
+    .map(([, row]) => row);
 }
 
 /** The reader's place in the cohort. `scan` is null if no case is listed, and `finding` if none is selected. */
@@ -28,15 +31,22 @@ class Worklist {
 
   scans() {
     const wanted = this.filter.search.trim().toLowerCase();
-    return sortedBy(this.cohort.scans.filter(scan => scan.name.toLowerCase().includes(wanted)), this.caseOrder);
+    return sortedBy(
+      this.cohort.scans.filter(scan => scan.name.toLowerCase().includes(wanted)),
+      this.caseOrder,
+    );
   }
 
   passesFilter(finding) {
     const { kind, label, onlyUndecided, voxels, real } = this.filter;
     const within = (value, [low, high]) => low <= value && value <= high;
-    return (!kind || finding.kind === kind) && (!label || finding.label.name === label)
-      && within(finding.voxels, voxels) && within(Math.round(100 * finding.real), real)
-      && (!onlyUndecided || this.isUndecided(finding));
+    return (
+      (!kind || finding.kind === kind) &&
+      (!label || finding.label.name === label) &&
+      within(finding.voxels, voxels) &&
+      within(Math.round(100 * finding.real), real) &&
+      (!onlyUndecided || this.isUndecided(finding))
+    );
   }
 
   findings(scan = this.scan) {
@@ -75,7 +85,7 @@ class Worklist {
 
   /** Go to the next or the previous listed finding, whether or not it is decided, and on into other cases. */
   stepFinding(direction) {
-    const inDirection = scan => direction > 0 ? this.findings(scan) : this.findings(scan).toReversed();
+    const inDirection = scan => (direction > 0 ? this.findings(scan) : this.findings(scan).toReversed());
     const here = inDirection(this.scan);
     const neighbour = here[here.indexOf(this.finding) + 1];
     const scan = neighbour ? this.scan : this.scansBeyond(direction).find(other => this.findings(other).length);
@@ -87,8 +97,11 @@ class Worklist {
    * a decision, which may move the selected finding within the list. The last one leaves the reader in her case.
    */
   nextUndecided() {
-    const findings = this.findings(), at = findings.indexOf(this.finding);
-    return [...findings.slice(at + 1), ...findings.slice(0, Math.max(at, 0))].find(finding => this.isUndecided(finding));
+    const findings = this.findings(),
+      at = findings.indexOf(this.finding);
+    return [...findings.slice(at + 1), ...findings.slice(0, Math.max(at, 0))].find(finding =>
+      this.isUndecided(finding),
+    );
   }
 
   /** Return the next listed case that is neither checked nor unusable, or else one that was skipped. */
@@ -98,7 +111,8 @@ class Worklist {
 
   /** Return the `total` expected error of some cases, what is `left` of it, and the `share` that is dealt with. */
   progress(scans) {
-    let total = 0, left = 0;
+    let total = 0,
+      left = 0;
     for (const finding of scans.flatMap(scan => scan.findings)) {
       total += finding.expectedError(this.rankBy);
       if (this.isUndecided(finding)) left += finding.expectedError(this.rankBy);
@@ -117,7 +131,9 @@ class Worklist {
   }
 
   resume(place) {
-    const scan = this.cohort.scanByName.get(place.scan), finding = this.cohort.findingById.get(place.finding);
-    if (finding) this.select(finding.scan, finding); else this.open(scan ?? this.scans()[0]);
+    const scan = this.cohort.scanByName.get(place.scan),
+      finding = this.cohort.findingById.get(place.finding);
+    if (finding) this.select(finding.scan, finding);
+    else this.open(scan ?? this.scans()[0]);
   }
 }
