@@ -13,6 +13,7 @@ import nnunet_unc
 from nnunet_unc.evaluation.ranking import chance_of_being_wrong, rank_findings
 from nnunet_unc.io.grid import Reorientation
 from nnunet_unc.report import review_pictures
+from nnunet_unc.uncertainty.boxed_map import BoxedMap
 from nnunet_unc.uncertainty.lesion_measures import Assessment, Findings
 
 
@@ -70,10 +71,18 @@ def test_what_the_pictures_keep(tmp_path, monkeypatch):
     floats[0, 0, :4] = np.nan, np.inf, -np.inf, 1e30
     np.testing.assert_allclose(shown(floats)[1:], floats[1:], rtol=0, atol=1e-9)
     assert np.isfinite(shown(np.full(shape, np.nan))).all()
-    variance = np.pad(fakes.blobs(1, (6, 16, 14))[0] / 4, 3)
-    np.testing.assert_allclose(unpack(tmp_path, writer.map(variance, 0.25), shape) / 1020, variance, atol=0.501 / 1020)
-    numbers = np.arange(np.prod(shape), dtype=np.uint32).reshape(shape) * 100
-    np.testing.assert_array_equal(unpack(tmp_path, writer.numbers(numbers), shape), numbers)
+
+
+@pytest.mark.parametrize("outside", [0, 0.1])
+def test_a_box_lands_in_its_place_in_any_axis_order(outside, tmp_path):
+    shape, box = (12, 22, 20), (slice(1, 7), slice(2, 18), slice(5, 19))
+    frame = Reorientation(shape, (2, 0, 1), (True, False, True))
+    writer = review_pictures.PictureWriter(tmp_path, "a", frame)
+    variance = BoxedMap(shape, box, np.pad(fakes.blobs(1, (3, 13, 11))[0] / 4, (1, 2)), outside)
+    shown = unpack(tmp_path, writer.map(variance, 0.25), frame.shape) / 1020
+    np.testing.assert_allclose(shown, frame.view(variance.dense()), atol=0.501 / 1020)
+    numbers = BoxedMap(shape, box, (variance.values * 1e7).astype(np.uint32))
+    np.testing.assert_array_equal(unpack(tmp_path, writer.numbers(numbers), frame.shape), frame.view(numbers.dense()))
 
 
 def test_the_folder_follows_the_images_and_not_the_findings(tmp_path):

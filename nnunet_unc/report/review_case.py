@@ -17,7 +17,9 @@ from nnunet_unc.io.tables import printable
 from nnunet_unc.report.review_pictures import PictureWriter
 from nnunet_unc.results.case import CaseResult
 from nnunet_unc.results.decisions import KINDS, case_check_code, check_code
+from nnunet_unc.results.layout import RAW_PROBABILITY
 from nnunet_unc.results.result import Result
+from nnunet_unc.uncertainty.boxed_map import BoxedMap
 from nnunet_unc.uncertainty.lesion_measures import Assessment
 
 MAX_VOXELS = 2**29
@@ -65,7 +67,7 @@ def prepare_case(result: Result, name: str, images: Mapping[int, Path], pictures
         "geometry": _geometry(case.grid),
         "channels": channels,
         "labels": labels,
-        "mask": writer.numbers(case.mask) if len(case.labels.names) > 1 else None,
+        "mask": writer.numbers(BoxedMap.whole(case.mask)) if len(case.labels.names) > 1 else None,
     }
     objections = case.record.scan.objections(result.run.settings.calibration) if case.record.scan else []
     if case.edited:
@@ -76,7 +78,7 @@ def prepare_case(result: Result, name: str, images: Mapping[int, Path], pictures
 def _confidence(case: CaseResult, label: str, assessment: Assessment) -> float:
     if label in case.record.signals and not case.mask_changed:
         return case.record.signals[label].confidence
-    return CaseSignals.of(case.raw_probability(label), assessment).confidence
+    return CaseSignals.of(case.boxed_map(RAW_PROBABILITY, label), assessment).confidence
 
 
 def _geometry(grid: Grid) -> dict[str, Any]:
@@ -117,12 +119,6 @@ def _channel(result: Result, grid: Grid, number: int, path: Path, writer: Pictur
 
 
 def _label(case: CaseResult, label: str, assessment: Assessment, writer: PictureWriter) -> dict[str, Any]:
-    """In the volume `numbers`, the candidates are numbered on from the last lesion."""
-    lesions, candidates = assessment.lesions.components, assessment.candidates.components
-    numbers = np.zeros(case.grid.shape, np.min_scalar_type(len(lesions) + len(candidates)))
-    numbers.flat[lesions.indices] = lesions.numbers
-    numbers.flat[candidates.indices] = candidates.numbers + len(lesions)
-
     findings = {}
     for kind, of_kind in zip(KINDS, (assessment.lesions, assessment.candidates), strict=True):
         table = of_kind.table
@@ -131,16 +127,34 @@ def _label(case: CaseResult, label: str, assessment: Assessment, writer: Picture
             "p_wrong": _json_numbers(chance_of_being_wrong(table, kind)),
             **{name: _json_numbers(table[name].to_numpy(float)) for name in ("voxels", "lsu", "votes")},
         }
-    maps = {kind: writer.map(case.map(kind, label), case.labels.largest(kind)) for kind in case.kinds_to_show(label)}
+    maps = {
+        kind: writer.map(case.boxed_map(kind, label), case.labels.largest(kind)) for kind in case.kinds_to_show(label)
+    }
     return {
         "name": label,
         "values": case.labels.values[case.labels.index(label)],
         "calibrated": "p_real" in assessment.lesions.table,
         "scores": {name: float(value) for name, value in assessment.case.items() if not math.isnan(value)},
         "findings": findings,
-        "numbers": writer.numbers(numbers),
+        "numbers": writer.numbers(_number_findings(assessment)),
         "maps": [{"kind": kind, **volume} for kind, volume in maps.items()],
     }
+
+
+def _number_findings(assessment: Assessment) -> BoxedMap:
+    """Number the voxels of the lesions from 1, and those of the candidates on from the last lesion."""
+    lesions, candidates = assessment.lesions.components, assessment.candidates.components
+    dtype = np.min_scalar_type(len(lesions) + len(candidates))
+    parts = [(BoxedMap.of_components(each), before) for each, before in ((lesions, 0), (candidates, len(lesions)))]
+    parts = [(part, before) for part, before in parts if part.values.size]
+    low = np.min([[side.start for side in part.box] for part, _ in parts] or [(0, 0, 0)], axis=0)
+    high = np.max([[side.stop for side in part.box] for part, _ in parts] or [(0, 0, 0)], axis=0)
+    numbers = np.zeros(high - low, dtype)
+    for part, before in parts:
+        within = tuple(slice(side.start - start, side.stop - start) for side, start in zip(part.box, low, strict=True))
+        inside = part.values > 0
+        numbers[within][inside] = part.values[inside].astype(dtype) + before
+    return BoxedMap(lesions.shape, tuple(map(slice, low.tolist(), high.tolist())), numbers)
 
 
 def _json_numbers(values: np.ndarray) -> list[int | float | None]:

@@ -5,7 +5,7 @@ They are packed into scripts, since a page that is opened from disk can load no 
 
 import base64
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from isal import isal_zlib
 
 from nnunet_unc.io.grid import Reorientation
 from nnunet_unc.io.planes import grey_window
+from nnunet_unc.uncertainty.boxed_map import BoxedMap
 
 VOXELS_PER_FILE = 2**23
 _GREY_LEVELS = 2**16
@@ -22,7 +23,7 @@ _LEVELS_PER_WINDOW = 2**12
 
 @dataclass(frozen=True)
 class PictureWriter:
-    """Writes the volumes of one case. Each method takes arrays (z, y, x) and returns what the page needs to load them.
+    """Writes the volumes of one case. Each method takes one (z, y, x) and returns what the page needs to load them.
 
     A file is named by a hash of its content, so a page that is still open cannot load the pictures of a later build.
 
@@ -48,26 +49,32 @@ class PictureWriter:
             step = (high - low) / _LEVELS_PER_WINDOW
             lowest = float(np.fmax(lowest, low - step * _GREY_LEVELS / 4))
         stored = _quantize(values, offset=lowest, step=step, dtype=np.uint16)
-        return self.numbers(stored) | {"offset": lowest, "step": step, "window": [low, high]}
+        return self.numbers(BoxedMap.whole(stored)) | {"offset": lowest, "step": step, "window": [low, high]}
 
-    def map(self, values: np.ndarray, top: float) -> dict[str, Any]:
+    def map(self, boxed: BoxedMap, top: float) -> dict[str, Any]:
         """Write a map whose values lie between 0 and `top` in 8 bits."""
-        shown, step = self.frame.view(values), top / 255
-        box = _bounding_box(shown >= step / 2)
-        return self._write_box(_quantize(shown[box], offset=0, step=step, dtype=np.uint8), box) | {"top": top}
+        step = top / 255
+        if boxed.outside >= step / 2:
+            boxed = BoxedMap.whole(boxed.dense())
+        boxed = _crop(boxed, boxed.values >= step / 2)
+        stored = _quantize(boxed.values, offset=0, step=step, dtype=np.uint8)
+        return self._write_box(replace(boxed, values=stored)) | {"top": top}
 
-    def numbers(self, values: np.ndarray) -> dict[str, Any]:
-        """Write unsigned whole numbers. Only the box that holds all but the zeros is kept."""
-        shown = self.frame.view(values)
-        box = _bounding_box(shown != 0)
-        return self._write_box(shown[box], box)
+    def numbers(self, boxed: BoxedMap) -> dict[str, Any]:
+        """Write unsigned whole numbers that are 0 outside their box. Only the smallest such box is kept."""
+        return self._write_box(_crop(boxed, boxed.values != 0))
 
-    def _write_box(self, values: np.ndarray, box: tuple[slice, ...]) -> dict[str, Any]:
-        voxels = np.ascontiguousarray(values, values.dtype.newbyteorder("<")).ravel()
+    def _write_box(self, boxed: BoxedMap) -> dict[str, Any]:
+        shown = replace(self.frame, full_shape=boxed.values.shape).view(boxed.values)
+        voxels = np.ascontiguousarray(shown, shown.dtype.newbyteorder("<")).ravel()
+        origin = [
+            boxed.shape[axis] - boxed.box[axis].stop if is_flipped else boxed.box[axis].start
+            for axis, is_flipped in zip(self.frame.axes, self.frame.flips, strict=True)
+        ]
         starts = range(0, len(voxels), VOXELS_PER_FILE)
         return {
-            "origin": [part.start for part in box],
-            "shape": [part.stop - part.start for part in box],
+            "origin": [int(index) for index in origin],
+            "shape": shown.shape,
             "bytesPerVoxel": voxels.itemsize,
             "files": [self._write(voxels[start : start + VOXELS_PER_FILE]) for start in starts],
         }
@@ -92,9 +99,12 @@ def _quantize(values: np.ndarray, *, offset: float, step: float, dtype: type[np.
     return np.rint(scaled, out=scaled).astype(dtype)
 
 
-def _bounding_box(mask: np.ndarray) -> tuple[slice, ...]:
-    in_any_slice = mask.any(axis=0)
-    if not in_any_slice.any():
-        return (slice(0, 0),) * 3
-    profiles = mask.any(axis=(1, 2)), in_any_slice.any(axis=1), in_any_slice.any(axis=0)
-    return tuple(slice(int(used[0]), int(used[-1]) + 1) for used in map(np.flatnonzero, profiles))
+def _crop(boxed: BoxedMap, kept: np.ndarray) -> BoxedMap:
+    """Shrink a map's box to the smallest one that holds the voxels that are `kept`."""
+    in_any_slice = kept.any(axis=0)
+    within: tuple[slice, ...] = (slice(0, 0),) * 3
+    if in_any_slice.any():
+        profiles = kept.any(axis=(1, 2)), in_any_slice.any(axis=1), in_any_slice.any(axis=0)
+        within = tuple(slice(used[0], used[-1] + 1) for used in map(np.flatnonzero, profiles))
+    box = tuple(slice(old.start + new.start, old.start + new.stop) for old, new in zip(boxed.box, within, strict=True))
+    return BoxedMap(boxed.shape, box, boxed.values[within])
