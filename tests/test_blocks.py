@@ -14,9 +14,12 @@ import nnunet_unc
 from nnunet_unc.inference.memory import TorchWorkspace
 from nnunet_unc.io.grid import Reorientation
 from nnunet_unc.io.labels import LabelScheme
+from nnunet_unc.results.maps import most_probable_class
+from nnunet_unc.results.rounded import RoundedMaps
 from nnunet_unc.uncertainty import blocks, free_memory, storage
 from nnunet_unc.uncertainty.interpolation import CoarseSlabs, Interpolation
-from nnunet_unc.uncertainty.prediction import MEAN_LOGIT, Prediction
+from nnunet_unc.uncertainty.levels import levels_of
+from nnunet_unc.uncertainty.prediction import MAPS, MEAN_LOGIT, Prediction
 from nnunet_unc.uncertainty.storage import Shelf, Workspace
 
 
@@ -117,7 +120,7 @@ def check(prediction, frame, logits, average, groups):
 
     thresholds = [0.5] * len(labels.names)
     with prediction.sparse_members() as reader:
-        for index, runs in enumerate(prediction.binarize_runs(thresholds)):
+        for index, runs in enumerate(prediction.binarize(thresholds)):
             check_mask(runs, first + index, probability)
             for number, member in enumerate(members):
                 check_mask(reader.binarize(number, thresholds)(index), first + index, member)
@@ -173,6 +176,23 @@ def test_stored_probabilities_with_a_class_that_only_a_later_member_has(average)
     check(prediction.finish(), Reorientation((6, 8, 16)), logits.astype(float), average, [0, 0, 1])
     assert prediction.boxed_map("probability", "l5").values.size == 0
     assert prediction.boxed_map("variance", "l4").values.shape == (3, 4, 16)
+
+
+@pytest.mark.parametrize("average", ["probabilities", "logits"])
+def test_maps_that_are_rounded_in_blocks_give_the_same_mask(average):
+    interpolation, frame, labels = Interpolation((6, 12, 12), (8, 21, 22)), Reorientation((8, 21, 22)), scheme(5)
+    logits = organ_logits(np.random.default_rng(1), 6, interpolation.source, 2)
+    logits[:, :, :2] = np.random.default_rng(1).normal(0, 0.003, logits[:, :, :2].shape)  # close calls
+    prediction = predicted(labels, frame, Workspace(), logits, interpolation, average)
+    rounded = RoundedMaps(prediction, prediction)
+    stored = [rounded.boxed_map("probability", label) for label in labels.names]
+    np.testing.assert_array_equal(most_probable_class(stored, labels, frame.shape), prediction.segmentation())
+    np.testing.assert_array_equal(rounded.most_probable_class(), prediction.segmentation())
+    for kind in filter(lambda kind: prediction.has(kind, "l2"), [*MAPS, MEAN_LOGIT]):
+        exact, values = prediction.map(kind, "l2"), rounded.boxed_map(kind, "l2").dense()
+        is_exempt = values != levels_of(kind).round(exact)
+        assert (values == exact)[is_exempt].all() and is_exempt.mean() < 0.2
+        assert is_exempt.any() == (kind == "probability")
 
 
 def test_a_class_that_shows_only_between_two_source_voxels():

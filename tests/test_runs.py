@@ -61,9 +61,8 @@ def test_regions_are_drawn_over_each_other():
         shape, voxels = regions.shape[1:], [np.flatnonzero(region) for region in regions]
         expected = np.select(regions[::-1], [3, 2, 1])
         np.testing.assert_array_equal(to_label_map(voxels, shape, labels, LesionOptions()), expected)
-        for name, components in Components.of_label_map(expected, labels, 18).items():
+        for name in labels.names:
             numbers = ndimage.label(labels.mask(expected, name), ndimage.generate_binary_structure(3, 2))[0]
-            np.testing.assert_array_equal(components.volume(), numbers)
             lesions = lesions_of(voxels.__getitem__, name, shape, labels, LesionOptions())
             np.testing.assert_array_equal(lesions.volume(), numbers)
 

@@ -12,12 +12,13 @@ import numpy as np
 from nnunet_unc.io.grid import Grid
 from nnunet_unc.io.nnunet import Dataset
 from nnunet_unc.parallel import Progress, Workers
+from nnunet_unc.results.case import CaseResult
 from nnunet_unc.results.case_review import CaseReview
-from nnunet_unc.results.maps import MapSource
 from nnunet_unc.results.provenance import Provenance
 from nnunet_unc.results.records import CaseInputs, MemberRecord
 from nnunet_unc.results.scan_record import ScanRecord
 from nnunet_unc.results.writer import ResultWriter
+from nnunet_unc.uncertainty.prediction import Prediction
 
 logger = logging.getLogger(__name__)
 Loaded = TypeVar("Loaded")
@@ -70,7 +71,7 @@ class CaseOutput:
         write_more: a function that writes further files into the case's staging folder.
     """
 
-    maps: MapSource
+    maps: Prediction | CaseResult
     is_calibrated: bool = False
     mask: np.ndarray | None = None
     edited: bool = False

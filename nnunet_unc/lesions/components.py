@@ -7,7 +7,6 @@ from functools import cached_property
 import numpy as np
 
 from nnunet_unc.io.grid import Grid
-from nnunet_unc.io.labels import LabelScheme
 from nnunet_unc.lesions.labelling import number_runs
 from nnunet_unc.lesions.runs import Runs, find_changes
 
@@ -52,15 +51,6 @@ class Components:
     def of_mask(cls, mask: np.ndarray, connectivity: int) -> "Components":
         """Label a binary (z, y, x) mask, joining 6, 18 or 26 neighbours."""
         return cls.find(Runs.of_mask(mask), mask.shape, connectivity)
-
-    @classmethod
-    def of_label_map(cls, label_map: np.ndarray, labels: LabelScheme, connectivity: int) -> dict[str, "Components"]:
-        """Return the components of every label by its name, from one pass over a label map (z, y, x)."""
-        runs, values = Runs.of_values(label_map)
-        return {
-            name: cls.find(runs.select(labels.mask(values, name)), label_map.shape, connectivity)
-            for name in labels.names
-        }
 
     @classmethod
     def of_numbers(cls, volume: np.ndarray) -> "Components":

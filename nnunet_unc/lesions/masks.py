@@ -1,7 +1,7 @@
 """From probabilities to each label's lesions, by one rule for the ensemble and for its members."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -63,23 +63,6 @@ class LesionOptions:
                 f"{self.threshold} cannot be applied exactly. Use {step / STEPS}."
             )
         return LesionOptions(step / STEPS, self.connectivity, self.min_lesion_voxels)
-
-
-def binarize_slabs(slabs: Iterable[np.ndarray], labels: LabelScheme, thresholds: Sequence[float]) -> list[np.ndarray]:
-    """Apply the thresholds, or the argmax, to a probability map that arrives in pieces.
-
-    Args:
-        slabs: consecutive pieces (labels, z, y, x) of the foreground probabilities, which together fill the image.
-        thresholds: one for each label. Several exclusive classes do not use them.
-
-    Returns:
-        For each label, the ascending flat indices of its voxels.
-    """
-    parts, offset = [], 0
-    for slab in slabs:
-        parts.append([np.flatnonzero(mask) + offset for mask in labels.binarize(slab, thresholds)])
-        offset += slab[0].size
-    return [np.concatenate(pieces) for pieces in zip(*parts, strict=True)]
 
 
 def remove_small_components(voxels: Voxels, shape: tuple[int, ...], options: LesionOptions) -> Components:

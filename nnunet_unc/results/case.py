@@ -190,6 +190,11 @@ class CaseResult:
                 raise DamagedFileError(f"{path} was changed or damaged after it was written. {REPAIR}")
 
     @property
+    def prediction(self) -> Prediction | None:
+        """What the maps of stock nnU-Net's output come from, or None if they are stored."""
+        return self._prediction
+
+    @property
     def is_stored(self) -> bool:
         """Whether its maps are files, as they are in every result but the output of stock nnU-Net."""
         return self._prediction is None

@@ -16,13 +16,13 @@ from nnunet_unc.io.labels import LabelScheme
 from nnunet_unc.lesions.masks import LesionOptions
 from nnunet_unc.results.case import CaseResult
 from nnunet_unc.results.layout import GENEROUS, RAW_PROBABILITY
-from nnunet_unc.results.maps import CaseMaps, MapSource
+from nnunet_unc.results.maps import CaseMaps
 from nnunet_unc.results.recalibrated import Recalibrated
 from nnunet_unc.results.records import RunRecord
 from nnunet_unc.results.rounded import RoundedMaps
 from nnunet_unc.results.scan_record import ScanRecord
 from nnunet_unc.uncertainty.levels import SMALLEST_PROBABILITY
-from nnunet_unc.uncertainty.prediction import MAPS, MEAN_LOGIT
+from nnunet_unc.uncertainty.prediction import MAPS, MEAN_LOGIT, Prediction
 
 _CHOICES = (*MAPS, "lesions")
 
@@ -96,7 +96,7 @@ class Outputs:
             return False
         return scan is None or not scan.objections(self.calibration)
 
-    def as_stored(self, source: MapSource, grid: Grid, *, is_calibrated: bool, bounded: bool) -> CaseMaps:
+    def as_stored(self, source: Prediction | CaseResult, grid: Grid, *, is_calibrated: bool, bounded: bool) -> CaseMaps:
         """Return a case's maps as the result is to hold them: rounded, and then changed by the calibration.
 
         Args:
@@ -104,7 +104,11 @@ class Outputs:
             is_calibrated: whether the calibration is in them already.
             bounded: whether its bounds hold for the case.
         """
-        maps = source if isinstance(source, CaseResult) and source.is_stored else RoundedMaps(source, grid.shape)
+        maps: CaseMaps
+        if isinstance(source, CaseResult):
+            maps = RoundedMaps(source, source.prediction) if source.prediction else source
+        else:
+            maps = RoundedMaps(source, source)
         if self.calibration is None or is_calibrated:
             return maps
         return Recalibrated(maps, self.calibration, grid, bounded=bounded)

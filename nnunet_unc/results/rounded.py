@@ -5,11 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from nnunet_unc.io.boxes import box_shape
 from nnunet_unc.results.layout import RAW_PROBABILITY
-from nnunet_unc.results.maps import CaseMaps, MapSource, most_probable_class, tightened
+from nnunet_unc.results.maps import CaseMaps, MapSource, tightened
+from nnunet_unc.uncertainty.block_maps import BlockMaps
 from nnunet_unc.uncertainty.boxed_map import BoxedMap
 from nnunet_unc.uncertainty.levels import levels_of
+from nnunet_unc.uncertainty.moments import argmax_labels, background_probability
+from nnunet_unc.uncertainty.prediction import Prediction
 from nnunet_unc.uncertainty.sparse_members import MemberReader
 
 
@@ -18,12 +20,16 @@ class RoundedMaps(CaseMaps):
 
     The rounding moves no voxel past a threshold that `apply` allows. With several classes it could change which one is
     the most probable, so the few voxels where it would do so keep their exact probabilities.
+
+    Args:
+        exact: the case, which says which maps it has.
+        prediction: where its maps are. They are rounded in its blocks, which hold far fewer voxels than their boxes.
     """
 
-    def __init__(self, exact: MapSource, shape: tuple[int, ...]) -> None:
-        self.labels, self._exact, self._shape = exact.labels, exact, shape
-        self._classes_and_ties: tuple[np.ndarray, np.ndarray] | None = None
-        self._finding_ties = threading.Lock()
+    def __init__(self, exact: MapSource, prediction: Prediction) -> None:
+        self.labels, self._exact, self._prediction = exact.labels, exact, prediction
+        self._rounded: dict[str, BlockMaps] = {}
+        self._rounding = threading.Lock()
 
     @property
     def members(self) -> int:
@@ -34,27 +40,19 @@ class RoundedMaps(CaseMaps):
 
     def boxed_map(self, kind: str, label: str) -> BoxedMap:
         kind = "probability" if kind == RAW_PROBABILITY else kind
-        exact = self._exact.boxed_map(kind, label)
-        rounded = _round(exact, kind)
-        if kind == "probability" and self.labels.several_classes:
-            within = self._find_ties()[1] - [part.start for part in exact.box]
-            ties = tuple(within[((within >= 0) & (within < box_shape(exact.box))).all(axis=1)].T)
-            rounded.values[ties] = exact.values[ties]
-        return tightened(rounded)
+        if not self.has(kind, label):
+            return self._exact.boxed_map(kind, label)  # which says what is missing
+        with self._rounding:
+            if kind not in self._rounded:
+                is_contested = kind == "probability" and self.labels.several_classes
+                rounding = _round_classes if is_contested else levels_of(kind).round
+                self._rounded[kind] = self._prediction.block_maps(kind).transformed(rounding)
+        boxed = self._rounded[kind].boxed(self.labels.index(label) if self.labels.owner(kind, label) else 0)
+        # A box of blocks is tight enough, unless the case is so small that it is one block.
+        return tightened(boxed) if boxed.values.shape == boxed.shape else boxed
 
     def most_probable_class(self) -> np.ndarray:
-        return self._find_ties()[0]
-
-    def _find_ties(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return the label map (z, y, x), and the positions (voxels, 3) at which rounding would change it."""
-        with self._finding_ties:
-            if self._classes_and_ties is None:
-                names, read = self.labels.names, self._exact.boxed_map
-                exact = most_probable_class((read("probability", name) for name in names), self.labels, self._shape)
-                rounded_maps = (_round(read("probability", name), "probability") for name in names)
-                changed = np.flatnonzero(most_probable_class(rounded_maps, self.labels, self._shape) != exact)
-                self._classes_and_ties = exact, np.column_stack(np.unravel_index(changed, self._shape))
-            return self._classes_and_ties
+        return self._prediction.segmentation()
 
     def stored_at(self, kind: str, label: str) -> None:
         return None
@@ -69,5 +67,10 @@ class RoundedMaps(CaseMaps):
         return self._exact.case_scores(mask)
 
 
-def _round(exact: BoxedMap, kind: str) -> BoxedMap:
-    return BoxedMap(exact.shape, exact.box, levels_of(kind).round(exact.values), exact.outside)
+def _round_classes(exact: np.ndarray) -> np.ndarray:
+    """Round the probabilities (labels, ...) of all classes, but not where another would become the most probable."""
+    rounded = levels_of("probability").round(exact)
+    numbers = np.arange(1, len(exact) + 1, dtype=np.float32)[:, None, None]
+    before, after = (argmax_labels(np, background_probability(p), p, numbers) for p in (exact, rounded))
+    np.copyto(rounded, exact, where=before != after)
+    return rounded

@@ -1,16 +1,11 @@
-"""A scan cut into small blocks, and maps that are stored only in the blocks where they matter."""
+"""A scan cut into small blocks, in each of which only a few classes matter."""
 
-import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nnunet_unc.io.grid import Reorientation
-from nnunet_unc.lesions.runs import find_changes
-from nnunet_unc.uncertainty.boxed_map import BoxedMap
-from nnunet_unc.uncertainty.storage import Array, Shelf, Workspace
+from nnunet_unc.uncertainty.storage import Workspace
 
 _BLOCK, _FLAT_BLOCK = (8, 8, 16), (1, 32, 32)
 _SMALL_VALUES = 2**20
@@ -93,89 +88,3 @@ def group_by_count(has_label: np.ndarray, max_pairs: int) -> Iterator[tuple[np.n
         step = max(1, max_pairs // count)
         for start in range(0, len(blocks), step):
             yield np.ascontiguousarray(labels[:, start : start + step]), blocks[start : start + step]
-
-
-@dataclass(frozen=True)
-class _Part:
-    """Some blocks of one label: their positions (3, blocks), and their `rows` on a shelf or else their one value."""
-
-    positions: np.ndarray
-    key: object = None
-    rows: slice | None = None
-    constant: float = 0
-
-
-class BlockMaps:
-    """One kind of map for each label, on the host, and stored only in some blocks.
-
-    Args:
-        grid: the blocks.
-        frame: how the grid's image lies in the scan.
-        workspace: where the arrays that are added come from.
-        shelf: where they are kept.
-        dtype: their data type.
-        outside: the value of all other voxels.
-    """
-
-    def __init__(
-        self,
-        grid: BlockGrid,
-        frame: Reorientation,
-        workspace: Workspace,
-        shelf: Shelf,
-        *,
-        dtype: type[np.generic] = np.float32,
-        outside: float = 0,
-    ) -> None:
-        self._grid, self._frame, self._workspace, self._shelf = grid, frame, workspace, shelf
-        self._dtype, self._outside = dtype, outside
-        self._parts: dict[int, list[_Part]] = {}
-
-    def add(self, band: int, labels: np.ndarray, blocks: np.ndarray, values: Array) -> None:
-        """Add the `values` (pairs, block_voxels) of pairs of a label and a block, which are each (pairs,)."""
-        if (labels[1:] < labels[:-1]).any():
-            order = np.argsort(labels, kind="stable")
-            labels, blocks = labels[order], blocks[order]
-            values = self._workspace.take(values, self._workspace.index(order))
-        key, positions = object(), self._grid.positions(band, blocks)
-        self._shelf.put_on_host(key, self._workspace.to_host(values).astype(self._dtype, copy=False))
-        for start, stop in itertools.pairwise([*find_changes(labels).tolist(), len(labels)]):
-            part = _Part(positions[:, start:stop], key, slice(start, stop))
-            self._parts.setdefault(int(labels[start]), []).append(part)
-
-    def add_constant(self, band: int, label: int, blocks: np.ndarray, value: float) -> None:
-        """Give all voxels of some blocks one value in a label's map."""
-        self._parts.setdefault(label, []).append(_Part(self._grid.positions(band, blocks), constant=value))
-
-    def boxed(self, label: int) -> BoxedMap:
-        """Return a label's map on the scan's grid, within the bounding box of its blocks."""
-        if label not in self._parts:
-            empty = np.zeros((0, 0, 0), self._dtype)
-            return BoxedMap(self._frame.full_shape, (slice(0, 0),) * 3, empty, self._outside)
-        parts, block = self._parts[label], np.array(self._grid.block)
-        if self._grid.is_small and parts[0].rows:
-            return self._on_scan(self._shelf.read(parts[0].key, parts[0].rows).reshape(block), np.zeros(3, int))
-        positions = np.concatenate([part.positions for part in parts], axis=1)
-        low, high = positions.min(axis=1), positions.max(axis=1) + 1
-        by_block = np.zeros(np.column_stack([high - low, block]).ravel(), self._dtype)
-        if self._outside:
-            by_block.fill(self._outside)
-        for part in parts:
-            z, y, x = part.positions - low[:, None]
-            if part.rows is None:
-                by_block[z, :, y, :, x, :] = part.constant
-            else:
-                by_block[z, :, y, :, x, :] = self._shelf.read(part.key, part.rows).reshape(-1, *block)
-        start, stop = low * block, np.minimum(high * block, self._grid.shape)
-        values = by_block.reshape((high - low) * block)[tuple(map(slice, stop - start))]
-        return self._on_scan(values, start)
-
-    def _on_scan(self, values: np.ndarray, start: np.ndarray) -> BoxedMap:
-        """Turn a box of the frame, whose first voxel is at `start`, into one of the scan."""
-        frame = self._frame
-        firsts = (start + [first for first, _ in frame.box]).tolist()
-        crop = tuple((first, first + size) for first, size in zip(firsts, values.shape, strict=True))
-        extent = replace(frame, crop=crop).extent
-        box = tuple(slice(*extent[axis]) for axis in range(3))
-        turn = Reorientation(tuple(part.stop - part.start for part in box), frame.axes, frame.flips)
-        return BoxedMap(frame.full_shape, box, np.ascontiguousarray(turn.restore(values)), self._outside)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nnunet_unc.io.boxes import Box, enclosing_box, whole_box
 from nnunet_unc.lesions.components import Components
 from nnunet_unc.lesions.runs import Runs, concatenated_ranges
 
@@ -21,21 +22,21 @@ class BoxedMap:
     """
 
     shape: tuple[int, ...]
-    box: tuple[slice, ...]
+    box: Box
     values: np.ndarray
     outside: float = 0
 
     @classmethod
     def whole(cls, image: np.ndarray) -> "BoxedMap":
         """Wrap an image (z, y, x) in a box that holds all of it. Nothing is copied."""
-        return cls(image.shape, tuple(slice(0, size) for size in image.shape), image)
+        return cls(image.shape, whole_box(image.shape), image)
 
     @classmethod
     def of_components(cls, components: Components) -> "BoxedMap":
         """Return `components.volume()`, the image of their numbers, within their bounding box."""
         runs, shape = components.runs, components.shape
         if not len(runs):
-            return cls(shape, (slice(0, 0),) * 3, np.zeros((0, 0, 0), components.dtype))
+            return cls(shape, enclosing_box([]), np.zeros((0, 0, 0), components.dtype))
         firsts, lasts = (np.array(np.unravel_index(indices, shape)) for indices in (runs.starts, runs.stops - 1))
         low, high = firsts.min(axis=1), lasts.max(axis=1) + 1
         box_shape = tuple((high - low).tolist())

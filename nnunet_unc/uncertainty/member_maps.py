@@ -7,7 +7,8 @@ from nnunet_unc.io.labels import LabelScheme
 from nnunet_unc.lesions.masks import FIRST_STEP
 from nnunet_unc.lesions.runs import Runs
 from nnunet_unc.uncertainty.active_blocks import NO_LABEL, ActiveBand
-from nnunet_unc.uncertainty.blocks import BlockGrid, BlockMaps
+from nnunet_unc.uncertainty.block_maps import BlockMaps
+from nnunet_unc.uncertainty.blocks import BlockGrid
 from nnunet_unc.uncertainty.moments import argmax_labels
 from nnunet_unc.uncertainty.sparse_members import FLOOR, MemberWriter, to_steps
 from nnunet_unc.uncertainty.storage import Shelf, Workspace
@@ -45,9 +46,13 @@ class Winners:
         blocks = np.concatenate([group.blocks for group in band.groups])
         self._label_map.add(band.number, np.zeros_like(blocks), blocks, xp.concatenate(parts))
 
+    def label_map(self) -> np.ndarray:
+        """Return the mask values (z, y, x) on the scan's grid."""
+        return self._label_map.boxed(0).dense()
+
     def runs(self) -> list[Runs]:
         """Return each label's voxels on the scan's grid."""
-        runs, values = Runs.of_values(self._label_map.boxed(0).dense())
+        runs, values = Runs.of_values(self.label_map())
         order = np.argsort(values, kind="stable")
         ends = np.searchsorted(values[order], self._labels.painted, side="right")
         return [runs.select(positions) for positions in np.split(order, ends[:-1])]

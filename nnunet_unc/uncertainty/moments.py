@@ -42,6 +42,14 @@ def activate(xp: Any, logits: Array, *, regions: bool) -> Array:
     return probabilities
 
 
+def background_probability(foreground: Array) -> Array:
+    """Return what exclusive classes (labels, ...) leave to the background.
+
+    They are added in their order, so that every device, and `apply` from the stored maps, gets the same last bit.
+    """
+    return 1 - sum(foreground)
+
+
 def argmax_labels(xp: Any, background: Array, foreground: Array, values: Array) -> Array:
     """Return the mask value of the most probable class. A tie goes to the lower one, as in nnU-Net.
 

@@ -14,11 +14,12 @@ from nnunet_unc.io.labels import LabelScheme
 from nnunet_unc.lesions.masks import LesionOptions, to_label_map
 from nnunet_unc.lesions.runs import Runs
 from nnunet_unc.uncertainty.active_blocks import ActiveBand, BlockSelector
-from nnunet_unc.uncertainty.blocks import BlockGrid, BlockMaps
+from nnunet_unc.uncertainty.block_maps import BlockMaps
+from nnunet_unc.uncertainty.blocks import BlockGrid
 from nnunet_unc.uncertainty.boxed_map import BoxedMap
 from nnunet_unc.uncertainty.interpolation import CoarseSlabs, Interpolation
 from nnunet_unc.uncertainty.member_maps import MemberMaps, Winners, certain_blocks
-from nnunet_unc.uncertainty.moments import activate, recover_logits
+from nnunet_unc.uncertainty.moments import activate, background_probability, recover_logits
 from nnunet_unc.uncertainty.running_moments import RunningMoments
 from nnunet_unc.uncertainty.sparse_members import MemberReader, MemberWriter
 from nnunet_unc.uncertainty.storage import Array, Shelf, Workspace
@@ -157,8 +158,7 @@ class Prediction:
             else:
                 for group in band.groups:
                     logits = group.values if self.labels.regions else group.values[1:] - group.values[:1]
-                    logits = logits.reshape(group.labels.size, -1).clip(-_MAX_LOGIT, _MAX_LOGIT)
-                    self._maps[MEAN_LOGIT].add(number, *group.pairs, logits)
+                    self._maps[MEAN_LOGIT].add(number, *group.pairs, logits.clip(-_MAX_LOGIT, _MAX_LOGIT))
 
     def _keep_probabilities(self, band: ActiveBand) -> None:
         """Add a band to the ensemble's probability maps, and to its mask."""
@@ -167,7 +167,9 @@ class Prediction:
             probabilities.add_constant(band.number, label, blocks, 1)
         for group in band.groups:
             foreground = group.values[self.labels.first_head :]
-            probabilities.add(band.number, *group.pairs, foreground.reshape(group.labels.size, -1))
+            if self._averages_logits and self._winners:
+                group.values[0] = background_probability(foreground)
+            probabilities.add(band.number, *group.pairs, foreground)
         if self._winners:
             self._winners.add(band)
 
@@ -176,12 +178,8 @@ class Prediction:
         """The number of members."""
         return self._moments.count
 
-    def binarize(self, thresholds: Sequence[float]) -> list[np.ndarray]:
-        """Apply each label's threshold, or the argmax. Returns each label's voxels as ascending flat indices."""
-        return [runs.indices() for runs in self.binarize_runs(thresholds)]
-
-    def binarize_runs(self, thresholds: Sequence[float]) -> list[Runs]:
-        """Return the same voxels as `binarize` as runs, which is much less for an organ."""
+    def binarize(self, thresholds: Sequence[float]) -> list[Runs]:
+        """Apply each label's threshold, or the argmax, and return each label's voxels."""
         if self._winners:
             return self._winners.runs()
         maps = (self.boxed_map("probability", label) for label in self.labels.names)
@@ -193,7 +191,7 @@ class Prediction:
     def segmentation(self, options: LesionOptions | None = None) -> np.ndarray:
         """Return the label map (z, y, x), with the values of dataset.json and the lesions that `options` define."""
         options = (options or LesionOptions()).for_results(self.labels)
-        voxels = self.binarize_runs([options.threshold_or_default] * len(self.labels.names))
+        voxels = self.binarize([options.threshold_or_default] * len(self.labels.names))
         return to_label_map(voxels, self._frame.full_shape, self.labels, options)
 
     def probability(self, label: str | None = None) -> np.ndarray:
@@ -238,6 +236,13 @@ class Prediction:
         index = 0 if label is None else self.labels.index(label)
         return self._maps[kind].boxed(0 if is_shared else index)
 
+    def block_maps(self, kind: str) -> BlockMaps:
+        """Return all maps of a kind, by the index of their label. One that exclusive classes share has the index 0.
+
+        The arrays of "probability" were added as (labels, blocks, block_voxels), with all classes of those blocks.
+        """
+        return self._maps[kind]
+
     def heads(self) -> Iterator[np.ndarray]:
         """Yield the probabilities as stock nnU-Net saves them: the background first, unless the labels are regions."""
         if not self.labels.regions:
@@ -255,9 +260,6 @@ class Prediction:
     def case_scores(self, mask: np.ndarray) -> dict[str, dict[str, float]]:
         """Return, for each label, the columns of cases.csv that come from the moments. None depends on the mask."""
         return {label: {"between_fold_share": share} for label, share in self.between_fold_share().items()}
-
-    def stored_at(self, kind: str, label: str) -> None:
-        """Return None, since no map is on disk yet."""
 
     def sparse_members(self) -> MemberReader:
         """Open the members' sparse probabilities."""

@@ -8,8 +8,15 @@ import numpy as np
 
 from nnunet_unc.io.labels import LabelScheme
 from nnunet_unc.uncertainty.active_blocks import NO_LABEL, ActiveBand, BlockGroup
-from nnunet_unc.uncertainty.blocks import BlockGrid, BlockMaps, group_by_count
-from nnunet_unc.uncertainty.moments import SHARE_FLOOR, entropy, mutual_information, welford_update
+from nnunet_unc.uncertainty.block_maps import BlockMaps
+from nnunet_unc.uncertainty.blocks import BlockGrid, group_by_count
+from nnunet_unc.uncertainty.moments import (
+    SHARE_FLOOR,
+    background_probability,
+    entropy,
+    mutual_information,
+    welford_update,
+)
 from nnunet_unc.uncertainty.storage import Array, Shelf, Workspace
 
 _NO_ROW = -1
@@ -195,7 +202,7 @@ class RunningMoments:
         for labels, blocks in group_by_count(moments.rows != _NO_ROW, self._max_pairs):
             rows = workspace.index(moments.rows[labels, blocks].ravel())
             mean = workspace.take(moments.arrays["mean"], rows).reshape(*labels.shape, -1)
-            heads = mean if self._labels.regions else xp.concatenate([1 - mean.sum(0)[None], mean])
+            heads = mean if self._labels.regions else xp.concatenate([background_probability(mean)[None], mean])
             group = BlockGroup(labels, blocks, heads)
             groups.append(group)
             pairs, entropy_of_mean = self._entropy_pairs(group), self._entropy(mean)
