@@ -51,10 +51,13 @@ def test_accelerators_equal_the_cpu(name, kind, tmp_path, monkeypatch):
     with nullcontext() if name in REAL else pretend_cuda(monkeypatch, 0 if "full" in name else 2**30) as device:
         predict("device", device=name if name in REAL else "cuda")
     assert name in REAL or {"conv3d", "batch_norm"} <= device.used
+    tolerance = 1e-2 if kind == "half precision" else 1e-4
+    exact = [np.load(tmp_path / run / "a.npz")["probabilities"] for run in ("device", "cpu")]
+    np.testing.assert_allclose(*exact, atol=tolerance)
     maps = [path for kind in ("probability", "variance") for path in (tmp_path / "cpu" / kind).rglob("*.nii.gz")]
     for path in maps:
         found = fakes.load(tmp_path / "device" / path.relative_to(tmp_path / "cpu"))
-        np.testing.assert_allclose(found, fakes.load(path), atol=1e-2 if kind == "half precision" else 1e-4)
+        np.testing.assert_allclose(found, fakes.load(path), atol=tolerance + 1e-3)  # both are rounded
     network = nnunet_unc.open_result(tmp_path / "device").run.network
     assert maps and network == ("plain" if name == "mps" else "optimized")
 

@@ -26,14 +26,14 @@ ORIENTATIONS = [
 ]
 
 
-def predict(models, images, output, previous=None, **options):
+def predict(models, images, output, previous=None, save_probabilities=False, **options):
     ensemble = nnunet_unc.Ensemble(models, device="cpu", precision="fp32", **options)
-    nnunet_unc.predict(ensemble, images, output, previous_stage=previous)
+    nnunet_unc.predict(ensemble, images, output, previous_stage=previous, save_probabilities=save_probabilities)
     return output
 
 
 def check_against_stock(model, files, tmp_path, previous=None, folds=(0, 1), ending=".nii.gz", read=None):
-    output = predict(model, files[0].parent, tmp_path / "out", previous and previous.parent)
+    output = predict(model, files[0].parent, tmp_path / "out", previous and previous.parent, save_probabilities=True)
     members = np.array([stock_probabilities(model, files, [fold], previous=previous)[0] for fold in folds], float)
     dataset = json.loads((model / "dataset.json").read_text())
     regions = "regions_class_order" in dataset
@@ -49,13 +49,14 @@ def check_against_stock(model, files, tmp_path, previous=None, folds=(0, 1), end
 
     mean = members.mean(axis=0)
     assert members.var(axis=0).max() > 1e-3
+    np.testing.assert_allclose(np.load(output / "a.npz")["probabilities"], mean, atol=1e-4)  # the maps are rounded
     for number, name in enumerate(names):
         head, own = number + (not regions), [name] if regions else []
-        np.testing.assert_allclose(ours("probability", name), mean[head], atol=1e-4)
-        np.testing.assert_allclose(ours("variance", name), members[:, head].var(axis=0), atol=1e-4)
-        np.testing.assert_allclose(ours("entropy", *own), entropy(mean)[number * regions], atol=3e-4)
+        np.testing.assert_allclose(ours("probability", name), mean[head], atol=6e-4)
+        np.testing.assert_allclose(ours("variance", name), members[:, head].var(axis=0), atol=6e-4)
+        np.testing.assert_allclose(ours("entropy", *own), entropy(mean)[number * regions], atol=8e-4)
         information = (entropy(mean) - entropy(members).mean(axis=0))[number * regions]
-        np.testing.assert_allclose(ours("mutual_information", *own), information, atol=3e-4)
+        np.testing.assert_allclose(ours("mutual_information", *own), information, atol=8e-4)
     mask = mean.argmax(axis=0)
     if regions:
         mask = np.select(list(mean[::-1] > 0.5), dataset["regions_class_order"][::-1])

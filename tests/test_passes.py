@@ -18,6 +18,7 @@ from nnunet_unc.calibration.fitted import ensemble_id
 from nnunet_unc.inference.members import Member
 from nnunet_unc.inference.network import MemberNetwork
 from nnunet_unc.inference.passes import deal_passes, fast_passes
+from nnunet_unc.inference.tiles import TiledImage
 from nnunet_unc.inference.views import View, mirror_combinations
 from nnunet_unc.models.checkpoints import Checkpoint
 
@@ -171,3 +172,16 @@ def test_a_calibration_of_another_budget_or_of_the_earlier_fast_does_not_match(t
     ensembles = [nnunet_unc.Ensemble(model, **options) for options in ({}, {"fast": True}, {"passes": 16})]
     recorded = [*(ensemble.settings for ensemble in ensembles), ensembles[0].settings | {"fast": True}]
     assert len({ensemble_id(ensembles[0].fingerprint, settings) for settings in recorded}) == 4
+
+
+@pytest.mark.parametrize("heads", [2, 9])
+def test_blending_gives_back_what_a_network_of_single_voxels_computes(heads):
+    image, factors = torch.tensor(fakes.noise((11, 30, 13)))[None], torch.arange(heads).view(-1, 1, 1, 1)
+
+    def network(tiles):
+        return (tiles * factors).contiguous(memory_format=torch.channels_last_3d)
+
+    tiled = TiledImage(image, (8, 16, 16), 0.5, slab_rows=3)
+    slabs = list(tiled.blended_logits(network, View(((), (0, 2), (1,))), 4, lambda share: None))
+    torch.testing.assert_close(torch.cat(slabs, 1), image * factors)
+    assert all(slab.stride(-1) == 1 for slab in slabs)

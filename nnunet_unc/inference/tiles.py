@@ -15,6 +15,7 @@ from nnunet_unc.inference.views import View, shift
 
 TilePosition = tuple[int, ...]
 """The number of a tile along z, y and x."""
+_MANY_HEADS = 8
 
 
 def _blending_weights(size: int, tile: int, starts: list[int]) -> Tensor:
@@ -44,6 +45,19 @@ def batch_sizes(passes: int, largest: int) -> list[int]:
 
 def _flip(tile: Tensor, axes: Sequence[int]) -> Tensor:
     return tile.flip(list(axes)) if axes else tile  # `flip` would copy the tile even so
+
+
+def _zeros_for(logits: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Return float32 zeros (heads, *shape) to add such logits to. With many heads, adding is faster in their layout."""
+    heads = len(logits)
+    if heads >= _MANY_HEADS and logits.stride(0) == 1:
+        return logits.new_zeros(*shape, heads, dtype=torch.float32).movedim(-1, 0)
+    return logits.new_zeros(heads, *shape, dtype=torch.float32)
+
+
+def _channels_first(slab: Tensor) -> Tensor:
+    """Return a slab in the usual layout. torch transposes a matrix several times faster than it does four axes."""
+    return slab.flatten(1).contiguous().view(slab.shape)
 
 
 class TiledImage:
@@ -123,7 +137,7 @@ class TiledImage:
         for position, passes in itertools.groupby(self._passes(network, view, batch_size), itemgetter(0)):
             z, y, x = self._window(position)
             for slab in [slab for slab in open_slabs if edges[slab + 1] <= z.start]:
-                yield open_slabs.pop(slab)[:, :, *plane]
+                yield _channels_first(open_slabs.pop(slab))[:, :, *plane]
             weights = weights_z[position[0], :, None, None] * (weights_y[position[1], :, None] * weights_x[position[2]])
             first = max(bisect.bisect_right(edges, z.start) - 1, 0)
             reached = range(first, min(bisect.bisect_left(edges, z.stop), len(edges) - 1))
@@ -131,10 +145,10 @@ class TiledImage:
                 for slab in reached:
                     top, bottom = edges[slab : slab + 2]
                     if slab not in open_slabs:
-                        open_slabs[slab] = weights.new_zeros(len(logits), bottom - top, *self._image.shape[2:])
+                        open_slabs[slab] = _zeros_for(logits, (bottom - top, *self._image.shape[2:]))
                     start, stop = max(top, z.start), min(bottom, z.stop)
                     in_tile = slice(start - z.start, stop - z.start)
                     open_slabs[slab][:, start - top : stop - top, y, x].addcmul_(logits[:, in_tile], weights[in_tile])
             on_tile(1 / len(self._positions))
         for slab in list(open_slabs):
-            yield open_slabs.pop(slab)[:, :, *plane]
+            yield _channels_first(open_slabs.pop(slab))[:, :, *plane]
