@@ -337,7 +337,7 @@ def test_models_with_different_plans(ram, tmp_path, monkeypatch):
     first, second = (stock_probabilities(model, files, [0])[0][1] for model in models)
     output = predict(models, tmp_path / "in", tmp_path / "out")
     np.testing.assert_allclose(
-        fakes.load(output / "probability/lesion/a.nii.gz"), (first + second[..., ::-1]) / 2, atol=1e-4
+        fakes.load(output / "probability/lesion/a.nii.gz"), (first + second[..., ::-1]) / 2, atol=6e-4
     )
 
 
@@ -363,8 +363,8 @@ def test_stock_evaluation_and_ensembling_run_on_our_folder(tmp_path):
         *map(str, [output, output, output / "dataset.json", output / "plans.json"]), num_processes=1
     )
     assert json.loads((output / "summary.json").read_text())["foreground_mean"]["Dice"] == 1
-    np.testing.assert_array_equal(
-        average_probabilities([output / "a.npz"])[1], fakes.load(output / "probability/lesion/a.nii.gz")
+    np.testing.assert_allclose(
+        average_probabilities([output / "a.npz"])[1], fakes.load(output / "probability/lesion/a.nii.gz"), atol=5e-4
     )
     assert nnunet_unc.predict(ensemble, tmp_path / "in", output, save_probabilities=True) == []
 

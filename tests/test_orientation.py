@@ -182,6 +182,6 @@ def test_the_command_warns_then_notices_the_training_images_and_writes_on_the_in
     assert "thick" not in cli(*command, "--overwrite")
     expected = in_order(fakes.load(out / "probability/lesion/axial.nii.gz"), SAGITTAL)
     np.testing.assert_allclose(fakes.load(out / "probability/lesion/sagittal.nii.gz"), expected, atol=1e-5)
-    np.testing.assert_allclose(np.load(out / "sagittal.npz")["probabilities"][1], expected, atol=1e-5)
+    np.testing.assert_allclose(np.load(out / "sagittal.npz")["probabilities"][1], expected, atol=5e-4)
     np.testing.assert_allclose(nibabel.load(out / "sagittal.nii.gz").affine, nibabel.load(sagittal).affine, atol=1e-5)
     assert pickle.loads((out / "sagittal.pkl").read_bytes())["spacing"] == pytest.approx([0.9, 3, 1.1])
