@@ -5,7 +5,6 @@ from pathlib import Path
 
 from calibration_resampling import HEADER, Scored, data_parser, markdown_rows, resample
 
-from nnunet_unc import open_result
 from nnunet_unc.evaluation.calibration_cases import CalibrationCases
 from nnunet_unc.evaluation.study import Study
 from nnunet_unc.io.cohort import Cohort
@@ -15,23 +14,19 @@ from nnunet_unc.results.maps import MeanLogitProbability
 def read_test(arguments: argparse.Namespace, *, out_of_fold: bool) -> dict[str, Scored]:
     """Return each label's summary of all test cases."""
     study = Study.open(arguments.test[:1], arguments.test[1])
-    of_logits = open_result(arguments.test_logits) if arguments.test_logits else study.first
     cases = {label: [] for label in study.labels}
-    for name in sorted(set(study.cases) - set(arguments.leave_out)):
+    for name in study.cases:
         case = study.first.case(name)
         reference, _ = study.reference(name, case.grid)
-        from_mean_logits = MeanLogitProbability(of_logits.case(name))
+        from_mean_logits = MeanLogitProbability(case)
         for label in study.labels:
-            source = from_mean_logits(label) if out_of_fold else None
+            source = from_mean_logits(label).dense() if out_of_fold else None
             cases[label].append(Scored.of(case.probability(label), source, case.labels.mask(reference, label)))
     return {label: Scored.total(scored) for label, scored in cases.items()}
 
 
 def main() -> None:
-    parser = data_parser(__doc__)
-    parser.add_argument("--test-logits", type=Path, help="the test cases with --average logits, for older results")
-    parser.add_argument("--leave-out", nargs="+", default=[], help="test cases to leave out")
-    arguments = parser.parse_args()
+    arguments = data_parser(__doc__).parse_args()
 
     study = Study.open([arguments.result], arguments.reference)
     out_of_fold = study.first.run.settings.out_of_fold and arguments.test is not None

@@ -9,14 +9,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from paired import estimate, print_table, show
-from scipy import ndimage, stats
+from scipy import stats
 from sklearn.metrics import roc_auc_score
 
 from nnunet_unc import open_result
 from nnunet_unc.io.cohort import Cohort
-from nnunet_unc.metrics.raters import dice_matrix, mean_pairwise_dice, pack_mask, rater_ncc
-
-OUTLINE_SIGMA = (0, 1, 1)  # in voxels, along (z, y, x)
+from nnunet_unc.metrics.raters import dice_matrix, mean_pairwise_dice, outline_band, pack_mask, rater_ncc
 
 
 def read_scans(folder: Path, raters: list[Path], cases: Path) -> pd.DataFrame:
@@ -31,12 +29,11 @@ def read_scans(folder: Path, raters: list[Path], cases: Path) -> pd.DataFrame:
             continue
         marked = [np.flatnonzero(result.dataset.read_mask(paths[name], case.grid)) for paths in files]
         marked_by_any = np.unique(np.concatenate(marked))
-        blurred = ndimage.gaussian_filter(case.mask.astype(float), OUTLINE_SIGMA)
         rows.append(
             {
                 "patient": patients[name],
                 "ncc of variance": rater_ncc(marked, case.map("variance")),
-                "ncc of outline": rater_ncc(marked, blurred * (1 - blurred)),
+                "ncc of outline": rater_ncc(marked, outline_band(case.mask > 0, case.grid.spacing)),
                 "members' Dice": case.scores()["pairwise_dice"],
                 "size": np.count_nonzero(case.mask),
                 "marked by all": all(len(mask) > 0 for mask in marked),
