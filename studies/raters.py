@@ -1,6 +1,6 @@
-"""Does a model doubt where the raters disagree, and more so than the outline and the size of its mask would tell?
+"""Do the members disagree on the same scans as the raters, and does that tell more than the size of the mask?
 
-Only scans with a non-empty mask count, since an empty one has no outline, and members that find nothing agree.
+Only scans with a non-empty mask count, since members that find nothing agree.
 """
 
 import argparse
@@ -14,7 +14,7 @@ from sklearn.metrics import roc_auc_score
 
 from nnunet_unc import open_result
 from nnunet_unc.io.cohort import Cohort
-from nnunet_unc.metrics.raters import dice_matrix, mean_pairwise_dice, outline_band, pack_mask, rater_ncc
+from nnunet_unc.metrics.raters import dice_matrix, mean_pairwise_dice, pack_mask
 
 
 def read_scans(folder: Path, raters: list[Path], cases: Path) -> pd.DataFrame:
@@ -32,8 +32,6 @@ def read_scans(folder: Path, raters: list[Path], cases: Path) -> pd.DataFrame:
         rows.append(
             {
                 "patient": patients[name],
-                "ncc of variance": rater_ncc(marked, case.map("variance")),
-                "ncc of outline": rater_ncc(marked, outline_band(case.mask > 0, case.grid.spacing)),
                 "members' Dice": case.scores()["pairwise_dice"],
                 "size": np.count_nonzero(case.mask),
                 "marked by all": all(len(mask) > 0 for mask in marked),
@@ -49,13 +47,10 @@ def rank_correlation(first: np.ndarray, second: np.ndarray) -> float:
 
 
 def compare(scans: pd.DataFrame) -> dict[str, dict[str, str]]:
-    """Return, for each question, the score of the model's doubt and that of the trivial measure."""
+    """Return, for each question, the score of the model's doubt and that of size."""
     outlined = scans[scans["marked by all"]]
     measures = ("members' Dice", "size")
     scores = {
-        f"where they disagree: NCC, {len(scans)} scans": [
-            estimate(scans, np.nanmean, column) for column in ("ncc of variance", "ncc of outline")
-        ],
         f"whether all marked it: AUROC, {len(scans)} scans": [
             estimate(scans, roc_auc_score, "marked by all", measure) for measure in measures
         ],
@@ -64,8 +59,8 @@ def compare(scans: pd.DataFrame) -> dict[str, dict[str, str]]:
         ],
     }
     return {
-        question: {"doubt": show(doubt), "trivial": show(trivial), "difference": show(doubt - trivial)}
-        for question, (doubt, trivial) in scores.items()
+        question: {"members' Dice": show(doubt), "size": show(size), "difference": show(doubt - size)}
+        for question, (doubt, size) in scores.items()
     }
 
 

@@ -99,13 +99,13 @@ def script_jobs(lab: Lab) -> list[Job]:
 
     test = ["--test", *data("nodules/Ts/stock"), *patients(lab, "nodules/")]
     held_out = [*data("nodules/Cal/stock"), *test]
-    with_variance = [f"results/nodules/Ts/{result}" for result in ("stock", *METHODS)]
+    compared = [f"results/nodules/Ts/{result}" for result in ("stock", *METHODS)]
     scripts = {
         "nodules/draws_held_out": ["calibration_data.py", *held_out],
         "nodules/draws_out_of_fold": ["calibration_data.py", *data("nodules/Tr/stock"), *test],
         "nodules/bounds": ["conformal_coverage.py", *held_out],
         "nodules/risk": ["triage_risk.py", *held_out, "--min-dice", 0.5, 0.7],
-        "nodules/raters": ["raters.py", *with_variance, *raters(lab), *patients(lab, "nodules/")],
+        "nodules/raters": ["raters.py", *compared, *raters(lab), *patients(lab, "nodules/")],
         "hippocampus/draws_held_out": ["calibration_data.py", *data("hippocampus/Ts/final")],
         "hippocampus/bounds": ["conformal_coverage.py", *data("hippocampus/Ts/final")],
         "hippocampus/risk": ["triage_risk.py", *data("hippocampus/Ts/final"), "--min-dice", 0.8],

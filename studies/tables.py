@@ -41,6 +41,9 @@ RATERS = [
     Column("raters' Dice", "rater_dice", digits=2),
     Column("model minus rater", "model_minus_rater_dice"),
     Column("GED", "ged"),
+    Column("NCC", "ncc", digits=2),
+    Column("of the outline", "ncc_outline", digits=2),
+    Column("NCC minus that", "ncc_minus_outline", digits=2),
 ]
 TABLES = {
     "nodules/stock": [CALIBRATION, ERRORS, RATERS],
