@@ -24,6 +24,7 @@ def masks(seed, count):
 def test_components_equal_scipy(connectivity, rank, cost, monkeypatch):
     monkeypatch.setattr(labelling, "_GRAPH_COST", cost)
     monkeypatch.setattr(labelling, "_RUN_COST", cost)
+    monkeypatch.setattr("nnunet_unc.lesions.runs._PIECE", 50)
     for seed in range(60):
         (mask,) = masks(seed, 1)
         expected = ndimage.label(mask, ndimage.generate_binary_structure(3, rank))[0]

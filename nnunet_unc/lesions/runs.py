@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+_PIECE = 2**20
+"""An image is searched in pieces of so many voxels, so that noise needs no large temporary arrays."""
+
 
 @dataclass(frozen=True)
 class Runs:
@@ -46,11 +49,15 @@ class Runs:
 
     @classmethod
     def of_values(cls, image: np.ndarray) -> tuple["Runs", np.ndarray]:
-        """Return the runs within which an array has one value other than 0, and each run's value (runs,)."""
-        flat = image.ravel()
-        starts = find_changes(flat)
-        stops, values = np.append(starts[1:], len(flat)), flat[starts]
-        return cls.between(starts[values != 0], stops[values != 0]), values[values != 0]
+        """Return runs within each of which an array has one value other than 0, and each run's value (runs,)."""
+        flat, edges, values = image.ravel(), [], []
+        for first in range(0, max(len(flat), 1), _PIECE):
+            piece = flat[first : first + _PIECE]
+            starts = find_changes(piece)
+            stops, is_run = np.append(starts[1:], len(piece))[: len(starts)], piece[starts] != 0
+            edges.append(cls.between(starts[is_run], stops[is_run]).edges + first)
+            values.append(piece[starts[is_run]])
+        return cls(np.concatenate(edges)), np.concatenate(values)
 
     @property
     def starts(self) -> np.ndarray:

@@ -37,7 +37,7 @@ class BlockGrid:
     """
 
     def __init__(self, shape: tuple[int, ...], heads: int, workspace: Workspace) -> None:
-        largest = _FLAT_BLOCK if shape[0] == 1 else _BLOCK
+        largest: tuple[int, ...] = _FLAT_BLOCK if shape[0] == 1 else _BLOCK
         self.is_small = is_small(heads, shape)
         if self.is_small:
             largest = shape

@@ -1,5 +1,7 @@
 """What is kept of a member, or of the ensemble, beside the moments: its most probable class, and its stored steps."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from nnunet_unc.io.grid import Reorientation
@@ -50,12 +52,11 @@ class Winners:
         """Return the mask values (z, y, x) on the scan's grid."""
         return self._label_map.boxed(0).dense()
 
-    def runs(self) -> list[Runs]:
-        """Return each label's voxels on the scan's grid."""
+    def runs(self) -> Iterator[Runs]:
+        """Yield each label's voxels on the scan's grid."""
         runs, values = Runs.of_values(self.label_map())
-        order = np.argsort(values, kind="stable")
-        ends = np.searchsorted(values[order], self._labels.painted, side="right")
-        return [runs.select(positions) for positions in np.split(order, ends[:-1])]
+        for value in self._labels.painted:
+            yield runs.select(np.flatnonzero(values == value)).joined()
 
 
 class MemberMaps:
@@ -73,17 +74,19 @@ class MemberMaps:
         for label, blocks in certain_blocks(band).items():
             self._steps.add_constant(band.number, label, blocks, _CERTAIN_STEP)
         workspace, xp = self._workspace, self._workspace.xp
-        labels, blocks, steps = [], [], []
+        kept_labels, kept_blocks, steps = [], [], []
         for group in band.groups:
             foreground = group.values[self._labels.first_head :].reshape(group.labels.size, -1)
             likely = np.flatnonzero(workspace.to_host(xp.amax(foreground, 1)) > FLOOR)
             if len(likely):
                 pair_labels, pair_blocks = group.pairs
-                labels.append(pair_labels[likely])
-                blocks.append(pair_blocks[likely])
+                kept_labels.append(pair_labels[likely])
+                kept_blocks.append(pair_blocks[likely])
                 steps.append(to_steps(workspace.take(foreground, workspace.index(likely)), xp))
         if steps:
-            self._steps.add(band.number, np.concatenate(labels), np.concatenate(blocks), xp.concatenate(steps))
+            self._steps.add(
+                band.number, np.concatenate(kept_labels), np.concatenate(kept_blocks), xp.concatenate(steps)
+            )
 
     def write(self, writer: MemberWriter, member: int) -> None:
         """Add the gathered bands to a file, as the member with this number. This needs only the host."""

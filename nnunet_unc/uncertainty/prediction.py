@@ -181,7 +181,7 @@ class Prediction:
     def binarize(self, thresholds: Sequence[float]) -> list[Runs]:
         """Apply each label's threshold, or the argmax, and return each label's voxels."""
         if self._winners:
-            return self._winners.runs()
+            return list(self._winners.runs())
         maps = (self.boxed_map("probability", label) for label in self.labels.names)
         return [
             boxed.runs_where(boxed.values > np.float32(threshold))
@@ -191,6 +191,8 @@ class Prediction:
     def segmentation(self, options: LesionOptions | None = None) -> np.ndarray:
         """Return the label map (z, y, x), with the values of dataset.json and the lesions that `options` define."""
         options = (options or LesionOptions()).for_results(self.labels)
+        if self._winners and options.min_lesion_voxels == 1:
+            return self._winners.label_map().copy()
         voxels = self.binarize([options.threshold_or_default] * len(self.labels.names))
         return to_label_map(voxels, self._frame.full_shape, self.labels, options)
 

@@ -196,7 +196,9 @@ class RunningMoments:
         moments, entropies = self._moments[band], self._entropies[band]
         groups = []
         # Two members that are certain of different classes have no entropy, but their mean has.
-        entropies.reserve(*np.nonzero(self._has_entropy(moments.rows != _NO_ROW)))
+        if not self._labels.regions:
+            blocks = np.unique(moments.blocks)
+            entropies.reserve(np.zeros_like(blocks), blocks)
         moments.load()
         entropies.load()
         for labels, blocks in group_by_count(moments.rows != _NO_ROW, self._max_pairs):
@@ -216,9 +218,6 @@ class RunningMoments:
         moments.arrays.clear()
         entropies.arrays.clear()
         return ActiveBand(band, self._always_certain[band], groups)
-
-    def _has_entropy(self, has_label: np.ndarray) -> np.ndarray:
-        return has_label if self._labels.regions else has_label.any(axis=0, keepdims=True)
 
     def _sum_where_likely(self, band: int) -> None:
         """Sum a band's squares, for each label, over the voxels whose mean probability exceeds `SHARE_FLOOR`."""
