@@ -7,7 +7,6 @@ import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
-from scipy.ndimage import gaussian_filter
 
 _WORD_BITS = 64
 
@@ -89,6 +88,8 @@ def outline_band(mask: np.ndarray, spacing: np.ndarray) -> np.ndarray:
 
     Its standard deviation is the smallest of the voxel's sizes `spacing` (z, y, x). The NCC has to beat this map.
     """
+    from scipy.ndimage import gaussian_filter  # slow to import, and only `report` needs it
+
     blurred = gaussian_filter(mask.astype(np.float32), spacing.min() / spacing)
     return blurred * (1 - blurred)
 

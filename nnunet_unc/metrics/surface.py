@@ -11,8 +11,6 @@ from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
-from scipy.spatial import KDTree
-from skimage.measure import marching_cubes
 
 from nnunet_unc.errors import UserError
 from nnunet_unc.io.boxes import bounding_box, enclosing_box
@@ -83,6 +81,8 @@ def _triangles() -> np.ndarray:
     Bit 4z + 2y + x of a kind says that corner (z, y, x) is in the mask. Where a cube can be drawn in two ways, the
     surface encloses the minority of its corners, or the mask's corners if there are four of each.
     """
+    from skimage.measure import marching_cubes  # slow to import, and only `report` needs it
+
     triangles = np.zeros((256, 5, 3, 3))
     for kind in range(1, 255):
         corners = (kind >> np.arange(8) & 1).reshape(2, 2, 2)
@@ -139,6 +139,8 @@ def _distances(source: _Surface, target: _Surface, spacing: np.ndarray) -> np.nd
 
     Distances come from whole steps times the spacing, so that one of exactly the tolerance is not rounded past it.
     """
+    from scipy.spatial import KDTree  # slow to import, and only `report` needs it
+
     distances = np.empty(len(source.indices))
     pending = np.arange(len(source.indices))
     is_target = target.is_element.ravel()

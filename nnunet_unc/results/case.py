@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import zipfile
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -10,12 +11,11 @@ import numpy as np
 import pandas as pd
 
 from nnunet_unc.calibration.thresholds import Thresholds
-from nnunet_unc.errors import DamagedFileError, UserError
-from nnunet_unc.io.files import sha256
+from nnunet_unc.errors import UserError, wrap_read_errors
 from nnunet_unc.io.grid import Grid, Reorientation, alignment
 from nnunet_unc.lesions.label_map import LabelMap
 from nnunet_unc.results.layout import RAW_PROBABILITY, Layout
-from nnunet_unc.results.map_files import read_map, share_file
+from nnunet_unc.results.map_files import read_map, require_as_written, share_file
 from nnunet_unc.results.maps import DICE_COLUMNS, INTERVAL_COLUMNS, assess_labels, most_probable_class
 from nnunet_unc.results.provenance import Provenance
 from nnunet_unc.results.records import REPAIR, CaseRecord, MaskRecord, RunRecord
@@ -172,9 +172,7 @@ class CaseResult:
     def _load(self, kind: str, label: str) -> BoxedMap:
         if self._prediction:
             return self._prediction.boxed_map(kind, label)
-        path = self._layout.map_path(kind, label, self.name)
-        self._verify(*self._layout.with_sidecars(path))
-        return read_map(self._layout, path, self.record.boxes.get(self._layout.name_of(path)), self.grid)
+        return read_map(self._layout, self._layout.map_path(kind, label, self.name), self.record, self.grid)
 
     def _choose(self, label: str | None) -> str:
         if label is not None:
@@ -182,12 +180,6 @@ class CaseResult:
         if len(self._run.settings.labels) > 1:
             raise UserError(f"Name the label: one of {', '.join(self._run.settings.labels)}.")
         return self._run.settings.labels[0]
-
-    def _verify(self, *paths: Path) -> None:
-        for path in paths:
-            checksum = self.record.checksums.get(self._layout.name_of(path))
-            if checksum and checksum != sha256(path):
-                raise DamagedFileError(f"{path} was changed or damaged after it was written. {REPAIR}")
 
     @property
     def prediction(self) -> Prediction | None:
@@ -209,16 +201,22 @@ class CaseResult:
         return most_probable_class(probabilities, self.labels, self.grid.shape)
 
     @cached_property
+    def _members_archive(self) -> zipfile.ZipFile:
+        """It stays open as long as the case, since listing its content takes longer than reading a label."""
+        with wrap_read_errors(self._members_path, REPAIR):
+            return zipfile.ZipFile(self._members_path)
+
+    @cached_property
     def _members_path(self) -> Path:
         path = self._layout.members_path(self.name)
-        self._verify(path)
+        require_as_written(self._layout, path, self.record)
         return path
 
     def sparse_members(self) -> MemberReader:
         """Open the members' sparse probabilities."""
         if self._prediction:
             return self._prediction.sparse_members()
-        return MemberReader(self._members_path, self.grid.shape, self._members_path)
+        return MemberReader(self._members_archive, self.grid.shape, self._members_path)
 
     def save_members(self, path: Path) -> None:
         """Write the members' sparse probabilities to a file."""

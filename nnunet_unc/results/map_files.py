@@ -5,10 +5,15 @@ import shutil
 import stat
 from pathlib import Path
 
+import numpy as np
+
+from nnunet_unc.errors import DamagedFileError, wrap_read_errors
+from nnunet_unc.io.boxes import whole_box
+from nnunet_unc.io.files import sha256
 from nnunet_unc.io.formats import nifti
-from nnunet_unc.io.grid import Grid, alignment
+from nnunet_unc.io.grid import Grid
 from nnunet_unc.results.layout import Layout
-from nnunet_unc.results.records import BoxRecord
+from nnunet_unc.results.records import REPAIR, CaseRecord
 from nnunet_unc.uncertainty.boxed_map import BoxedMap
 
 _WRITABLE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
@@ -23,16 +28,26 @@ def write_map(layout: Layout, path: Path, boxed: BoxedMap, grid: Grid) -> None:
         layout.dataset.reader.format.write(path, boxed.dense(), grid)
 
 
-def read_map(layout: Layout, path: Path, recorded: BoxRecord | None, grid: Grid) -> BoxedMap:
-    """Read a map on `grid`. If a box was `recorded` for it, the caller has checked that the file is as written."""
-    image_format = layout.dataset.reader.format
-    if recorded is None:
-        return BoxedMap.whole(image_format.read(path, grid))
-    if path.name.lower().endswith(nifti.PACKED_ENDING) and alignment(image_format.grid(path), grid).keeps_order:
-        values = nifti.read_box(path, recorded.box)
+def require_as_written(layout: Layout, path: Path, record: CaseRecord) -> None:
+    """Raise `DamagedFileError` unless a file has the checksum that is on record for it. Format 1 has none."""
+    checksum = record.checksums.get(layout.name_of(path))
+    if checksum and checksum != sha256(path):
+        raise DamagedFileError(f"{path} was changed or damaged after it was written. {REPAIR}")
+
+
+def read_map(layout: Layout, path: Path, record: CaseRecord, grid: Grid) -> BoxedMap:
+    """Read a map of the case that has this record, and that was written on `grid`."""
+    for file in layout.with_sidecars(path):
+        require_as_written(layout, file, record)
+    name = layout.name_of(path)
+    recorded = record.boxes.get(name)
+    box, outside = (recorded.box, recorded.outside) if recorded else (whole_box(grid.shape), 0)
+    if name in record.checksums and name.lower().endswith(nifti.PACKED_ENDING):
+        with wrap_read_errors(path, REPAIR):
+            values = nifti.read_box(path, box)
     else:
-        values = image_format.read(path, grid)[recorded.box].copy()
-    return BoxedMap(grid.shape, recorded.box, values, recorded.outside)
+        values = np.ascontiguousarray(layout.dataset.reader.format.read(path, grid)[box])
+    return BoxedMap(grid.shape, box, values, outside)
 
 
 def share_file(source: Path, target: Path) -> None:

@@ -8,6 +8,8 @@ import io
 import logging
 import math
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import IO
 
@@ -51,8 +53,16 @@ def read_grid(path: Path, *, like_itk: bool) -> Grid:
     if math.prod(sizes[3:]) != 1 or header.get_data_dtype().kind not in "iuf":
         check_size(tuple(sizes), path)
         raise UserError(f"{path} holds several volumes or colours. Save one file for each channel.")
+    grid = _geometry(type(header), header.binaryblock, like_itk=like_itk)
+    return replace(grid, affine=grid.affine.copy(), path=path)
+
+
+@lru_cache(maxsize=256)
+def _geometry(header_class: type[Nifti1Header], block: bytes, *, like_itk: bool) -> Grid:
+    """Work out a header's grid, without a path. That takes longer than reading a small scan, so it is remembered."""
+    header = header_class(block, check=False)
     shape = _array_shape(header)
-    physical = len(sizes) >= 3
+    physical = len(header.get_data_shape()) >= 3
     unit = _MILLIMETRES_BY_UNIT.get(int(header["xyzt_units"]) & _SPATIAL_UNIT_BITS, 1.0)
     repaired = _repaired(header)
     pixdim = repaired["pixdim"][1:4].astype(np.float64)
@@ -71,7 +81,7 @@ def read_grid(path: Path, *, like_itk: bool) -> Grid:
         shape,
         affine,
         physical,
-        path,
+        Path(),
         native=header,
         note=our_note(header["descrip"].item().decode("latin-1")),
         other_affines=tuple(others),
@@ -96,7 +106,7 @@ def read_voxels(path: Path) -> np.ndarray:
 
 
 def read_box(path: Path, box: Box) -> np.ndarray:
-    """Read the voxels (z, y, x) within a box, from a file that `write_box` wrote and that is known to be whole."""
+    """Read the voxels (z, y, x) within a box, from a file that this module wrote and that is known to be unchanged."""
     with gzipped.open_for_reading(path) as file:
         header = _read_header(file)
         plane_shape, dtype = _array_shape(header)[1:], header.get_data_dtype()
