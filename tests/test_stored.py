@@ -11,15 +11,23 @@ import pytest
 import nnunet_unc
 
 pytestmark = pytest.mark.parametrize(
-    "stored", sorted(Path(__file__).with_name("stored").iterdir()), ids=lambda p: p.name
+    "stored", sorted(Path(__file__).with_name("stored").glob("format*")), ids=lambda p: p.name
 )
 
 
+def inputs_of(stored):
+    """The ensemble and the images of a sample. Checkpoints still have format 2, so format 3 has no model of its own."""
+    home, passes = (stored.with_name("format2"), 4) if stored.name == "format3" else (stored, None)
+    return nnunet_unc.Ensemble(home / "model", precision="fp32", device="cpu", passes=passes), home / "images"
+
+
 def test_snapshots_and_settings(stored):
-    ensemble = nnunet_unc.Ensemble(stored / "model", precision="fp32", device="cpu")
-    assert [member.describe(with_view=False)["training"]["settings"]["epochs"] for member in ensemble.members] == [8, 8]
-    found = ensemble.predict_files(stored / "images/s0_0000.nii.gz").probability()
-    np.testing.assert_allclose(found, fakes.load(stored / "result/probability/lesion/s0.nii.gz"), atol=1e-4)
+    ensemble, images = inputs_of(stored)
+    trainings = [member.describe(with_view=False)["training"] for member in ensemble.members]
+    assert [training["settings"]["epochs"] for training in trainings] == [8] * (4 if stored.name == "format3" else 2)
+    probability = ensemble.predict_files(images / "s0_0000.nii.gz").probability()
+    expected = fakes.load(stored / "result/probability/lesion/s0.nii.gz")
+    np.testing.assert_allclose(probability, expected, atol=6e-4 if stored.name == "format3" else 1e-4)
 
 
 def test_result_folder_and_calibration(stored, tmp_path):
@@ -45,7 +53,7 @@ def test_triage(stored, tmp_path):
 def test_a_rerun_keeps_an_edited_mask(stored, tmp_path):
     out = shutil.copytree(stored / "result", tmp_path / "out")
     fakes.save(out / "s1.nii.gz", 1 - fakes.load(out / "s1.nii.gz"))
-    nnunet_unc.predict(nnunet_unc.Ensemble(stored / "model", precision="fp32", device="cpu"), stored / "images", out)
+    nnunet_unc.predict(*inputs_of(stored), out)
     masks = {
         case: [fakes.load(folder / f"{case}.nii.gz") for folder in (out, stored / "result")] for case in ("s0", "s1")
     }

@@ -210,3 +210,24 @@ def test_a_fit_on_the_disagreement_of_mirrors_is_kept_to_mirrors(lone_checkpoint
         nnunet_unc.apply(lone_checkpoint / source, tmp_path / name, calibration=file)
         assert ("p_real" in fakes.table(tmp_path / name / "lesions.csv")) == (name == "same")
         assert ("expected_dice" in fakes.table(tmp_path / name / "cases.csv")) == (name == "same")
+
+
+def test_out_of_fold_mirrors_count_as_their_fold(tmp_path, monkeypatch):
+    """Each case has one checkpoint, whose mirrors say nothing of how folds disagree."""
+    model, cases = fakes.make_model(tmp_path / "model"), list("abcd")
+    images, out = fakes.make_images(tmp_path / "images", cases, shape=(8, 16, 16)), tmp_path / "out"
+    splits = [{"train": cases[2:], "val": cases[:2]}, {"train": cases[:2], "val": cases[2:]}]
+    (tmp_path / "splits.json").write_text(json.dumps(splits))
+    nnunet_unc.predict(nnunet_unc.Ensemble(model), images, out, out_of_fold=True, splits=tmp_path / "splits.json")
+    for number, case in enumerate(cases):
+        truth = fakes.load(out / f"probability/lesion/{case}.nii.gz") + 0.2 * fakes.noise((8, 16, 16), number) > 0.5
+        fakes.save(tmp_path / f"truth/{case}.nii.gz", truth.astype(np.uint8))
+    fitted = nnunet_unc.calibrate(out, tmp_path / "truth", tmp_path / "c.json")
+    fit = fitted.labels["lesion"]
+    assert (fitted.members, fitted.checkpoints, fitted.out_of_fold) == (8, 1, True)
+    assert not (fit.lesion_model or fit.case_models or fit.bounds)
+
+    monkeypatch.setattr(report, "page_files", lambda *_, **__: {})
+    nnunet_unc.write_report(out, tmp_path / "truth", tmp_path / "report")
+    folds, dice = fakes.table(tmp_path / "report/folds.csv"), fakes.table(tmp_path / "report/cases.csv")["dice"]
+    np.testing.assert_allclose(folds.loc[folds["metric"] == "dice", "value"], [dice[:2].mean(), dice[2:].mean()])

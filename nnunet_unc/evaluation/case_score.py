@@ -57,7 +57,7 @@ def score_label(
     Args:
         voxels: the sums over its voxels, which are kept as they are.
         tolerance_mm: the tolerance of NSD.
-        fold: the name under which the case's Dice counts, if it has only one member.
+        fold: the name under which the case's Dice counts, if it has only one checkpoint.
     """
     assessment = case.assessment(label)
     lesions, reference_lesions = _match_lesions(case, label, assessment, reference)
@@ -96,7 +96,7 @@ def score_label(
         scores=scores,
         voxels=voxels,
         members=members,
-        fold_dice=members.fold_dice if members else {fold: scores["dice"]},
+        fold_dice=members.fold_dice if members and case.checkpoints > 1 else {fold: scores["dice"]},
         lesions=lesions,
         reference_lesions=reference_lesions,
     )
@@ -117,7 +117,7 @@ def _available(case: CaseResult, label: str, assessment: Assessment, reference: 
         Need.MASKS: True,
         Need.PROBABILITIES: case.has("probability", label),
         Need.MEMBERS: case.members > 1,
-        Need.MEMBERS_PER_FOLD: len(set(case.training_runs())) < case.members,
+        Need.MEMBERS_PER_FOLD: 1 < len(set(case.training_runs())) < case.members,
         Need.BOUNDS: has_interval or case.has(GENEROUS, label),
         Need.P_REAL: "p_real" in assessment.lesions.table,
         Need.RATERS: bool(reference.raters),

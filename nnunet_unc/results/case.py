@@ -105,6 +105,11 @@ class CaseResult:
         return len(self.record.inputs.members)
 
     @property
+    def checkpoints(self) -> int:
+        """The number of checkpoints or dropout samples that those members are views of."""
+        return self._run.count_members(self.record.inputs.members).checkpoints
+
+    @property
     def edited(self) -> bool:
         """Whether someone edited the mask by hand, here or in the result that `apply` took it from."""
         return self.record.edited or self.mask_changed

@@ -5,10 +5,7 @@ import shutil
 import stat
 from pathlib import Path
 
-import numpy as np
-
 from nnunet_unc.errors import DamagedFileError, wrap_read_errors
-from nnunet_unc.io.boxes import whole_box
 from nnunet_unc.io.files import sha256
 from nnunet_unc.io.formats import nifti
 from nnunet_unc.io.grid import Grid
@@ -39,15 +36,15 @@ def read_map(layout: Layout, path: Path, record: CaseRecord, grid: Grid) -> Boxe
     """Read a map of the case that has this record, and that was written on `grid`."""
     for file in layout.with_sidecars(path):
         require_as_written(layout, file, record)
-    name = layout.name_of(path)
-    recorded = record.boxes.get(name)
-    box, outside = (recorded.box, recorded.outside) if recorded else (whole_box(grid.shape), 0)
-    if name in record.checksums and name.lower().endswith(nifti.PACKED_ENDING):
+    image_format, recorded = layout.dataset.reader.format, record.boxes.get(layout.name_of(path))
+    if recorded is None:
+        return BoxedMap.whole(image_format.read(path, grid))
+    if path.name.lower().endswith(nifti.PACKED_ENDING):
         with wrap_read_errors(path, REPAIR):
-            values = nifti.read_box(path, box)
+            values = nifti.read_box(path, recorded.box)
     else:
-        values = np.ascontiguousarray(layout.dataset.reader.format.read(path, grid)[box])
-    return BoxedMap(grid.shape, box, values, outside)
+        values = image_format.read(path, grid)[recorded.box].copy()
+    return BoxedMap(grid.shape, recorded.box, values, recorded.outside)
 
 
 def share_file(source: Path, target: Path) -> None:

@@ -159,7 +159,7 @@ def _has_mean_logits(result: Result) -> bool:
     for name in result.cases:
         with suppress(UserError):  # an unfinished case fails later, and the others go on
             case = result.case(name)
-            if result.run.count_members(case.record.inputs.members).checkpoints > 1 and not case.has(
+            if case.checkpoints > 1 and not case.has(
                 MEAN_LOGIT, result.labels[0]
             ):
                 return False

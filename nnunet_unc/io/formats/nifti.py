@@ -106,7 +106,7 @@ def read_voxels(path: Path) -> np.ndarray:
 
 
 def read_box(path: Path, box: Box) -> np.ndarray:
-    """Read the voxels (z, y, x) within a box, from a file that this module wrote and that is known to be unchanged."""
+    """Read the voxels (z, y, x) within a box, from a file that `write_box` wrote and that is known to be unchanged."""
     with gzipped.open_for_reading(path) as file:
         header = _read_header(file)
         plane_shape, dtype = _array_shape(header)[1:], header.get_data_dtype()
