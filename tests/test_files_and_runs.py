@@ -114,9 +114,8 @@ def test_every_flag_of_stock_predict(cli, model, images, out, monkeypatch):
         *("--continue_prediction", "--disable_progress_bar", "--not_on_device", "--verbose"),
     )
     assert masks(out) == ["a", "c"]
-    assert [m["name"].split("/", 1)[1] for m in json.loads((out / "run.json").read_text())["members"]] == [
-        "fold_1/checkpoint_final.pth"
-    ]
+    members = json.loads((out / "run.json").read_text())["members"]
+    assert {member["name"].split("/", 1)[1] for member in members} == {"fold_1/checkpoint_final.pth"}
 
 
 def test_parts_end_with_complete_tables(predict, out):
