@@ -239,9 +239,9 @@ def test_a_network_on_a_finer_scan_gives_the_same_in_blocks_and_whole(tmp_path, 
         np.testing.assert_allclose(in_blocks.map(kind, "tumour"), whole.map(kind, "tumour"), atol=1e-5)
 
 
-def test_a_shelf_takes_half_of_the_free_memory_and_reuses_its_file(tmp_path, monkeypatch):
+def test_a_shelf_takes_a_third_of_the_free_memory_and_reuses_its_file(tmp_path, monkeypatch):
     shelf, arrays = Shelf(Workspace(tmp_path)), np.random.default_rng(0).random((5, 25, 5))
-    monkeypatch.setattr(storage, "free_memory", lambda: 4100)
+    monkeypatch.setattr(storage, "free_memory", lambda: 6100)
     for number, values in enumerate(arrays):
         shelf.put(number, values)
     assert [np.shares_memory(shelf.read(n, slice(None)), arrays) for n in range(5)] == [True, True, False, False, False]
@@ -249,6 +249,11 @@ def test_a_shelf_takes_half_of_the_free_memory_and_reuses_its_file(tmp_path, mon
         shelf.put(number, shelf.pop(number) + 1)
     np.testing.assert_allclose([shelf.read(n, slice(3, 7)) for n in (2, 4)], arrays[[2, 4], 3:7] + 3)
     assert shelf._file_bytes == 3000
+
+    monkeypatch.setattr(storage, "free_memory", lambda: 0)  # another process has taken it
+    shelf.put("large", np.zeros(storage._BYTES_BETWEEN_LOOKS, np.uint8))
+    shelf.put(1, shelf.pop(1))
+    assert not np.shares_memory(shelf.read(1, slice(None)), arrays)
 
 
 @pytest.mark.parametrize(

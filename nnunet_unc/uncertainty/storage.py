@@ -18,10 +18,10 @@ from nnunet_unc.uncertainty.free_memory import free_memory
 Array = Any
 """A NumPy array or a torch tensor. Code that takes either uses only what the two libraries share."""
 
-_MEMORY_SHARE = 0.5
-"""The share of the free memory that one case's arrays may take. The rest is for the network and for other cases."""
+_MEMORY_SHARE = 1 / 3
+"""The share of the free memory that one case's arrays may take. The rest is for tiles, the network and other cases."""
 _BYTES_BETWEEN_LOOKS = 2**26
-"""The free memory is looked up again whenever a case has asked for so much more."""
+"""The free memory is looked up again whenever so much has been put, so that a shelf gives way if it shrinks."""
 
 
 def temporary_file(owner: object, folder: Path | None) -> IO[bytes]:
@@ -140,7 +140,7 @@ class Shelf:
         self._in_memory: dict[Hashable, np.ndarray] = {}
         self._in_file: dict[Hashable, _Stored] = {}
         self._device_bytes = self._memory_bytes = self._file_bytes = 0
-        self._memory_limit, self._next_look = float(assured_bytes), assured_bytes
+        self._memory_limit, self._bytes_until_look = float(assured_bytes), assured_bytes
         self._file: IO[bytes] | None = None
         self._vacant: list[_Stored] = []
         self._reading = threading.Lock()
@@ -159,9 +159,10 @@ class Shelf:
     def put_on_host(self, key: Hashable, values: np.ndarray) -> None:
         """Keep a NumPy array under a key that is not in use."""
         wanted = self._memory_bytes + values.nbytes
-        if wanted >= self._next_look:
+        self._bytes_until_look -= values.nbytes
+        if self._bytes_until_look < 0:
             self._memory_limit = _MEMORY_SHARE * (free_memory() + self._memory_bytes)
-            self._next_look = wanted + _BYTES_BETWEEN_LOOKS
+            self._bytes_until_look = _BYTES_BETWEEN_LOOKS
         if wanted <= self._memory_limit:
             self._in_memory[key], self._memory_bytes = values, wanted
         else:
