@@ -1,7 +1,6 @@
 """Does `calibrate` do harm? Real predictions, with the fit on a few random patients."""
 
 import argparse
-from pathlib import Path
 
 from calibration_resampling import HEADER, Scored, data_parser, markdown_rows, resample
 
