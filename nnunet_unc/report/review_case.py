@@ -147,8 +147,8 @@ def _number_findings(assessment: Assessment) -> BoxedMap:
     dtype = np.min_scalar_type(len(lesions) + len(candidates))
     parts = [(BoxedMap.of_components(each), before) for each, before in ((lesions, 0), (candidates, len(lesions)))]
     parts = [(part, before) for part, before in parts if part.values.size]
-    low = np.min([[side.start for side in part.box] for part, _ in parts] or [(0, 0, 0)], axis=0)
-    high = np.max([[side.stop for side in part.box] for part, _ in parts] or [(0, 0, 0)], axis=0)
+    low = np.min([[side.start for side in part.box] for part, _ in parts] or [[0, 0, 0]], axis=0)
+    high = np.max([[side.stop for side in part.box] for part, _ in parts] or [[0, 0, 0]], axis=0)
     numbers = np.zeros(high - low, dtype)
     for part, before in parts:
         within = tuple(slice(side.start - start, side.stop - start) for side, start in zip(part.box, low, strict=True))

@@ -101,7 +101,7 @@ def _quantize(values: np.ndarray, *, offset: float, step: float, dtype: type[np.
 
 def _crop(boxed: BoxedMap, kept: np.ndarray) -> BoxedMap:
     """Shrink a map's box to the smallest one that holds the voxels that are `kept`."""
-    in_any_slice = kept.any(axis=0)
+    in_any_slice = np.asarray(kept.any(axis=0))
     within: tuple[slice, ...] = (slice(0, 0),) * 3
     if in_any_slice.any():
         profiles = kept.any(axis=(1, 2)), in_any_slice.any(axis=1), in_any_slice.any(axis=0)

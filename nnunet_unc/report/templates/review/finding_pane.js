@@ -6,6 +6,7 @@ const EFFECTS = {
   candidate: { accept: "add it", reject: "leave it out" },
 };
 const NEXT_FEW = 10;
+const MAX_VOXELS_NAMED = 999; // of a larger finding, the millilitres say enough
 
 /** `page` is the Page of main.js. */
 class FindingPane {
@@ -109,7 +110,8 @@ class FindingPane {
       const advice = ["Look through the scan for missed lesions.", "Then mark it as checked (d) to go on."];
       return byId("facts").replaceChildren(...(scan ? advice.map(text => paragraph(text)) : []));
     }
-    const size = (unit === "ml" ? `${amount(finding.volume)} ml, ` : "") + counted(finding.voxels, "voxel");
+    const sizes = unit === "ml" ? [`${amount(finding.volume)} ml`] : [];
+    if (unit !== "ml" || finding.voxels <= MAX_VOXELS_NAMED) sizes.push(counted(finding.voxels, "voxel"));
     const place = finding.kind === "lesion" ? "In the mask" : "Not in the mask";
     const isCalibrated = finding.label.calibrated && finding.kind === "lesion";
     const votes =
@@ -117,7 +119,7 @@ class FindingPane {
         ? ""
         : `${finding.votes} of ${scan.members} members find it · LSU ${fixed(finding.lsu, 2)}`;
     const lines = [
-      paragraph(`${place} · ${size}${scene ? this.slices(finding) : ""}`),
+      paragraph(`${place} · ${sizes.join(", ")}${scene ? this.slices(finding) : ""}`),
       paragraph(`Real: ${percent(finding.real)} (${isCalibrated ? "calibrated" : "mean probability, not calibrated"})`),
       paragraph(votes),
     ];

@@ -69,7 +69,7 @@ class Windowing {
     const presets = new Set(["auto", ...(isCt(this.scene.channel) ? Object.keys(CT_WINDOWS) : []), name]);
     fillSelect(
       byId("preset"),
-      [...presets].map(preset => [preset, `${preset} window`]),
+      [...presets].map(preset => [preset, preset in CT_WINDOWS ? preset : `${preset} window`]),
       name,
     );
     const [black, white] = this.window;
