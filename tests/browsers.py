@@ -122,12 +122,13 @@ class Chromium(Reader):
     def click_at(self, x, y):
         self.page.mouse.click(x, y)
 
-    def double_click(self, selector, pause):
+    def double_click(self, selector):
+        """Click twice, so slowly that the next pictures are drawn in between."""
         self.page.mouse.move(*self.middle(selector))
         for count in (1, 2):
             self.page.mouse.down(click_count=count)
             self.page.mouse.up(click_count=count)
-            time.sleep(pause)
+            self.look()
 
     def drag(self, start, end, button):
         self.page.mouse.move(*start)
@@ -185,8 +186,11 @@ class Firefox(Reader):
         self.mouse().pointer_move(x, y).click().perform()
         self.driver.actions.release()  # or the next click would count as this one's second
 
-    def double_click(self, selector, pause):
-        self.mouse().pointer_move(*self.middle(selector)).click().pause(round(1000 * pause)).click().perform()
+    def double_click(self, selector):
+        """Marionette counts clicks by the clock, which a busy machine upsets, so the second one is made in the page."""
+        self.click(selector)
+        self.look()
+        self.js("document.querySelector(arguments[0]).dispatchEvent(new MouseEvent('click', { detail: 2 }))", selector)
 
     def drag(self, start, end, button):
         number = {"left": 0, "right": 2}[button]

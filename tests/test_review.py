@@ -117,7 +117,7 @@ def test_undo_takes_back_the_last_decision(she):
 
 
 def test_a_double_click_or_a_held_key_is_one_decision(she):
-    she.double_click("#reject", pause=0.3)
+    she.double_click("#reject")
     assert len(decided(she)) == 1
     she.look()
     she.hold("r", repeats=12, pause=0.05)
