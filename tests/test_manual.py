@@ -44,11 +44,12 @@ def in_demo(demo, monkeypatch):
 
 
 def test_the_demo_learns_and_runs_every_command(demo, open_page):
-    assert fakes.table(demo / "report/metrics.csv").query("metric == 'dice'")["value"].min() > 0.6
+    assert fakes.table(demo / "report/metrics.csv").query("metric == 'dice'")["value"].min() > 0.7
     index = open_page(demo / "index.html")
     assert set(re.findall(r"\$ nnunet-unc (\S+)", index.inner_text("body"))) == set(COMMANDS) - {"demo"}
     links = [link.get_attribute("href") for link in index.locator("a").all()]
     assert ["synthetic" in open_page(demo / link).inner_text("body") for link in links] == [True] * 4
+    assert b"lesion: doubtful" in (demo / "slicer/new1.seg.nrrd").read_bytes()
     verdicts = fakes.table(demo / "triage/triage.csv").set_index("case")
     assert verdicts.loc["spoiled", "verdict"] == "review" and "field of view" in verdicts.loc["spoiled", "reasons"]
 

@@ -22,11 +22,13 @@ _RAW, _CORRECTED = "nnUNet_raw/Dataset901_Phantoms", "nnUNet_raw/Dataset902_Corr
 _TRAINER = "-tr nnUNetTrainerCheckpointSampling"
 _FOLDS = (0, 1)
 _SETTINGS = (
-    "epochs=6 iterations_per_epoch=30 validation_iterations=2 snapshots=3 seed=0 "
+    "epochs=6 iterations_per_epoch=20 validation_iterations=2 snapshots=3 seed=0 "
     "optimizer=adam features=8,16,32 patch_size=24,32,32"  # nnU-Net's SGD needs thousands of steps to be reliable
 )
 _NOTE = "These data are synthetic: generated brain phantoms, and a small model that was only briefly trained."
 _ROOTS = ("nnUNet_raw", "nnUNet_preprocessed", "nnUNet_results")
+_KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
+"""Otherwise glibc gives a network's activations back to the system after every pass, and asks for them again."""
 _FAILED_LOGS = "logs_of_failed_demo"
 
 
@@ -50,7 +52,8 @@ def _run_steps(folder: Path, destination: Path) -> None:
     (folder / "logs").mkdir()
     print(f"The commands below run with {', '.join(_ROOTS)} set to subfolders of one folder.")
     print(f"What they make appears in {destination} at the end.")
-    environment = {**os.environ, **{name: str(folder / name) for name in _ROOTS}, "nnUNet_def_n_proc": "1"}
+    roots = {name: str(folder / name) for name in _ROOTS}
+    environment = {**os.environ, **roots, **_KEEP_MEMORY, "nnUNet_def_n_proc": "1"}
     steps: dict[str, tuple[str, ...]] = {}
 
     def step(title: str, *commands: str, **variables: str) -> None:
@@ -61,7 +64,7 @@ def _run_steps(folder: Path, destination: Path) -> None:
     print("\nGenerating phantoms: 20 to train on, 10 to calibrate on, 10 to test on, and 6 new ones without masks.")
     write_dataset(folder / _RAW, {"Tr": 20, "Cal": 10, "Ts": 10})
     write_new_scans(folder / "new_scans", 5)
-    step("Correcting the bias field.", f"nnunet-unc correct-bias -i {_RAW} -o {_CORRECTED} --levels 1")
+    step("Correcting the bias field.", f"nnunet-unc correct-bias -i {_RAW} -o {_CORRECTED} --levels 1 --resolution 6")
     step("Planning and preprocessing.", "nnUNetv2_plan_and_preprocess -d 902 -c 3d_fullres -npfp 1 -np 1")
     step("Making the training short.", f"nnunet-unc configure -d 902 -c 3d_fullres --name quick --set {_SETTINGS}")
     _write_splits(folder)
@@ -93,12 +96,13 @@ def _run_steps(folder: Path, destination: Path) -> None:
         f"nnunet-unc triage -i results/new --calibration results/calibration.json --risk 0.2 -o triage {note}",
     )
     step(
-        "Finding what to check by eye in the rest, checking the calibration, and explaining the uncertainty.",
+        "Finding what to correct in the rest, checking the calibration, and explaining the uncertainty.",
         f"nnunet-unc review -i results/new --images new_scans --triage triage -o review {note}",
+        "nnunet-unc export -i results/new --format slicer -o slicer",
         f"nnunet-unc report -i results/stock results/sampled results/calibrated --reference {_RAW}/labelsTs "
         f"--images {_RAW}/imagesTs -o report {note}",
         f"nnunet-unc explain --train results/held_out --test results/sampled --images {_RAW}/imagesCal {_RAW}/imagesTs "
-        f"--reference {_RAW}/labelsCal {_RAW}/labelsTs --atlas none --seeds 3 -o explanation {note}",
+        f"--reference {_RAW}/labelsCal {_RAW}/labelsTs --atlas none --seeds 2 -o explanation {note}",
     )
     (folder / "index.html").write_bytes(render_page("demo.html", note=_NOTE, steps=steps))
 
@@ -106,7 +110,7 @@ def _run_steps(folder: Path, destination: Path) -> None:
 def _write_splits(folder: Path) -> None:
     """Before the folds start, or each would write this file while the other reads it."""
     cases = sorted(path.name.partition(".")[0] for path in (folder / _RAW / "labelsTr").iterdir())
-    held_out = [cases[2 * fold : 2 * fold + 2] for fold in _FOLDS]
+    held_out = [[cases[fold]] for fold in _FOLDS]  # only one each, since nnU-Net's final validation is slow on a CPU
     splits = [{"train": [case for case in cases if case not in val], "val": val} for val in held_out]
     write_json(folder / "nnUNet_preprocessed" / Path(_CORRECTED).name / "splits_final.json", splits)
 
