@@ -285,3 +285,18 @@ def test_real_series_are_found_among_all_and_dcmqi_has_every_voxel_in_place(
         (instance,) = pydicom.dcmread(tmp_path / "out/a.dcm").ReferencedSeriesSequence[0].ReferencedInstanceSequence
         fourth = pydicom.dcmread(real_data / "dicom" / series / "0252.dcm")
         assert instance.ReferencedSOPInstanceUID == fourth.SOPInstanceUID
+
+
+def test_the_frames_equal_those_of_dcmqis_own_seg(real_data, tmp_path, export):
+    def frames_by_height(path):
+        seg = pydicom.dcmread(path)
+        places = [
+            groups.PlanePositionSequence[0].ImagePositionPatient for groups in seg.PerFrameFunctionalGroupsSequence
+        ]
+        return {round(place[2], 2): frame.tobytes() for place, frame in zip(places, seg.pixel_array, strict=True)}
+
+    sample = real_data / "dicom/dcmqi"
+    fakes.describe(tmp_path / "result", dataset=fakes.dataset_json(ending=".nrrd"))
+    shutil.copyfile(sample / "liver_seg.nrrd", tmp_path / "result/a.nrrd")
+    export(images=False, source=sample)
+    assert frames_by_height(tmp_path / "out/a.dcm") == frames_by_height(sample / "liver.dcm")

@@ -162,3 +162,16 @@ def test_a_picture_and_a_plain_mask(tmp_path):
     assert np.array_equal(sitk.GetArrayFromImage(ours)[0], mask) and ours.GetDirection() == tuple(np.eye(3).ravel())
     nnunet_unc.apply(tmp_path / "masks", tmp_path / "new", edited=tmp_path / "slicer")
     assert np.array_equal(fakes.load(tmp_path / "new/a.png")[...], mask)
+
+
+def test_the_ignore_label_survives_and_a_value_of_no_region_is_refused(tmp_path):
+    description = fakes.dataset_json({"background": 0, "whole": [1, 2, 3], "core": [2], "ignore": 4})
+    fakes.describe(tmp_path / "masks", dataset=description | {"regions_class_order": [1, 2]})
+    mask = np.random.default_rng(0).choice(np.array([0, 1, 2, 4], np.uint8), SHAPE)
+    fakes.save(tmp_path / "masks/a.nii.gz", mask, AFFINE)
+    fakes.save(tmp_path / "masks/b.nii.gz", mask.clip(0, 3), AFFINE)
+    with pytest.raises(nnunet_unc.CasesFailedError, match="b holds the value 3"):
+        nnunet_unc.export(tmp_path / "masks", tmp_path / "slicer", format="slicer")
+    assert np.array_equal(segments(tmp_path / "slicer/a.seg.nrrd")["ignore"], mask == 4)
+    nnunet_unc.apply(tmp_path / "masks", tmp_path / "new", edited=tmp_path / "slicer")
+    assert np.array_equal(fakes.load(tmp_path / "new/a.nii.gz"), mask)
