@@ -158,6 +158,13 @@ def test_a_series_that_does_not_fit_is_refused_with_the_cause(slices, change, ca
     assert cause in export(status=2) and not list(tmp_path.glob("out/*.dcm"))
 
 
+def test_the_cause_is_given_for_the_series_that_is_most_alike(tmp_path, export):
+    write_series(tmp_path / "dicom/near", PIXELS[1], PixelSpacing=[1, 1])
+    write_series(tmp_path / "dicom/own", PIXELS[0][:1])
+    add_case(tmp_path, "a", PIXELS[0])
+    assert "own, but it has no image for 5" in export(status=2)
+
+
 def test_a_turned_case_is_refused(tmp_path, export):
     write_series(tmp_path / "dicom", PIXELS[0])
     turn = nibabel.affines.from_matvec(

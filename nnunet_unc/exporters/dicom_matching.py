@@ -15,7 +15,7 @@ from nibabel.affines import apply_affine
 from scipy import ndimage
 
 from nnunet_unc.errors import UserError, wrap_read_errors
-from nnunet_unc.exporters.dicom_placement import MisfitError, Placement, place
+from nnunet_unc.exporters.dicom_placement import MisfitError, OtherPlaneError, Placement, place
 from nnunet_unc.exporters.dicom_stacks import Stack
 from nnunet_unc.io.formats import ITK_FILE_LOCK, itk
 from nnunet_unc.io.grid import Grid
@@ -30,7 +30,7 @@ _GIVE_IMAGES = "Give the converted images with --images, so that their pixels ca
 
 
 def placements_of(grid: Grid, stacks: Sequence[Stack]) -> list[Placement]:
-    """Place a case in every stack that it fits. If it fits none, the error gives the cause for the nearest."""
+    """Place a case in every stack that it fits. If it fits none, the error gives the cause for the most alike."""
     if not grid.physical:
         raise UserError(f"{grid.path} has no position in millimetres, which DICOM SEG needs. Use --format slicer.")
     placements, misfits = [], {}
@@ -38,12 +38,13 @@ def placements_of(grid: Grid, stacks: Sequence[Stack]) -> list[Placement]:
         try:
             placements.append(place(grid, stack))
         except MisfitError as misfit:
-            misfits[stack] = str(misfit)
+            misfits[stack] = misfit
     if not placements:
         centre = apply_affine(grid.affine, (np.array(grid.shape) - 1) / 2)
-        nearest = min(stacks, key=lambda stack: np.linalg.norm(stack.centre - centre))
+        in_plane = [stack for stack in stacks if not isinstance(misfits[stack], OtherPlaneError)]
+        nearest = min(in_plane or stacks, key=lambda stack: np.linalg.norm(stack.centre - centre))
         raise UserError(
-            f"No series fits {grid.path}. The nearest is {nearest}, but {misfits[nearest]}. Give the whole series "
+            f"No series fits {grid.path}. The most alike is {nearest}, but {misfits[nearest]}. Give the whole series "
             "with --source, and predict an image that was converted from it and not moved or resampled since."
         )
     return placements

@@ -17,6 +17,10 @@ class MisfitError(Exception):
     """A case does not lie on a stack. The message is a clause that gives the cause, and calls the series "it"."""
 
 
+class OtherPlaneError(MisfitError):
+    """Not even the direction and the size of the pixels are those of the case."""
+
+
 @dataclass(frozen=True, eq=False)
 class Placement:
     """A case in a stack.
@@ -82,7 +86,7 @@ def _turned_to(stack: Stack, affine: np.ndarray, shape: tuple[int, ...]) -> tupl
     steps = np.linalg.solve(affine[:3, :3], stack.steps.T).T
     row_axis, column_axis = np.abs(steps).argmax(axis=1).tolist()
     if row_axis == column_axis:
-        raise MisfitError("its slices lie at an angle to those of the case")
+        raise OtherPlaneError("its slices lie at an angle to those of the case")
     axes = (3 - row_axis - column_axis, row_axis, column_axis)
     directions = affine[:3, axes].T
     signs = np.sign((directions * [stack.normal, *stack.steps]).sum(axis=1))
@@ -94,12 +98,12 @@ def _turned_to(stack: Stack, affine: np.ndarray, shape: tuple[int, ...]) -> tupl
         sizes, case_sizes = np.linalg.norm(stack.steps, axis=1), np.linalg.norm(directions[1:], axis=1)
         cosine = np.abs((stack.steps * directions[1:]).sum(axis=1) / sizes / case_sizes).min()
         if np.abs((sizes / case_sizes - 1) * to_slices.shape[1:]).max() > TOLERANCE_VOXELS:
-            raise MisfitError(
+            raise OtherPlaneError(
                 "its pixels measure {:.5g} x {:.5g} mm, and those of the case {:.5g} x {:.5g} mm".format(
                     *sizes, *case_sizes
                 )
             )
-        raise MisfitError(f"its slices are turned by {math.degrees(math.acos(min(cosine, 1))):.2g} degrees")
+        raise OtherPlaneError(f"its slices are turned by {math.degrees(math.acos(min(cosine, 1))):.2g} degrees")
 
     turned = np.eye(4)
     turned[:3, :3] = directions.T * signs

@@ -30,9 +30,9 @@ def read_sources(placement: Placement) -> list[pydicom.Dataset]:
     first.decode()  # the SEG copies its patient and study, into another character set
     if missing := [keyword for keyword in _SERIES_UIDS if not first.get(keyword)]:
         logger.warning(
-            "In %s, %s is empty. The SEG gets one that is made up, so an archive will not link the two.",
+            "There is no %s in %s. What the SEG has in its place is made up, so an archive will not link the two.",
+            " or ".join(missing),
             placement.stack,
-            " and ".join(missing),
         )
     made_up = {keyword: generate_uid(entropy_srcs=[keyword, first.SOPInstanceUID]) for keyword in missing}
     geometry = _shared_geometry(first, placement)

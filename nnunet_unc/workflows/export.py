@@ -3,6 +3,7 @@
 import logging
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -62,67 +63,78 @@ def export(
     if format == "dicom-seg" and max_doubtful is not None:
         raise UserError("--max-doubtful belongs to --format slicer. Leave it out.")
 
-    run, failures = open_result(result), dict[str, str]()
+    run = open_result(result)
     folder = OutputFolder(output, "export", [*run.input_folders, source, images], task=[format, run.run.id])
-
-    def write_all(write: Callable[[str], list[Path]], cases: list[str]) -> FilesByCase:
-        if not cases:
-            return {}
-        with folder:
-            return run_cases(write, cases, failures, default_workers(workers), progress)
-
+    job = _Job(run, folder, default_workers(workers), progress)
     if format == "slicer":
-        count = DEFAULT_DOUBTFUL if max_doubtful is None else max_doubtful
-        if not 0 <= count <= MAX_DOUBTFUL:
-            raise UserError(f"--max-doubtful must be from 0 to {MAX_DOUBTFUL}, not {count}.")
-        files = write_all(lambda case: _write_for_slicer(run, case, folder, count), run.cases)
+        files = job.to_slicer(DEFAULT_DOUBTFUL if max_doubtful is None else max_doubtful)
     else:
-        _check_dicom_request(run, source, probability=probability)
+        files = job.to_dicom(source, images, probability=probability)
+    if not files:
+        causes = "".join(f"\n  {case}: {cause}" for case, cause in sorted(job.failures.items()))
+        raise UserError(f"None of the {len(run.cases)} case(s) can be exported.{causes}")
+    if job.failures:
+        raise CasesFailedError(job.failures)
+    return files
+
+
+@dataclass(frozen=True)
+class _Job:
+    """One export of a result into a folder. `failures` gathers the cause for each case that is not written."""
+
+    result: Result
+    folder: OutputFolder
+    workers: int
+    progress: Progress
+    failures: dict[str, str] = field(default_factory=dict)
+
+    def to_slicer(self, max_doubtful: int) -> FilesByCase:
+        """Write each case's two files, unless its segmentation was edited: `apply` must still find that there."""
+        if not 0 <= max_doubtful <= MAX_DOUBTFUL:
+            raise UserError(f"--max-doubtful must be from 0 to {MAX_DOUBTFUL}, not {max_doubtful}.")
+
+        def write(case: str) -> list[Path]:
+            group, names = f"slicer {case}", file_names(case)
+            segmentation = self.folder.path / names[0]
+            if segmentation.exists() and not self.folder.is_unchanged(group, [segmentation.name]):
+                logger.warning("%s was edited, and stays as it is. Move it away to export it again.", segmentation)
+                return [self.folder.path / name for name in names if (self.folder.path / name).exists()]
+            return self._publish(group, lambda stage: write_slicer_files(self.result, case, stage, max_doubtful))
+
+        with self.folder:
+            return run_cases(write, self.result.cases, self.failures, self.workers, self.progress)
+
+    def to_dicom(self, source: StrPath | None, images: StrPath | None, *, probability: bool) -> FilesByCase:
+        """Write the SEG files of each case whose series is found below `source`."""
+        if not find_spec("highdicom"):
+            raise UserError("--format dicom-seg needs highdicom. Install nnunet-unc with the extra `dicom`.")
+        if not source:
+            raise UserError("A DICOM SEG refers to the series that the image came from. Name its folder with --source.")
+        if probability and not self.result.probability_labels:
+            self.result.require_probabilities()
         from nnunet_unc.exporters.dicom import DicomExporter
 
+        def write(case: str) -> list[Path]:
+            return self._publish(f"dicom-seg {case}", partial(exporter.write, case))
+
+        scans = ResultImages.find(self.result, images)
         with warnings.catch_warnings():  # both libraries remark on every value of a header that breaks the standard
             warnings.filterwarnings("ignore", module="pydicom|highdicom")
-            exporter = DicomExporter(
-                ResultImages.find(run, images), Path(source or ""), failures, probability=probability
-            )
-            files = write_all(lambda case: _publish(folder, f"dicom-seg {case}", case, exporter.write), exporter.cases)
+            exporter = DicomExporter(scans, Path(source), self.failures, probability=probability)
+            with self.folder:
+                files = run_cases(write, exporter.cases, self.failures, self.workers, self.progress)
         if exporter.unchecked:
             logger.warning(
                 "The images of %d case(s) are not at hand, so only their position says which series they came from. "
                 "Another patient's series can have the same. Give the images with --images to compare the pixels.",
                 len(exporter.unchecked),
             )
-    if not files:
-        causes = "".join(f"\n  {case}: {cause}" for case, cause in sorted(failures.items()))
-        raise UserError(f"None of the {len(run.cases)} case(s) can be exported.{causes}")
-    if failures:
-        raise CasesFailedError(failures)
-    return files
+        return files
 
-
-def _check_dicom_request(result: Result, source: StrPath | None, *, probability: bool) -> None:
-    if not find_spec("highdicom"):
-        raise UserError("--format dicom-seg needs highdicom. Install nnunet-unc with the extra `dicom`.")
-    if not source:
-        raise UserError("A DICOM SEG refers to the series that the image came from. Name its folder with --source.")
-    if probability and not result.probability_labels:
-        result.require_probabilities()
-
-
-def _write_for_slicer(result: Result, case: str, folder: OutputFolder, max_doubtful: int) -> list[Path]:
-    """Write a case's two files, unless its segmentation was edited: `apply` must still find that where it was."""
-    group, names = f"slicer {case}", file_names(case)
-    segmentation = folder.path / names[0]
-    if segmentation.exists() and not folder.is_unchanged(group, names[:1]):
-        logger.warning("%s was edited, and stays as it is. Move it away to export the case again.", segmentation)
-        return [folder.path / name for name in names if (folder.path / name).exists()]
-    return _publish(folder, group, case, partial(write_slicer_files, result, max_doubtful=max_doubtful))
-
-
-def _publish(folder: OutputFolder, group: str, case: str, write: Callable[[str, Path], None]) -> list[Path]:
-    """Let `write` put a case's files into a staging folder, move them into place together, and return their paths."""
-    with folder.staging() as stage:
-        write(case, stage)
-        checksums = checksums_of(stage)
-        folder.commit(group, stage, checksums)
-    return [folder.path / name for name in checksums]
+    def _publish(self, group: str, write: Callable[[Path], None]) -> list[Path]:
+        """Let `write` put files into a staging folder, move them into place together, and return their paths."""
+        with self.folder.staging() as stage:
+            write(stage)
+            checksums = checksums_of(stage)
+            self.folder.commit(group, stage, checksums)
+        return [self.folder.path / name for name in checksums]
