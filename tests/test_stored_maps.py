@@ -54,6 +54,11 @@ def test_no_probability_is_rounded_past_a_threshold_and_small_ones_are_kept():
 def test_a_mean_logit_is_as_fine_as_a_probability():
     logits = np.random.default_rng(0).uniform(-20, 20, 50_000).astype(np.float32)
     rounded = levels_of("mean_logit").round(logits)
+    edges, values = levels_of("mean_logit").edges, levels_of("mean_logit").values
+    for probe in (logits, edges, np.nextafter(edges, -np.inf)):
+        np.testing.assert_array_equal(
+            levels_of("mean_logit").round(probe), values[np.searchsorted(edges, probe, "right")]
+        )
     assert np.abs(expit(rounded) - expit(logits)).max() < 1.1 * LIMIT
     assert np.abs(rounded - logits)[logits > -1].max() <= 2**-9 and (rounded[logits < -17] == -128).all()
 

@@ -90,8 +90,8 @@ class CaseWriter:
     def _map_files(self) -> list[tuple[str, list[str]]]:
         """List the kind of each map, with the labels that it belongs to. Exclusive labels share their entropy."""
         files: dict[Path, tuple[str, list[str]]] = {}
-        for kind in self._outputs.map_kinds:
-            for label in self._outputs.labels:
+        for label in self._outputs.labels:  # so that threads begin with different kinds, each of which is rounded once
+            for kind in self._outputs.map_kinds:
                 if self._maps.has(kind, label):
                     files.setdefault(self._stage.map_path(kind, label, self._case), (kind, []))[1].append(label)
         return list(files.values())

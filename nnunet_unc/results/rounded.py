@@ -11,7 +11,7 @@ from nnunet_unc.uncertainty.block_maps import BlockMaps
 from nnunet_unc.uncertainty.boxed_map import BoxedMap
 from nnunet_unc.uncertainty.levels import levels_of
 from nnunet_unc.uncertainty.moments import argmax_labels, background_probability
-from nnunet_unc.uncertainty.prediction import Prediction
+from nnunet_unc.uncertainty.prediction import MAPS, MEAN_LOGIT, Prediction
 from nnunet_unc.uncertainty.sparse_members import MemberReader
 
 
@@ -29,7 +29,7 @@ class RoundedMaps(CaseMaps):
     def __init__(self, exact: MapSource, prediction: Prediction) -> None:
         self.labels, self._exact, self._prediction = exact.labels, exact, prediction
         self._rounded: dict[str, BlockMaps] = {}
-        self._rounding = threading.Lock()
+        self._rounding = {kind: threading.Lock() for kind in (*MAPS, MEAN_LOGIT)}
 
     @property
     def members(self) -> int:
@@ -42,7 +42,7 @@ class RoundedMaps(CaseMaps):
         kind = "probability" if kind == RAW_PROBABILITY else kind
         if not self.has(kind, label):
             return self._exact.boxed_map(kind, label)  # which says what is missing
-        with self._rounding:
+        with self._rounding[kind]:
             if kind not in self._rounded:
                 is_contested = kind == "probability" and self.labels.several_classes
                 rounding = _round_classes if is_contested else levels_of(kind).round

@@ -50,8 +50,16 @@ class Levels:
             block, result = flat[start : start + _BLOCK], rounded[start : start + _BLOCK]
             self._table.take(block.view(np.uint32) >> _TABLE_BITS, out=result, mode="clip")
             (unsettled,) = np.nonzero(np.isnan(result))
-            result[unsettled] = self._search(block[unsettled])
+            result[unsettled] = self._round_evenly_spaced(block[unsettled])
         return rounded.reshape(np.shape(values))
+
+    def _round_evenly_spaced(self, values: np.ndarray) -> np.ndarray:
+        """Round values whose levels are closer together than their first 16 bits can tell."""
+        first, table = self._even_table
+        rounded = table.take(np.floor(values / np.float32(MAX_ERROR)).astype(np.intp) - first, mode="clip")
+        (unsettled,) = np.nonzero(np.isnan(rounded))
+        rounded[unsettled] = self._search(values[unsettled])
+        return rounded
 
     def _search(self, values: np.ndarray) -> np.ndarray:
         return self.values[np.searchsorted(self.edges, values, side="right")]
@@ -60,8 +68,18 @@ class Levels:
     def _table(self) -> np.ndarray:
         """For the first 16 bits of a float32, the level of all values that begin so, or NaN if an edge parts them."""
         first = np.arange(2**_TABLE_BITS, dtype=np.uint32) << _TABLE_BITS
-        one_end, other_end = (self._search(bits.view(np.float32)) for bits in (first, first + (2**_TABLE_BITS - 1)))
-        return np.where(one_end == other_end, one_end, np.float32(np.nan))
+        return self._level_of_ranges(first.view(np.float32), (first + (2**_TABLE_BITS - 1)).view(np.float32))
+
+    @cached_property
+    def _even_table(self) -> tuple[int, np.ndarray]:
+        """The number of the first step of `MAX_ERROR` that lies below all edges, and the same for each step from it."""
+        first, last = math.floor(self.edges[0] / MAX_ERROR) - 1, math.ceil(self.edges[-1] / MAX_ERROR) + 1
+        starts = (np.arange(first, last + 1) * MAX_ERROR).astype(np.float32)
+        return first, self._level_of_ranges(starts[:-1], np.nextafter(starts[1:], -np.inf))
+
+    def _level_of_ranges(self, one_end: np.ndarray, other_end: np.ndarray) -> np.ndarray:
+        levels = self._search(one_end)
+        return np.where(levels == self._search(other_end), levels, np.float32(np.nan))
 
 
 @cache
