@@ -133,7 +133,10 @@ def test_nothing_is_lost_in_random_use(tmp_path):
             path = self.folder / (name := self.choose(number))
             self.forget(name)
             content = path.read_bytes()
-            path.unlink() if delete else path.write_bytes(content[: len(content) // 2])
+            if delete or not os.access(path, os.W_OK):  # a map that `apply` shares can be replaced, but not written to
+                path.unlink()
+            if not delete:
+                path.write_bytes(content[: len(content) // 2])
             seen.add("damaged")
 
         @rule(version=st.integers(0, 2))

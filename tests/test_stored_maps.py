@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import shutil
 import stat
 from pathlib import Path
@@ -144,7 +145,9 @@ def test_boxes_change_no_number(organs, tmp_path, monkeypatch):
     assert fits[0].cross_validation == pytest.approx(fits[1].cross_validation) and fits[0].bounds == fits[1].bounds
 
 
-def test_apply_shares_what_it_does_not_change(organs, tmp_path):
+@pytest.mark.skipif(os.name != "posix", reason="Windows gets copies")
+def test_apply_shares_what_it_does_not_change(organs, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "geteuid", lambda: 1000)
     source = shutil.copytree(organs[0] / "out", tmp_path / "source")
     nnunet_unc.apply(source, out := tmp_path / "out", min_lesion_voxels=2)
     for name in ("probability/liver/c0.nii.gz", "entropy/c0.nii.gz", "members/c0.npz"):
@@ -156,11 +159,14 @@ def test_apply_shares_what_it_does_not_change(organs, tmp_path):
     assert fakes.contents(out) == expected and nnunet_unc.open_result(out).case("c0").probability("liver").any()
 
 
-def test_apply_copies_where_it_cannot_link(organs, tmp_path, monkeypatch):
+@pytest.mark.parametrize("is_root", [False, True])
+def test_apply_copies_where_a_link_is_impossible_or_unsafe(is_root, organs, tmp_path, monkeypatch):
     def refuse(*_):
         raise OSError("Invalid cross-device link")
 
-    monkeypatch.setattr(Path, "hardlink_to", refuse)
+    monkeypatch.setattr(os, "geteuid", lambda: 0 if is_root else 1000, raising=False)
+    if not is_root:
+        monkeypatch.setattr(Path, "hardlink_to", refuse)
     nnunet_unc.apply(organs[0] / "out", tmp_path, min_lesion_voxels=2)
     copy, source = (folder / "entropy/c0.nii.gz" for folder in (tmp_path, organs[0] / "out"))
     assert copy.read_bytes() == source.read_bytes() and not copy.samefile(source)

@@ -28,7 +28,7 @@ def generous_mask(probability: np.ndarray, threshold: float) -> np.ndarray:
 
     Formats 1 and 2 have thresholds that a probability can be rounded past. The level that it then has counts too.
     """
-    lowest = np.float32([threshold])
+    lowest = np.array([threshold], np.float32)
     return ((probability >= lowest) | (probability == _LEVELS.round(lowest))).astype(np.uint8)
 
 

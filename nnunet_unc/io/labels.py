@@ -1,7 +1,7 @@
 """Labels and regions as dataset.json declares them. nnU-Net's LabelManager does the same, but imports torch."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -117,25 +117,6 @@ class LabelScheme:
         for value in others:
             mask |= segmentation == value
         return mask
-
-    def binarize(self, probabilities: np.ndarray, thresholds: Sequence[float]) -> np.ndarray:
-        """Decide which voxels each label takes.
-
-        Args:
-            probabilities: The foreground probabilities, of shape (labels, ...).
-            thresholds: The value that each label's probability must exceed. Among several classes they do not apply:
-                the most probable class wins, and a tie goes to the lower one, as in nnU-Net.
-
-        Returns:
-            Booleans of the shape of `probabilities`.
-        """
-        if not self.several_classes:
-            return probabilities > np.array(thresholds, np.float32).reshape(-1, *[1] * (probabilities.ndim - 1))
-        best, winner = 1 - probabilities.sum(axis=0), np.zeros(probabilities.shape[1:], self.dtype)
-        for value, probability in enumerate(probabilities, 1):
-            winner[probability > best] = value
-            np.maximum(best, probability, out=best)
-        return np.stack([winner == value for value in self.painted])
 
     def validated(self, mask: np.ndarray, path: Path) -> np.ndarray:
         """Check a user's label map, and return it as `dtype`.

@@ -293,13 +293,13 @@ def _why_one_member(run: RunRecord) -> str:
 def about_raters(verdict: verdicts.RaterVerdict, score: CohortScore) -> Answer:
     """Say whether a run is unsure where the raters disagree, and how its masks compare with theirs."""
     ncc, beyond, dice = verdict.ncc, verdict.beyond_outline, verdict.dice
-    headline, tone = CANNOT_TELL, ""
+    headline, outcome = CANNOT_TELL, Outcome.CANNOT_TELL
     if ncc.outcome == Outcome.WORSE:
-        headline, tone = "No", TONES[Outcome.WORSE]
+        headline, outcome = "No", Outcome.WORSE
     elif ncc.outcome == Outcome.BETTER and beyond.outcome == Outcome.BETTER:
-        headline, tone = "Yes, better than its outline does", TONES[Outcome.BETTER]
+        headline, outcome = "Yes, better than its outline does", Outcome.BETTER
     elif ncc.outcome == Outcome.BETTER and beyond.outcome == Outcome.WORSE:
-        headline, tone = "Less than its outline does", TONES[Outcome.WORSE]
+        headline, outcome = "Less than its outline does", Outcome.WORSE
     elif ncc.outcome == Outcome.BETTER:
         headline = "Yes, but its outline may do as well"
     correlation = f"Their correlation (NCC) is {_quote(score, 'ncc')}{_caveat(ncc)}."
@@ -321,7 +321,7 @@ def about_raters(verdict: verdicts.RaterVerdict, score: CohortScore) -> Answer:
         agreement += f" The difference is {_quote_difference(dice)}{judgement}."
     text = correlation if dice.reason == Reason.UNDEFINED else f"{correlation} {agreement}"
     question = "Does its doubt follow the raters' disagreement?"
-    return Answer(question, headline, text, tone, ["ncc"])
+    return Answer(question, headline, text, TONES.get(outcome, ""), ["ncc"])
 
 
 def about_bounds(verdict: verdicts.BoundsVerdict) -> Answer:

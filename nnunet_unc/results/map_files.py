@@ -48,13 +48,14 @@ def read_map(layout: Layout, path: Path, record: CaseRecord, grid: Grid) -> Boxe
 
 
 def share_file(source: Path, target: Path) -> None:
-    """Give `target` the content of `source` without storing it again, or copy it where that is not possible.
+    """Give `target` the content of `source` without storing it again where that is safe, and else by copying.
 
     The two become hard links, so either can be deleted or replaced without the other. Writing into one would change
-    both, so the file becomes read-only. Windows cannot replace a read-only file, and so gets a copy.
+    both, so the file becomes read-only. That does not stop the user root, and Windows cannot replace a read-only file,
+    so both get a copy.
     """
     target.parent.mkdir(parents=True, exist_ok=True)
-    if os.name == "posix":
+    if os.name == "posix" and os.geteuid() != 0:
         try:
             target.hardlink_to(source.resolve())
             target.chmod(target.stat().st_mode & ~_WRITABLE)

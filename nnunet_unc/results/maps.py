@@ -113,7 +113,7 @@ def values_within(boxed: BoxedMap, box: Box) -> np.ndarray:
 
 
 def most_probable_class(probabilities: Iterable[BoxedMap], labels: LabelScheme, shape: tuple[int, ...]) -> np.ndarray:
-    """Return the label map (z, y, x) that `LabelScheme.binarize` gives, from one class's probability at a time."""
+    """Return the argmax (z, y, x), from one class's probability at a time. As in nnU-Net, a tie goes to the lower."""
     winner = np.zeros(shape, labels.dtype)
     highest, total = np.zeros(shape, np.float32), np.zeros(shape, np.float32)
     for value, probability in zip(labels.painted, probabilities, strict=True):

@@ -15,6 +15,7 @@ from nnunet_unc.calibration.recalibration import Recalibration
 from nnunet_unc.errors import UserError
 from nnunet_unc.io.grid import Grid
 from nnunet_unc.lesions.label_map import LabelMap
+from nnunet_unc.lesions.runs import find_changes
 from nnunet_unc.results.layout import GENEROUS, RAW_PROBABILITY
 from nnunet_unc.results.maps import CaseMaps, MeanLogitProbability, tightened
 from nnunet_unc.results.result import Result
@@ -67,7 +68,7 @@ class Recalibrated(CaseMaps):
     def boxed_map(self, kind: str, label: str) -> BoxedMap:
         if kind == GENEROUS and (threshold := self._generous_threshold(label)) is not None:
             raw = self._raw.boxed_map(RAW_PROBABILITY, label)
-            (outside,) = generous_mask(np.float32([raw.outside]), threshold)
+            (outside,) = generous_mask(np.array([raw.outside], np.float32), threshold)
             return tightened(BoxedMap(raw.shape, raw.box, generous_mask(raw.values, threshold), int(outside)))
         if kind != "probability" or not self._changes(label):
             return self._raw.boxed_map(kind, label)
@@ -89,7 +90,7 @@ class Recalibrated(CaseMaps):
             return self._total
 
     def _recalibrate(self, label: str) -> BoxedMap:
-        """Recalibrate one label on its own, a plane at a time since the arithmetic is in float64. 0 stays 0."""
+        """Recalibrate one label on its own, a plane at a time. Neighbours that share a level are computed once."""
         fit = self._calibration.labels[label]
         if not fit.changes_probability:
             return self._raw.boxed_map(RAW_PROBABILITY, label)
@@ -97,10 +98,11 @@ class Recalibrated(CaseMaps):
             source = self._from_mean_logits(label)
         else:
             source = self._raw.boxed_map(RAW_PROBABILITY, label)
-        values = np.zeros(source.values.shape, np.float32)
+        values = np.empty(source.values.shape, np.float32)
         for before, after in zip(source.values, values, strict=True):
-            above_zero = before > 0
-            after[above_zero] = fit.recalibration(before[above_zero])
+            flat = before.ravel()
+            starts = find_changes(flat)
+            after.ravel()[:] = fit.recalibration(flat[starts]).repeat(np.diff(starts, append=len(flat)))
         return replace(source, values=values)
 
     def stored_at(self, kind: str, label: str) -> Path | None:
@@ -159,8 +161,6 @@ def _has_mean_logits(result: Result) -> bool:
     for name in result.cases:
         with suppress(UserError):  # an unfinished case fails later, and the others go on
             case = result.case(name)
-            if case.checkpoints > 1 and not case.has(
-                MEAN_LOGIT, result.labels[0]
-            ):
+            if case.checkpoints > 1 and not case.has(MEAN_LOGIT, result.labels[0]):
                 return False
     return True

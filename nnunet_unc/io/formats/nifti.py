@@ -53,14 +53,14 @@ def read_grid(path: Path, *, like_itk: bool) -> Grid:
     if math.prod(sizes[3:]) != 1 or header.get_data_dtype().kind not in "iuf":
         check_size(tuple(sizes), path)
         raise UserError(f"{path} holds several volumes or colours. Save one file for each channel.")
-    grid = _geometry(type(header), header.binaryblock, like_itk=like_itk)
+    grid = _geometry(header.binaryblock, like_itk=like_itk)
     return replace(grid, affine=grid.affine.copy(), path=path)
 
 
 @lru_cache(maxsize=256)
-def _geometry(header_class: type[Nifti1Header], block: bytes, *, like_itk: bool) -> Grid:
+def _geometry(block: bytes, *, like_itk: bool) -> Grid:
     """Work out a header's grid, without a path. That takes longer than reading a small scan, so it is remembered."""
-    header = header_class(block, check=False)
+    header = _read_header(io.BytesIO(block))
     shape = _array_shape(header)
     physical = len(header.get_data_shape()) >= 3
     unit = _MILLIMETRES_BY_UNIT.get(int(header["xyzt_units"]) & _SPATIAL_UNIT_BITS, 1.0)
