@@ -77,6 +77,8 @@ class TorchWorkspace(Workspace):
             values.index_copy_(0, index, part)
 
     def zeros(self, shape: tuple[int, ...]) -> Array:
+        if self.device.type == "cpu":
+            return self.from_host(super().zeros(shape))
         return torch.zeros(shape, dtype=torch.float32, device=self.device)
 
     def empty(self, shape: tuple[int, ...]) -> Array:

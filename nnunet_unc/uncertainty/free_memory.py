@@ -1,5 +1,7 @@
 """How much main memory is free for this process, under a container's or a cluster job's limit too."""
 
+import ctypes
+import platform
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +17,12 @@ _VERSION_2 = ("memory.max", "memory.current", "")
 def free_memory() -> int:
     """Return the bytes that can be taken without swapping, and without passing the limit of any control group."""
     return max(0, min([psutil.virtual_memory().available, *_free_in_control_groups()]))
+
+
+def release_freed_memory() -> None:
+    """Give the pages of freed arrays back to the system. glibc keeps those that lie between arrays in use."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _free_in_control_groups() -> Iterator[int]:

@@ -1,6 +1,7 @@
 """Where a case's arrays live, and which array library works on them."""
 
 import math
+import mmap
 import tempfile
 import threading
 import weakref
@@ -13,15 +14,29 @@ from typing import IO, Any
 
 import numpy as np
 
-from nnunet_unc.uncertainty.free_memory import free_memory
+from nnunet_unc.uncertainty.free_memory import free_memory, release_freed_memory
 
 Array = Any
 """A NumPy array or a torch tensor. Code that takes either uses only what the two libraries share."""
 
 _MEMORY_SHARE = 1 / 3
 """The share of the free memory that one case's arrays may take. The rest is for tiles, the network and other cases."""
+_MIN_MAPPED_BYTES = 2**20
 _BYTES_BETWEEN_LOOKS = 2**26
 """The free memory is looked up again whenever so much has been put, so that a shelf gives way if it shrinks."""
+_BYTES_BETWEEN_RELEASES = 2**29
+"""Freed memory is given back whenever so much has been put. Only a large case gets there, and has gaps worth it."""
+
+
+def _lasting_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Return zeros in pages of their own, which go back to the system with the array.
+
+    On the heap, arrays that last and now and then grow would leave gaps between the tiles that nothing fits into.
+    """
+    size = math.prod(shape) * dtype.itemsize
+    if size < _MIN_MAPPED_BYTES:
+        return np.zeros(shape, dtype)
+    return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype).reshape(shape)
 
 
 def temporary_file(owner: object, folder: Path | None) -> IO[bytes]:
@@ -82,8 +97,8 @@ class Workspace:
         values[index] = part
 
     def zeros(self, shape: tuple[int, ...]) -> Array:
-        """Return a float32 array of zeros."""
-        return np.zeros(shape, np.float32)
+        """Return a float32 array of zeros that is to last."""
+        return _lasting_zeros(shape, np.dtype(np.float32))
 
     def empty(self, shape: tuple[int, ...]) -> Array:
         """Return a float32 array whose values are yet to be set."""
@@ -141,6 +156,7 @@ class Shelf:
         self._in_file: dict[Hashable, _Stored] = {}
         self._device_bytes = self._memory_bytes = self._file_bytes = 0
         self._memory_limit, self._bytes_until_look = float(assured_bytes), assured_bytes
+        self._bytes_until_release = _BYTES_BETWEEN_RELEASES
         self._file: IO[bytes] | None = None
         self._vacant: list[_Stored] = []
         self._reading = threading.Lock()
@@ -159,6 +175,10 @@ class Shelf:
     def put_on_host(self, key: Hashable, values: np.ndarray) -> None:
         """Keep a NumPy array under a key that is not in use."""
         wanted = self._memory_bytes + values.nbytes
+        self._bytes_until_release -= values.nbytes
+        if self._bytes_until_release < 0:
+            release_freed_memory()
+            self._bytes_until_release = _BYTES_BETWEEN_RELEASES
         self._bytes_until_look -= values.nbytes
         if self._bytes_until_look < 0:
             self._memory_limit = _MEMORY_SHARE * (free_memory() + self._memory_bytes)
