@@ -15,18 +15,15 @@ from sklearn.metrics import roc_auc_score
 
 from nnunet_unc.metrics.intervals import Estimate, Jackknife
 
+FIVE_FOLD_RUNS = ("nodules/Ts/stock", "hippocampus/Ts/final", "ms/Ts/final")
 PAIRS = {
-    **{
-        name: f"{name}_fast" for name in ("nodules/Ts/stock", "nodules/Ts/final", "hippocampus/Ts/final", "ms/Ts/final")
-    },
-    "nodules/Ts/snapshots": "nodules/Ts/snapshots_fast",
+    **{name: f"{name}_fast" for name in FIVE_FOLD_RUNS},
     "hippocampus/first30/snapshots": "hippocampus/Ts/snapshots_fast",
     "ms/crops/snapshots": "ms/crops/snapshots_fast",
 }
 """Each result of the full computation, and the one with --fast. They are compared on the cases that both have."""
 FAILED_BELOW = {"nodules": 0.5, "hippocampus": 0.75, "ms": 0.5}
 """The Dice under which a case counts as failed."""
-FIVE_FOLD_RUNS = ("nodules/Ts/stock", "hippocampus/Ts/final", "ms/Ts/final")
 MS_CASES, MS_CROP = ("ms04", "ms07"), (slice(80, 176), slice(32, 224))
 """The 400 passes of the MS snapshots are run on the middle of each test scan, which has a fifth of its tiles."""
 LONE_FLAGS = {"alone": ["--disable_tta"], "mirrors": [], "variations": ["--disable_tta", "--passes", 8]}
