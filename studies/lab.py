@@ -16,8 +16,7 @@ DATASETS = {"nodules": "Dataset503_LungNodules", "hippocampus": "Dataset004_Hipp
 TRAINER = "nnUNetTrainerCheckpointSampling"
 FINAL = "checkpoint_final.pth"
 ENSEMBLE_SIZE = 5
-EQUAL_PASSES = 10
-DROPOUT_RATES = (0.03, 0.1)
+DROPOUT_RATES = (0.1,)
 
 # The networks are small, so each command gets one core, and `--jobs` fills the machine.
 ONE_CORE = {"nnUNet_def_n_proc": "1", "nnUNet_compile": "false", "OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "passive"}

@@ -1,8 +1,8 @@
 """The studies' second step: every run of `nnunet-unc predict`. A rerun skips what is done.
 
 The results go to results/COHORT/SPLIT/NAME in the working folder. The nodules' `stock` is a five-fold model of stock
-nnU-Net. `final`, `logits` and `snapshots` are the five folds that have snapshots: their final checkpoints, the same
-with logits averaged, and all 50 snapshots. The runs named ten_* take ten forward passes a tile.
+nnU-Net. `final`, `logits` and `snapshots_fast` are the five folds that have snapshots: their final checkpoints, the
+same with logits averaged, and all 50 snapshots. The runs named five_* take five forward passes a tile.
 """
 
 import shutil
@@ -14,7 +14,6 @@ from lab import (
     DATASETS,
     DROPOUT_RATES,
     ENSEMBLE_SIZE,
-    EQUAL_PASSES,
     FINAL,
     Job,
     Lab,
@@ -25,7 +24,6 @@ from lab import (
 
 # Some runs leave out maps that no study reads, which changes no figure.
 PROBABILITY = ["--maps", "probability", "lesions"]
-WITH_VARIANCE = [*PROBABILITY, "variance"]
 
 
 @dataclass(frozen=True)
@@ -43,14 +41,11 @@ class Run:
     parts: int = 1
 
 
-def five_fold_runs(cohort: str, model: Sequence[object], snapshot_parts: int) -> list[Run]:
-    """Return the runs on the test cases of a five-fold model with snapshots."""
+def five_fold_runs(cohort: str, model: Sequence[object]) -> list[Run]:
+    """Return the runs of a five-fold model's final checkpoints on the test cases."""
     final = [*model, "-chk", FINAL]
     return [
-        Run(f"{cohort}/Ts/snapshots", model, snapshot_parts),
-        Run(f"{cohort}/Ts/snapshots_fast", [*model, "--fast"], snapshot_parts),
         Run(f"{cohort}/Ts/final", final),
-        Run(f"{cohort}/Ts/final_fast", [*final, "--fast"]),
         Run(f"{cohort}/Ts/logits", [*final, "--average", "logits", *PROBABILITY]),
     ]
 
@@ -60,45 +55,39 @@ def nodule_runs(lab: Lab) -> list[Run]:
     sampled = ["-m", lab.model("nodules", "sampled")]
     stock = ["-m", lab.data / "results" / DATASETS["nodules"] / "nnUNetTrainer__smallPlans__2d"]
     other_seeds = [lab.model("nodules", f"deep_seed{seed}") for seed in range(1, ENSEMBLE_SIZE)]
-    one_network = [*sampled, "-f", 0, "-chk", FINAL]
-    equal_passes = {
-        "ensemble": [*sampled, *other_seeds, "-f", 0, "-chk", FINAL],
+    methods = {
+        "snapshots": [*sampled, "-f", 0],
+        "views": [*sampled, "-f", 0, "-chk", FINAL],
         **{
-            f"dropout{rate}": ["-m", lab.model("nodules", f"dropout{rate}"), "-f", 0, "--samples", EQUAL_PASSES]
+            f"dropout{rate}": ["-m", lab.model("nodules", f"dropout{rate}"), "-f", 0, "--samples", ENSEMBLE_SIZE]
             for rate in DROPOUT_RATES
         },
-        "snapshots": [*sampled, "-f", 0],
-        "views": one_network,
+        "ensemble": [*sampled, *other_seeds, "-f", 0, "-chk", FINAL],
     }
-    budget = ["--passes", EQUAL_PASSES]
     return [
-        Run("nodules/Cal/snapshots_fast", [*sampled, "--fast", *PROBABILITY]),
-        *five_fold_runs("nodules", sampled, snapshot_parts=3),
+        Run("nodules/Ts/snapshots_fast", [*sampled, "--fast"]),
+        *five_fold_runs("nodules", sampled),
         Run("nodules/Tr/stock", [*stock, *PROBABILITY]),
-        Run("nodules/Cal/stock", [*stock, *PROBABILITY]),
-        Run("nodules/Cal/final", [*sampled, "-chk", FINAL, *PROBABILITY]),
-        *(
-            Run(f"nodules/Cal/ten_{name}", [*equal_passes[name], *budget, *PROBABILITY])
-            for name in ("ensemble", "dropout0.1")
-        ),
-        *(Run(f"nodules/Ts/ten_{name}", [*model, *budget, *WITH_VARIANCE]) for name, model in equal_passes.items()),
+        Run("nodules/Cal/stock", stock),
         Run("nodules/Ts/stock", stock),
         Run("nodules/Ts/stock_fast", [*stock, "--fast"]),
         Run("nodules/Ts/stock_logits", [*stock, "--average", "logits", *PROBABILITY]),
-        Run("nodules/Ts/one_pass", [*one_network, "--passes", 1, *PROBABILITY]),
+        *(Run(f"nodules/Ts/five_{name}", [*model, "--passes", ENSEMBLE_SIZE]) for name, model in methods.items()),
     ]
 
 
 def other_runs(lab: Lab) -> list[Run]:
     """Return the runs on the hippocampus and on MS lesions."""
-    hippocampus = ["-m", lab.model("hippocampus", "sampled")]
-    ms = ["-m", lab.data / "results" / DATASETS["ms"] / "nnUNetTrainer__smallPlans__3d_fullres", "-step_size", 1]
-    return [
-        *five_fold_runs("hippocampus", hippocampus, snapshot_parts=1),
-        Run("hippocampus/Tr/final", [*hippocampus, "-chk", FINAL, *PROBABILITY]),
-        *five_fold_runs("ms", ms, snapshot_parts=1),
-        Run("ms/Tr/final", [*ms, "-chk", FINAL, *PROBABILITY]),
-    ]
+    models = {
+        "hippocampus": ["-m", lab.model("hippocampus", "sampled")],
+        "ms": ["-m", lab.data / "results" / DATASETS["ms"] / "nnUNetTrainer__smallPlans__3d_fullres", "-step_size", 1],
+    }
+    runs = [Run("hippocampus/Ts/snapshots_fast", [*models["hippocampus"], "--fast"])]
+    for cohort, model in models.items():
+        runs += five_fold_runs(cohort, model)
+        runs.append(Run(f"{cohort}/Ts/final_fast", [*model, "-chk", FINAL, "--fast"]))
+        runs.append(Run(f"{cohort}/Tr/final", [*model, "-chk", FINAL, *PROBABILITY]))
+    return runs
 
 
 def images(lab: Lab, cohort: str, split: str) -> Path:

@@ -14,24 +14,20 @@ QUIET = ["-np", 1, "--disable_progress_bar"]
 CALIBRATED = {
     "nodules/Ts/stock_held_out": ("nodules/Ts/stock", "nodules/Cal/stock"),
     "nodules/Ts/stock_out_of_fold": ("nodules/Ts/stock", "nodules/Tr/stock"),
-    "nodules/Ts/final_held_out": ("nodules/Ts/final", "nodules/Cal/final"),
-    "nodules/Ts/snapshots_fast_held_out": ("nodules/Ts/snapshots_fast", "nodules/Cal/snapshots_fast"),
     "hippocampus/Ts/final_out_of_fold": ("hippocampus/Ts/final", "hippocampus/Tr/final"),
     "ms/Ts/final_out_of_fold": ("ms/Ts/final", "ms/Tr/final"),
 }
 """Each calibrated result, with the raw result that it is made from and the one that its calibration is fitted on."""
 
-METHODS = [f"ten_{name}" for name in ("ensemble", *(f"dropout{rate}" for rate in DROPOUT_RATES), "snapshots", "views")]
+METHODS = [f"five_{name}" for name in ("ensemble", *(f"dropout{rate}" for rate in DROPOUT_RATES), "snapshots", "views")]
 REPORTS = {
     "nodules/stock": ["stock_logits", "stock", "stock_held_out", "stock_out_of_fold"],
-    "nodules/sampling": ["logits", "final", "snapshots", "final_held_out", "snapshots_fast_held_out"],
-    "nodules/methods": [*METHODS, "one_pass"],
-    "hippocampus/sampling": ["logits", "final", "snapshots", "final_out_of_fold"],
-    "ms/sampling": ["logits", "final", "snapshots", "final_out_of_fold"],
+    "nodules/sampling": ["logits", "final", "snapshots_fast"],
+    "nodules/methods": METHODS,
+    "hippocampus/sampling": ["logits", "final", "snapshots_fast", "final_out_of_fold"],
+    "ms/sampling": ["logits", "final", "final_out_of_fold"],
 }
 """Each report, with the results on the test cases that it compares."""
-
-EXPLAINED = ["stock", "ten_ensemble", "ten_dropout0.1"]
 
 
 def labels(lab: Lab, result: str) -> Path:
@@ -129,7 +125,7 @@ def main() -> None:
     jobs = [
         *calibration_jobs(lab),
         *(report_job(lab, name) for name in REPORTS),
-        *(explain_job(lab, result) for result in EXPLAINED),
+        explain_job(lab, "stock"),
         *script_jobs(lab),
         triage_job(lab),
     ]
