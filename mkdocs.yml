@@ -28,6 +28,7 @@ nav:
       - Architecture: architecture.md
   - Evidence:
       - Performance: performance.md
+      - The studies: studies/index.md
       - Fewer passes: studies/passes.md
       - Checkpoint sampling: studies/checkpoint-sampling.md
       - Lesion uncertainty: studies/lesion-uncertainty.md

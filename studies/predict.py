@@ -1,7 +1,7 @@
 """The studies' second step: every run of `nnunet-unc predict`. A rerun skips what is done.
 
 The results go to results/COHORT/SPLIT/NAME in the working folder. The nodules' `stock` is a five-fold model of stock
-nnU-Net. `final`, `logits` and `snapshots_fast` are the five folds that have snapshots: their final checkpoints, the
+nnU-Net. `final`, `logits` and `snapshots_fast` come from five folds that have snapshots: their final checkpoints, the
 same with logits averaged, and all 50 snapshots. The runs named five_* take five forward passes a tile.
 """
 
@@ -33,21 +33,10 @@ class Run:
     Attributes:
         name: COHORT/SPLIT/NAME. The split `Tr` is predicted out of fold.
         flags: The model and further flags of `predict`.
-        parts: The number of processes that share the cases.
     """
 
     name: str
     flags: Sequence[object]
-    parts: int = 1
-
-
-def five_fold_runs(cohort: str, model: Sequence[object]) -> list[Run]:
-    """Return the runs of a five-fold model's final checkpoints on the test cases."""
-    final = [*model, "-chk", FINAL]
-    return [
-        Run(f"{cohort}/Ts/final", final),
-        Run(f"{cohort}/Ts/logits", [*final, "--average", "logits", *PROBABILITY]),
-    ]
 
 
 def nodule_runs(lab: Lab) -> list[Run]:
@@ -66,7 +55,7 @@ def nodule_runs(lab: Lab) -> list[Run]:
     }
     return [
         Run("nodules/Ts/snapshots_fast", [*sampled, "--fast"]),
-        *five_fold_runs("nodules", sampled),
+        Run("nodules/Ts/final", [*sampled, "-chk", FINAL]),
         Run("nodules/Tr/stock", [*stock, *PROBABILITY]),
         Run("nodules/Cal/stock", stock),
         Run("nodules/Ts/stock", stock),
@@ -84,9 +73,13 @@ def other_runs(lab: Lab) -> list[Run]:
     }
     runs = [Run("hippocampus/Ts/snapshots_fast", [*models["hippocampus"], "--fast"])]
     for cohort, model in models.items():
-        runs += five_fold_runs(cohort, model)
-        runs.append(Run(f"{cohort}/Ts/final_fast", [*model, "-chk", FINAL, "--fast"]))
-        runs.append(Run(f"{cohort}/Tr/final", [*model, "-chk", FINAL, *PROBABILITY]))
+        final = [*model, "-chk", FINAL]
+        runs += [
+            Run(f"{cohort}/Ts/final", final),
+            Run(f"{cohort}/Ts/final_fast", [*final, "--fast"]),
+            Run(f"{cohort}/Ts/logits", [*final, "--average", "logits", *PROBABILITY]),
+            Run(f"{cohort}/Tr/final", [*final, *PROBABILITY]),
+        ]
     return runs
 
 
@@ -101,19 +94,14 @@ def images(lab: Lab, cohort: str, split: str) -> Path:
     return kept
 
 
-def jobs_of(lab: Lab, run: Run, device: str) -> list[Job]:
-    """Return the command of each part of a run."""
+def job_of(lab: Lab, run: Run, device: str) -> Job:
+    """Return the command that makes a result."""
     cohort, split, _ = run.name.split("/")
     command = ["nnunet-unc", "predict", "-i", images(lab, cohort, split), "-o", f"results/{run.name}", *run.flags]
     command += ["-device", device, "--disable_progress_bar"]
     if split == "Tr":
         command += ["--out-of-fold"]
-    if run.parts == 1:
-        return [Job(run.name, command)]
-    return [
-        Job(f"{run.name}-part{part}", [*command, "-num_parts", run.parts, "-part_id", part])
-        for part in range(run.parts)
-    ]
+    return Job(run.name, command)
 
 
 def main() -> None:
@@ -123,11 +111,8 @@ def main() -> None:
     arguments = options.parse_args()
     lab = Lab(arguments)
 
-    jobs = []
-    for run in nodule_runs(lab) + other_runs(lab):
-        if is_selected(run.name, arguments):
-            jobs += jobs_of(lab, run, arguments.device)
-    lab.run(sorted(jobs, key=lambda job: "/snapshots" not in job.name))  # the longest first
+    runs = nodule_runs(lab) + other_runs(lab)
+    lab.run([job_of(lab, run, arguments.device) for run in runs if is_selected(run.name, arguments)])
     lab.exit_if_any_failed()
 
 

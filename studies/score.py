@@ -22,7 +22,7 @@ CALIBRATED = {
 METHODS = [f"five_{name}" for name in ("ensemble", *(f"dropout{rate}" for rate in DROPOUT_RATES), "snapshots", "views")]
 REPORTS = {
     "nodules/stock": ["stock_logits", "stock", "stock_held_out", "stock_out_of_fold"],
-    "nodules/sampling": ["logits", "final", "snapshots_fast"],
+    "nodules/sampling": ["final", "snapshots_fast"],
     "nodules/methods": METHODS,
     "hippocampus/sampling": ["logits", "final", "snapshots_fast", "final_out_of_fold"],
     "ms/sampling": ["logits", "final", "final_out_of_fold"],
@@ -102,8 +102,6 @@ def script_jobs(lab: Lab) -> list[Job]:
         "nodules/bounds": ["conformal_coverage.py", *held_out],
         "nodules/risk": ["triage_risk.py", *held_out, "--min-dice", 0.5, 0.7],
         "nodules/raters": ["raters.py", *compared, *raters(lab), *patients(lab, "nodules/")],
-        "hippocampus/draws_held_out": ["calibration_data.py", *data("hippocampus/Ts/final")],
-        "hippocampus/bounds": ["conformal_coverage.py", *data("hippocampus/Ts/final")],
         "hippocampus/risk": ["triage_risk.py", *data("hippocampus/Ts/final"), "--min-dice", 0.8],
     }
     return [Job(name, ["python", SCRIPTS / script, *arguments]) for name, (script, *arguments) in scripts.items()]
