@@ -41,7 +41,7 @@ def test_combine_equals_predict(reader, labels, average, tmp_path):
             [fakes.load(path), fakes.load(tmp_path / "combined" / path.relative_to(tmp_path / "predicted"))]
         )
         difference = np.subtract(*(expit(maps) if "mean_logit" in path.parts else maps))
-        # Stock's float16 is wrong along the edges of so small an image, and a stored logit is as coarse as a probability.
+        # Stock's float16 is wrong along the edges of so small an image. A stored logit is as coarse as a probability.
         assert (np.abs(difference) < 0.005).mean() > 0.97
 
 

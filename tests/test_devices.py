@@ -32,7 +32,7 @@ KINDS = {  # each model's plans, the labels, and the ensemble's options
 def test_accelerators_equal_the_cpu(name, kind, tmp_path, monkeypatch):
     if not REAL.get(name, True):
         pytest.skip(f"no {name} device")
-    monkeypatch.setattr(network_check, "_SLOWER_SECONDS", 60)  # these networks are too small to be timed
+    monkeypatch.setitem(network_check._SLOWER_SECONDS, "cuda", 60)  # these networks are too small to be timed
     plans, labels, options = KINDS[kind]
     models = [
         fakes.make_model(

@@ -320,7 +320,7 @@ def test_killed_at_random_moments(model, tmp_path):
     """Each run is killed a little after it has started to write. The last one ends as an uninterrupted run does."""
     images = fakes.make_images(tmp_path / "many", [f"c{number}" for number in range(24)])
     nnunet_unc.predict(nnunet_unc.Ensemble(model, mirror=False), images, tmp_path / "whole")
-    late = ["device", "precision"]  # run.json gets these at the end
+    late = ["device", "precision", "network"]  # run.json gets these at the end
     whole, out, rng = fakes.contents(tmp_path / "whole", late), tmp_path / "out", random.Random(0)
     command = [sys.executable, "-m", "nnunet_unc", "predict", "-m", model, "-i", images, "-o", out, "--disable_tta"]
     for _ in range(3):

@@ -34,7 +34,7 @@ FAULTS = {
     "differed": lambda output: output * 1.02,
     "differed by nan": lambda output: output * torch.nan,
     "no kernel for this layout": fail,
-    "times as long": lambda output: time.sleep(0.02) or output,
+    "times as long": lambda output: time.sleep(0.08) or output,
 }
 
 

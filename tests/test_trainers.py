@@ -266,9 +266,9 @@ def test_a_sample_is_one_network_and_batch_norm_stays_frozen(root):
     ensemble = nnunet_unc.Ensemble(fold.parent, precision="fp32")
     (network,), tiles = ensemble._engine.networks.values(), torch.randn(3, 1, 16, 16, 16)
     network.load(ensemble.members[3], keep=True)
-    before = [tensor.clone() for tensor in network._state]
+    before = [tensor.clone() for tensor in network._network._state]
     torch.testing.assert_close(network(tiles)[2:], network(tiles[2:]))
-    assert all(map(torch.equal, before, network._state))
+    assert all(map(torch.equal, before, network._network._state))
 
 
 def test_deep_ensemble(root, cli):

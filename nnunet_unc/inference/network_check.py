@@ -13,8 +13,9 @@ from nnunet_unc.inference.device import is_out_of_memory
 Forward = Callable[[Tensor], Tensor]
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 """The largest `relative_difference` that rounding explains, for each precision."""
-_SLOWER_RATIO, _SLOWER_SECONDS = 1.2, 0.005
-"""A network is slower only if it is so by this factor and by this time, so that noise does not change a result."""
+_SLOWER_RATIO = 1.2
+_SLOWER_SECONDS = {"cpu": 0.1, "cuda": 0.005, "mps": 0.005}
+"""A network is slower only if a batch is so by that factor and by this time, so that noise does not change a result."""
 _MIN_TIMINGS, _MIN_TIMING_SECONDS = 3, 1.0
 """It must also stay so for this many calls and this long, since other work on the machine delays single calls."""
 
@@ -31,7 +32,7 @@ def objection_to(
     difference = relative_difference(logits, expected)
     if not difference <= TOLERANCES[dtype]:
         return f"differed by {difference:.2g} of the logits' size"
-    if device.type == "cpu" and not _is_slower(best_optimized, best_plain):
+    if device.type == "cpu" and not _is_slower(best_optimized, best_plain, device):
         return None
     best_optimized = best_plain = math.inf  # the first calls have paid for tuning and compiling
     timings, start = 0, time.perf_counter()
@@ -39,7 +40,7 @@ def objection_to(
         timings += 1
         best_optimized = min(best_optimized, _timed(optimized, tiles)[1])
         best_plain = min(best_plain, _timed(plain, tiles)[1])
-        if not _is_slower(best_optimized, best_plain):
+        if not _is_slower(best_optimized, best_plain, device):
             return None
     return f"took {best_optimized / best_plain:.1f} times as long"
 
@@ -51,8 +52,8 @@ def objection_from(error: Exception) -> str:
     return f"failed ({cause_of(error)[:200]})"
 
 
-def _is_slower(seconds: float, other_seconds: float) -> bool:
-    return seconds > max(_SLOWER_RATIO * other_seconds, other_seconds + _SLOWER_SECONDS)
+def _is_slower(seconds: float, other_seconds: float, device: torch.device) -> bool:
+    return seconds > max(_SLOWER_RATIO * other_seconds, other_seconds + _SLOWER_SECONDS[device.type])
 
 
 def relative_difference(logits: Tensor, expected: Tensor) -> float:

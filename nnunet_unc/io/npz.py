@@ -7,6 +7,7 @@ a time, so that memory does not grow with their number.
 import io
 import math
 import struct
+import threading
 import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -26,6 +27,8 @@ _ROUNDING = 1e-3
 _BLOCK_BYTES = 2**20
 _LOCAL_HEADER = struct.Struct("<26xHH")
 """What stands before each entry of a ZIP file. It ends with the lengths of the name and extra field that follow it."""
+_header_lock = threading.Lock()
+"""NumPy parses a header with `ast`, which raises SystemError in Python 3.11 if two threads are in it at once."""
 
 
 def checksum(path: Path) -> str:
@@ -37,7 +40,7 @@ def checksum(path: Path) -> str:
 def read_shape(path: Path) -> tuple[int, ...]:
     """Return the shape of the probabilities, normally (heads, z, y, x), without unpacking them."""
     with _open_probabilities(path) as file:
-        shape, _, _ = _read_header(file)
+        shape, _, _ = read_npy_header(file)
     return shape
 
 
@@ -52,7 +55,7 @@ def read_heads(path: Path, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
         Each head as float32 of shape (z, y, x), from 0 to 1. The CRC is checked before the last one is yielded.
     """
     with _open_probabilities(path) as file:
-        stored_shape, fortran_order, dtype = _read_header(file)
+        stored_shape, fortran_order, dtype = read_npy_header(file)
         if stored_shape != shape or dtype.kind != "f":
             raise UserError(
                 f"{path} holds {dtype} of shape {stored_shape}, but its mask and labels call for floats of shape "
@@ -125,11 +128,11 @@ def _open_probabilities(path: Path) -> Iterator[IO[bytes] | _DeflatedEntry]:
             yield stream
 
 
-def _read_header(file: IO[bytes] | _DeflatedEntry) -> tuple[tuple[int, ...], bool, np.dtype]:
+def read_npy_header(file: IO[bytes] | _DeflatedEntry) -> tuple[tuple[int, ...], bool, np.dtype]:
     """Read the header of a .npy file, and return the shape, whether the order is Fortran's, and the data type."""
-    if npy.read_magic(file) == (1, 0):
-        return npy.read_array_header_1_0(file)
-    return npy.read_array_header_2_0(file)
+    read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+    with _header_lock:
+        return read(file)
 
 
 def _read_values(file: IO[bytes] | _DeflatedEntry, count: int, dtype: np.dtype) -> np.ndarray:

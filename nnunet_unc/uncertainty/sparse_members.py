@@ -21,6 +21,7 @@ from typing import IO, Any, Self
 import numpy as np
 
 from nnunet_unc.errors import wrap_read_errors
+from nnunet_unc.io.npz import read_npy_header
 from nnunet_unc.lesions.masks import FIRST_STEP, STEPS
 from nnunet_unc.lesions.runs import Runs
 from nnunet_unc.uncertainty.storage import Array, discard, temporary_file
@@ -122,8 +123,7 @@ class MemberReader:
     def _array(self, name: str, dtype: type[np.generic]) -> np.ndarray:
         """Read an array, after checking its header so that a damaged one cannot ask for any amount of memory."""
         with self._archive.open(f"{name}.npy") as entry:
-            np.lib.format.read_magic(entry)
-            (length,), _, stored_dtype = np.lib.format.read_array_header_1_0(entry)
+            (length,), _, stored_dtype = read_npy_header(entry)
             if stored_dtype != dtype or length > 2 * self._voxels:
                 raise ValueError(f"{name} claims {length} values of {stored_dtype}")
             return np.frombuffer(entry.read(length * stored_dtype.itemsize), dtype, length)
