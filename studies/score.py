@@ -99,7 +99,6 @@ def script_jobs(lab: Lab) -> list[Job]:
     scripts = {
         "nodules/draws_held_out": ["calibration_data.py", *held_out],
         "nodules/draws_out_of_fold": ["calibration_data.py", *data("nodules/Tr/stock"), *test],
-        "nodules/bounds": ["conformal_coverage.py", *held_out],
         "nodules/risk": ["triage_risk.py", *held_out, "--min-dice", 0.5, 0.7],
         "nodules/raters": ["raters.py", *compared, *raters(lab), *patients(lab, "nodules/")],
         "hippocampus/risk": ["triage_risk.py", *data("hippocampus/Ts/final"), "--min-dice", 0.8],
