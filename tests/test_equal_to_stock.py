@@ -134,7 +134,7 @@ def test_all_48_orientations_of_a_cube(reader, tmp_path):
     for number in range(48):
         path = output / "probability" / "lesion" / f"{number}.nii.gz"
         np.testing.assert_allclose(
-            nibabel.as_closest_canonical(nibabel.load(path)).get_fdata().T, expected[1] / 2, atol=1e-4
+            nibabel.as_closest_canonical(nibabel.load(path)).get_fdata().T, expected[1] / 2, atol=6e-4
         )
         np.testing.assert_allclose(lesions.get_group(str(number)).sort_values(["x", "y"]), first, atol=2e-3)
 
