@@ -31,6 +31,11 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     return options
 
 
+def add_device(options: argparse.ArgumentParser) -> None:
+    """Add the argument of the steps that train or predict."""
+    options.add_argument("--device", default="cuda", help="where the networks run (default: %(default)s)")
+
+
 def add_selection(options: argparse.ArgumentParser) -> None:
     """Add the arguments that `is_selected` reads."""
     options.add_argument("--runs", nargs="+", default=["*"], metavar="PATTERN", help="only these, such as 'ms/*'")

@@ -9,7 +9,7 @@ import shutil
 import nibabel
 import numpy as np
 import pandas as pd
-from lab import DATASETS, FINAL, Job, Lab, add_selection, is_selected, parser
+from lab import DATASETS, FINAL, Job, Lab, add_device, add_selection, is_selected, parser
 from paired import print_table, show, with_interval
 from sklearn.metrics import roc_auc_score
 
@@ -152,7 +152,7 @@ def lone_rows(scores: Scores, name: str) -> dict[str, dict[str, str]]:
 def main() -> None:
     options = parser(__doc__)
     add_selection(options)
-    options.add_argument("--device", default="cuda")
+    add_device(options)
     arguments = options.parse_args()
     lab = Lab(arguments)
     pairs = {full.replace("/", "-"): [full, fast] for full, fast in PAIRS.items()}

@@ -17,6 +17,7 @@ from lab import (
     FINAL,
     Job,
     Lab,
+    add_device,
     add_selection,
     is_selected,
     parser,
@@ -107,7 +108,7 @@ def job_of(lab: Lab, run: Run, device: str) -> Job:
 def main() -> None:
     options = parser(__doc__)
     add_selection(options)
-    options.add_argument("--device", default="cuda")
+    add_device(options)
     arguments = options.parse_args()
     lab = Lab(arguments)
 

@@ -4,7 +4,7 @@ Each cohort gets five folds with ten snapshots each. The nodules' fold 0 also ge
 and networks with dropout. A training is ended at its final checkpoint: nnU-Net's validation is not needed here.
 """
 
-from lab import DATASETS, DROPOUT_RATES, ENSEMBLE_SIZE, FINAL, TRAINER, Job, Lab, parser
+from lab import DATASETS, DROPOUT_RATES, ENSEMBLE_SIZE, FINAL, TRAINER, Job, Lab, add_device, parser
 
 SETTINGS = {
     "nodules": ["features=8,16,32,32", "batch_size=8", "learning_rate=0.005"],
@@ -36,7 +36,7 @@ def main() -> None:
     options = parser(__doc__)
     options.add_argument("--cohorts", nargs="+", choices=list(SETTINGS), default=list(SETTINGS))
     options.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="other trainer settings")
-    options.add_argument("--device", default="cuda")
+    add_device(options)
     arguments = options.parse_args()
     lab = Lab(arguments)
 

@@ -14,7 +14,7 @@ Forward = Callable[[Tensor], Tensor]
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 """The largest `relative_difference` that rounding explains, for each precision."""
 _SLOWER_RATIO = 1.2
-_SLOWER_SECONDS = {"cpu": 0.1, "cuda": 0.005, "mps": 0.005}
+_SLOWER_SECONDS = {"cpu": 0.1, "cuda": 0.005}
 """A network is slower only if a batch is so by that factor and by this time, so that noise does not change a result."""
 _MIN_TIMINGS, _MIN_TIMING_SECONDS = 3, 1.0
 """It must also stay so for this many calls and this long, since other work on the machine delays single calls."""
