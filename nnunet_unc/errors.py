@@ -1,7 +1,7 @@
 """Errors that users can act on."""
 
 import errno
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -14,6 +14,8 @@ _SYSTEM_REMEDIES = {
     **dict.fromkeys((errno.EIO, errno.ESTALE, errno.ETIMEDOUT), "Check the drive, and run the command again."),
 }
 """What to do about each error number that says nothing about the content of a file."""
+
+_MAX_NAMES = 10
 
 
 class UserError(Exception):
@@ -36,8 +38,32 @@ class CasesFailedError(Exception):
         self.failures = dict(failures)
 
     def __str__(self) -> str:
-        causes = "".join(f"\n  {case}: {cause}" for case, cause in sorted(self.failures.items()))
-        return f"{len(self.failures)} case(s) failed; any others are finished.{causes}"
+        return f"{len(self.failures)} case(s) failed; any others are finished.{_list_causes(self.failures)}"
+
+
+def _list_causes(failures: Mapping[str, str], limit: int | None = None) -> str:
+    return "".join(f"\n  {case}: {cause}" for case, cause in sorted(failures.items())[:limit])
+
+
+def all_failed(failures: Mapping[str, str], what: str) -> UserError:
+    """Return the error for a command of whose cases none can be `what`, such as "read". It gives the first causes."""
+    return UserError(f"None of the {len(failures)} case(s) can be {what}.{_list_causes(failures, _MAX_NAMES)}")
+
+
+def later_format(source: object, found: object, newest: int) -> UserError:
+    """Return the error for a stored file whose format is not among those from 1 to `newest`."""
+    return UserError(f"{source} has format {found}; this release reads up to format {newest}. Upgrade nnunet-unc.")
+
+
+def name_some(names: Iterable[object]) -> str:
+    """Join the first ten names for a message, and count the others.
+
+    >>> name_some(range(12))
+    '0, 1, 2, 3, 4, 5, 6, 7, 8, 9 and 2 more'
+    """
+    names = list(names)
+    more = f" and {len(names) - _MAX_NAMES} more" if len(names) > _MAX_NAMES else ""
+    return ", ".join(map(str, names[:_MAX_NAMES])) + more
 
 
 def cause_of(error: BaseException) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     BaseModel,
@@ -150,6 +150,16 @@ def resolve_settings(preset: Mapping[str, Any], overrides: Mapping[str, Any], so
         raise UserError(f"{source}: {cause}.") from None
 
 
+Average = Literal["probabilities", "logits"]
+"""What the members are averaged as, for the ensemble's probability and mask."""
+
+
+def check_average(average: str) -> None:
+    """Refuse a value that is no `Average`."""
+    if average not in get_args(Average):
+        raise UserError(f"average must be 'probabilities' or 'logits', not {average!r}.")
+
+
 _RECORDED = {"recorded": True}
 """Marks an option that a result folder records, so that a rerun with another value is noticed."""
 _SHAPES_PROBABILITIES = {**_RECORDED, "shapes_probabilities": True}
@@ -196,7 +206,7 @@ class EnsembleOptions:
     device: "str | torch.device | None" = None
     step_size: float = field(default=0.5, metadata=_SHAPES_PROBABILITIES)
     mirror: bool = field(default=True, metadata=_SHAPES_PROBABILITIES)
-    average: Literal["probabilities", "logits"] = field(default="probabilities", metadata=_SHAPES_PROBABILITIES)
+    average: Average = field(default="probabilities", metadata=_SHAPES_PROBABILITIES)
     precision: str = field(default="auto", metadata=_RECORDED)
     passes: int | None = field(default=None, metadata=_SHAPES_PROBABILITIES)
     fast: bool = False  # results record the `passes` that it chose
@@ -219,8 +229,7 @@ class EnsembleOptions:
             raise UserError(f"--passes must be from 1 to {MAX_PASSES}, not {self.passes}.")
         if self.passes is not None and self.fast:
             raise UserError("--fast chooses the number of passes itself. Pass either it or --passes.")
-        if self.average not in ("probabilities", "logits"):
-            raise UserError(f"average must be 'probabilities' or 'logits', not {self.average!r}.")
+        check_average(self.average)
         for name in ("folds", "trust"):  # as tuples, which the caller cannot change afterwards
             value = getattr(self, name)
             if value is not None:

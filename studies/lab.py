@@ -89,6 +89,12 @@ class Lab:
         """Return the folder of a cohort's nnU-Net dataset."""
         return self.data / "raw" / DATASETS[cohort]
 
+    def files(self, result: str, kind: str) -> Path:
+        """Return the folder of the "images" or the "labels" of a result, whose name starts with COHORT/SPLIT."""
+        cohort, split, *_ = result.split("/")
+        is_selection = cohort == "ms" and split != "Tr"  # which `predict.py` writes
+        return (self.work / cohort if is_selection else self.raw(cohort)) / f"{kind}{split}"
+
     def model(self, cohort: str, configuration: str) -> Path:
         """Return the folder of a model that `train.py` trains."""
         return self.work / "models" / DATASETS[cohort] / f"{TRAINER}__nnUNetPlans__{configuration}"

@@ -17,9 +17,9 @@ from scipy import fft, ndimage, stats
 
 from nnunet_unc.calibration.image_features import ImageFeatures, measure_image
 from nnunet_unc.calibration.shift import ShiftAlarm, aspect_distances, fit_aspects, fit_shift_alarm
+from nnunet_unc.io.dataset import Dataset
 from nnunet_unc.io.grid import Reorientation
 from nnunet_unc.io.input_checks import check_scan
-from nnunet_unc.io.nnunet import Dataset
 from nnunet_unc.io.readers import Reader, Scan
 from nnunet_unc.io.training_images import TrainingImages
 

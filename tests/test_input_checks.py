@@ -10,9 +10,9 @@ import pytest
 from scipy import ndimage
 
 from nnunet_unc.io.cropped_scan import CroppedScan
+from nnunet_unc.io.dataset import Dataset
 from nnunet_unc.io.grid import Grid, Reorientation, reverse_axes
 from nnunet_unc.io.input_checks import check_scan
-from nnunet_unc.io.nnunet import Dataset
 from nnunet_unc.io.readers import Reader, Scan
 from nnunet_unc.io.training_images import TrainingImages
 

@@ -19,8 +19,8 @@ from scipy.spatial.transform import Rotation
 
 from nnunet_unc.errors import DamagedFileError, UserError, wrap_read_errors
 from nnunet_unc.io import formats, npz
+from nnunet_unc.io.dataset import Dataset
 from nnunet_unc.io.grid import Grid, alignment, reverse_axes
-from nnunet_unc.io.nnunet import Dataset
 from nnunet_unc.io.readers import Reader
 
 AFFINE = fakes.oblique((1, 1.5, 2))

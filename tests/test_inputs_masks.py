@@ -12,7 +12,7 @@ import pytest
 import SimpleITK as sitk
 
 from nnunet_unc.errors import UserError
-from nnunet_unc.io.nnunet import Dataset
+from nnunet_unc.io.dataset import Dataset
 
 AFFINE = fakes.oblique((1, 1.5, 2))
 LIVER, TUMOUR = np.zeros((2, 8, 10, 12), np.uint8)

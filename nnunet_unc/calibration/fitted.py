@@ -14,7 +14,7 @@ from nnunet_unc.calibration.part import Part, Share
 from nnunet_unc.calibration.recalibration import Recalibration
 from nnunet_unc.calibration.shift import ShiftAlarm
 from nnunet_unc.calibration.threshold_search import DEFAULT_THRESHOLD
-from nnunet_unc.errors import UserError
+from nnunet_unc.errors import UserError, later_format
 from nnunet_unc.io.files import StrPath, digest, read_json
 from nnunet_unc.io.labels import LabelScheme
 from nnunet_unc.lesions.masks import LesionOptions
@@ -158,10 +158,7 @@ class Calibration(Part):
     def parse(cls, content: Any, path: Path) -> "Calibration":
         """Do the same for the JSON data of a file. Error messages name `path`."""
         if isinstance(content, dict) and "fitted_on" in content and content.get("format") not in range(1, FORMAT + 1):
-            raise UserError(
-                f"{path} has calibration format {content.get('format')}; this release reads up to format {FORMAT}. "
-                "Upgrade nnunet-unc."
-            )
+            raise later_format(path, content.get("format"), FORMAT)
         try:
             calibration = cls.model_validate(content)
         except ValidationError as error:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from scipy.special import stdtrit
 
+from nnunet_unc.metrics.intervals import jackknife_variance
+
 FOLDS = 5
 MIN_PATIENTS = 3
 """The fewest patients that anything is chosen on."""
@@ -37,6 +39,6 @@ def shows_gain(score: Callable[[np.ndarray], float], before: np.ndarray, after: 
     total_before, total_after = before.sum(axis=0), after.sum(axis=0)
     gain = score(total_after) - score(total_before)
     replicates = [score(total_after - new) - score(total_before - old) for old, new in zip(before, after, strict=True)]
-    standard_error = math.sqrt((patients - 1) * np.var(replicates))
+    standard_error = math.sqrt(jackknife_variance(np.array(replicates)))
     confidence = 0.999 if patients < _FEW_PATIENTS else 0.95
     return bool(gain > stdtrit(patients - 1, (1 + confidence) / 2) * standard_error)

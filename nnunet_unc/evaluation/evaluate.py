@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from nnunet_unc.errors import UserError
+from nnunet_unc.errors import all_failed
 from nnunet_unc.evaluation import notices
 from nnunet_unc.evaluation.case_pass import RunCase, score_case
 from nnunet_unc.evaluation.cohort_score import CohortScore
@@ -78,8 +78,7 @@ def evaluate(
             failed[run][case] = cause
     for run, causes in failed.items():
         if not scored[run]:
-            case = min(causes)
-            raise UserError(f"None of the {len(causes)} case(s) of {run} could be scored. {case}: {causes[case]}")
+            raise all_failed(causes, f"scored in {run}")
 
     subgroups = _subgroup_cases(cohort)
     labels = [_evaluate_label(label, study, scored, cohort, subgroups, options) for label in study.labels]

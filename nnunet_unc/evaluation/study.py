@@ -8,16 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
-from nnunet_unc.errors import UserError
+from nnunet_unc.errors import UserError, name_some
+from nnunet_unc.io.dataset import Dataset
 from nnunet_unc.io.files import StrPath
 from nnunet_unc.io.grid import Grid
-from nnunet_unc.io.nnunet import Dataset
 from nnunet_unc.results.opening import open_runs
 from nnunet_unc.results.result import Result
 
 logger = logging.getLogger(__name__)
 MAX_RUNS_IN_ALL_PAIRS = 5
-_NAMES_IN_A_LOG = 10
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ class Study:
                 )
         cases = {case for run in runs.values() for case in run.cases}
         if unreferenced := sorted(cases - references.keys()):
-            shown = ", ".join(unreferenced[:_NAMES_IN_A_LOG]) + (", ..." if unreferenced[_NAMES_IN_A_LOG:] else "")
+            shown = name_some(unreferenced)
             logger.warning("%d case(s) have no mask in %s and are left out: %s", len(unreferenced), reference, shown)
         labels = [label for label in dataset.labels.names if any(label in run.labels for run in runs.values())]
         return cls(runs, labels, sorted(cases & references.keys()), unreferenced, references)
@@ -76,16 +75,6 @@ class Study:
     def reference(self, case: str, grid: Grid) -> tuple[np.ndarray, np.ndarray | None]:
         """Read the reference of one of `cases`, as `read_reference` does."""
         return read_reference(self.first.dataset, self.references[case], grid)
-
-
-def common_labels(runs: Sequence[Result]) -> list[str]:
-    """List the labels that every run has a probability map for, and refuse the runs if there is none."""
-    for run in runs:
-        runs[0].dataset.require_same_labels(run.dataset, runs[0].folder, run.folder)
-    labels = [label for label in runs[0].labels if all(label in run.probability_labels for run in runs)]
-    if not labels:
-        raise UserError("No label has a probability map in every run. Predict again without --maps and --labels.")
-    return labels
 
 
 def read_reference(dataset: Dataset, path: Path, grid: Grid) -> tuple[np.ndarray, np.ndarray | None]:

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
-from nnunet_unc.errors import UserError
+from nnunet_unc.errors import UserError, name_some
 from nnunet_unc.inference.ensemble import Ensemble
 from nnunet_unc.inference.out_of_fold import OutOfFold
 from nnunet_unc.inference.prepared_case import PreparedCase
@@ -55,7 +55,7 @@ class NetworkSource(MemberSource[PreparedCase]):
         dataset = ensemble.dataset
         self._images, strays = dataset.images(folder.images)
         if strays:
-            names = ", ".join(path.name for path in strays[:10])
+            names = name_some(path.name for path in strays)
             logger.warning("Left out, since their names have no channel number: %s.", names)
         self._earlier_masks = dataset.masks(folder.previous_stage) if folder.previous_stage else None
         models = dict.fromkeys(member.fold_folder.parent for member in ensemble.members)

@@ -9,8 +9,8 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from nnunet_unc.io.dataset import Dataset
 from nnunet_unc.io.grid import Grid
-from nnunet_unc.io.nnunet import Dataset
 from nnunet_unc.parallel import Progress, Workers
 from nnunet_unc.results.case import CaseResult
 from nnunet_unc.results.case_review import CaseReview

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from nnunet_unc.errors import UserError
+from nnunet_unc.errors import UserError, name_some
 from nnunet_unc.inference.source import CaseInput, CaseOutput, MemberSource, SourceDescription, warn_if_alone
 from nnunet_unc.io.files import digest
 from nnunet_unc.io.grid import Grid, alignment
@@ -15,7 +15,7 @@ from nnunet_unc.results.records import CaseInputs, CaseRecord, MemberRecord
 from nnunet_unc.results.scan_record import ScanRecord
 from nnunet_unc.results.stock import StockResult, combine_members
 from nnunet_unc.results.writer import ResultWriter
-from nnunet_unc.uncertainty.prediction import Average
+from nnunet_unc.settings import Average
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ class StockSource(MemberSource[None]):
             what, flag = ".npz", ", with --save_probabilities"
         if missing:
             raise UserError(
-                f"{member.folder} lacks the {what} of {len(missing)} case(s): {', '.join(missing[:10])}. "
+                f"{member.folder} lacks the {what} of {len(missing)} case(s): {name_some(missing)}. "
                 f"Predict the same cases with every member{flag}."
             )
 

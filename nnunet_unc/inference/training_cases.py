@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
 from nnunet_unc.errors import UserError, wrap_read_errors
+from nnunet_unc.io.dataset import Dataset
 from nnunet_unc.io.files import read_json
-from nnunet_unc.io.nnunet import Dataset
 from nnunet_unc.io.splits import Split, find_splits, read_splits
 from nnunet_unc.models.checkpoints import Checkpoint
 

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 from nnunet_unc.errors import UserError, wrap_read_errors
 from nnunet_unc.io.files import listing
-from nnunet_unc.io.tables import MAX_TABLE_BYTES, read_table
+from nnunet_unc.io.tables import check_table_size, read_table
 
 _ENDINGS = (".tsv", ".csv", ".xlsx", ".xml", ".txt", ".label", ".ctab", ".lut")
 _INDEX_ALIASES = dict.fromkeys(("id", "value", "number", "label_id"), "index")
@@ -53,8 +53,7 @@ def read_names(path: Path) -> dict[int, str]:
         The names by label value. Where a table's sides share a name, it ends in the side, as in "insula_L".
     """
     with wrap_read_errors(path, "Save it as 'CSV UTF-8', or pass the atlas' own file of names."):
-        if path.stat().st_size > MAX_TABLE_BYTES:
-            raise UserError(f"{path} is larger than {MAX_TABLE_BYTES // 10**6} MB. Check that it is the right file.")
+        check_table_size(path)
         if path.suffix.lower() == ".xml":
             entries = _fsl_entries(path)
         elif path.suffix.lower() in (".csv", ".tsv", ".xlsx"):

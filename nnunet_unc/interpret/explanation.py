@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 
 import pandas as pd
 
+from nnunet_unc.errors import name_some
 from nnunet_unc.interpret.analyses import Analysis
 from nnunet_unc.interpret.features import CaseFeatures, Extractor
 from nnunet_unc.interpret.locating import Registration
@@ -12,8 +13,6 @@ from nnunet_unc.interpret.options import AppearanceOptions, LocationOptions, Reg
 from nnunet_unc.interpret.regression import MIN_ROWS
 from nnunet_unc.interpret.search import FOLDS
 from nnunet_unc.interpret.train_test import TrainTestRuns
-
-_MAX_NAMED_CASES = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,9 +99,3 @@ def case_notices(cases: Mapping[str, CaseFeatures], runs: TrainTestRuns, extract
 def registrations_of(cases: Mapping[str, CaseFeatures]) -> dict[str, Registration]:
     """Return the registrations by case."""
     return {name: case.registration for name, case in cases.items() if case.registration}
-
-
-def name_some(cases: Sequence[str]) -> str:
-    """Join the first few names, and count the others."""
-    more = f" and {len(cases) - _MAX_NAMED_CASES} more" if len(cases) > _MAX_NAMED_CASES else ""
-    return ", ".join(cases[:_MAX_NAMED_CASES]) + more

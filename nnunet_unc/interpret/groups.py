@@ -5,14 +5,11 @@ from functools import cached_property
 
 import numpy as np
 
+from nnunet_unc.lesions.runs import concatenated_ranges
+from nnunet_unc.metrics.additive import ratio
+
 Features = dict[str, np.ndarray]
 """Features by name. Each has one value for every group."""
-
-
-def ratio(numerator: np.ndarray, denominator: np.ndarray, otherwise: float = np.nan) -> np.ndarray:
-    """Divide two arrays of one shape, and give `otherwise` where the denominator is 0."""
-    result = np.full(np.shape(denominator), otherwise, float)
-    return np.divide(numerator, denominator, out=result, where=denominator != 0)
 
 
 @dataclass(frozen=True)
@@ -47,8 +44,7 @@ class Groups:
         """
         sizes = self.sizes[chosen]
         place = np.repeat(np.arange(len(chosen)), sizes)
-        rank_in_group = np.arange(len(place)) - (sizes.cumsum() - sizes)[place]
-        return place, self.starts[chosen][place] + rank_in_group
+        return place, concatenated_ranges(self.starts[chosen], sizes)
 
     def sum(self, values: np.ndarray) -> np.ndarray:
         """Return each group's sum."""

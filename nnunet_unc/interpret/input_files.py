@@ -6,8 +6,8 @@ from pathlib import Path
 
 from nnunet_unc.errors import UserError
 from nnunet_unc.interpret.train_test import TrainTestRuns
+from nnunet_unc.io.dataset import Dataset
 from nnunet_unc.io.grid import Grid
-from nnunet_unc.io.nnunet import Dataset
 from nnunet_unc.io.volume import Volume
 
 

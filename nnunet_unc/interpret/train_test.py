@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from nnunet_unc.errors import UserError
-from nnunet_unc.evaluation.study import common_labels
+from nnunet_unc.io.dataset import Dataset
 from nnunet_unc.io.grid import Grid
-from nnunet_unc.io.nnunet import Dataset
 from nnunet_unc.results.opening import open_runs
 from nnunet_unc.results.provenance import Provenance
 from nnunet_unc.results.result import Result
@@ -50,19 +49,13 @@ class TrainTestRuns:
                 for case in result.cases:
                     if split_of.setdefault(case, split) != split:
                         raise UserError(f"{case} is in both --train and --test. Give each patient to one of them.")
-        labels = common_labels([result for run in runs.values() for result in run.values()])
+        labels = _common_labels([result for run in runs.values() for result in run.values()])
         return cls(runs, labels, dict(sorted(split_of.items())))
 
     @property
     def dataset(self) -> Dataset:
         """The dataset of the first run. All have the same labels."""
         return next(iter(self.runs.values()))["train"].dataset
-
-    @property
-    def dataset_name(self) -> str:
-        """The name that the plans or dataset.json give the dataset."""
-        name = (self.dataset.plans or {}).get("dataset_name") or self.dataset.description.get("name")
-        return str(name or "A dataset without a name")
 
     def describe_model(self, run: str) -> str:
         """Say in a phrase which members made a run, and how many cases it has."""
@@ -139,3 +132,13 @@ class TrainTestRuns:
                     f"{name}: for {unknown} case(s) it could not be checked whether its members were trained on them. "
                     "If they were, the model is surer of these cases than it would be of new ones."
                 )
+
+
+def _common_labels(runs: Sequence[Result]) -> list[str]:
+    """List the labels that every run has a probability map for, and refuse the runs if there is none."""
+    for run in runs:
+        runs[0].dataset.require_same_labels(run.dataset, runs[0].folder, run.folder)
+    labels = [label for label in runs[0].labels if all(label in run.probability_labels for run in runs)]
+    if not labels:
+        raise UserError("No label has a probability map in every run. Predict again without --maps and --labels.")
+    return labels

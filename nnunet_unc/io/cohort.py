@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from nnunet_unc.errors import UserError
+from nnunet_unc.errors import UserError, name_some
 from nnunet_unc.io.formats import Itk, Picture
 from nnunet_unc.io.tables import MissingColumnsError, NameMatcher, is_missing, normalize_name, read_table
 
@@ -20,7 +20,6 @@ _ALIASES = {
 }
 _ENDINGS = "|".join(map(re.escape, (*Itk().mask_endings, *Picture.endings)))
 _FILE_SUFFIX = re.compile(rf"(_[0-9]{{4}})?({_ENDINGS})$", re.IGNORECASE)
-_MAX_CASES_SHOWN = 10
 
 _Row = dict[str, str]
 """The cells of a row by heading."""
@@ -58,8 +57,7 @@ class Cohort:
             if any(_meaning(earlier[name]) != _meaning(cell) for name, cell in row.items()):
                 raise UserError(f"{where}: {case} has an earlier row that says otherwise. Keep one.")
         if absent := [case for case in cases if case not in rows]:
-            shown = ", ".join(absent[:_MAX_CASES_SHOWN])
-            raise UserError(f"{path} has no row for {len(absent)} case(s): {shown}. Add them.")
+            raise UserError(f"{path} has no row for {len(absent)} case(s): {name_some(absent)}. Add them.")
 
         cells = {name: {case: rows[case][name] for case in cases} for name in rows[cases[0]]}
         patients = cells.pop("patient", None)

@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from nnunet_unc.errors import UserError
+from nnunet_unc.errors import UserError, name_some
 
 _WHITE = (255, 65535)
 """The foreground of a binary mask that was saved as a picture of 8 or 16 bits."""
 _ROUNDING = 1e-3
 """How far from a whole number a value in a mask of floats may lie."""
-_MAX_VALUES_SHOWN = 6
 
 
 @dataclass(frozen=True)
@@ -132,9 +131,7 @@ class LabelScheme:
         is_whole = np.isclose(present, present.round(), rtol=0, atol=_ROUNDING)
         wrong = present[~(is_whole & np.isin(present.round(), list(allowed)))]
         if len(wrong):
-            shown = ", ".join(f"{value:g}" for value in wrong[:_MAX_VALUES_SHOWN])
-            if len(wrong) > _MAX_VALUES_SHOWN:
-                shown += ", ..."
+            shown = name_some(f"{value:g}" for value in wrong)
             raise UserError(
                 f"{path} holds the values {shown}, but dataset.json allows only {sorted(allowed)}. Relabel the mask."
             )

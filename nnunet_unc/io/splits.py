@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nnunet_unc.errors import wrap_read_errors
+from nnunet_unc.io.dataset import Dataset
 from nnunet_unc.io.files import read_json
-from nnunet_unc.io.nnunet import Dataset
 
 _REMEDY = "Use the splits_final.json from nnUNet_preprocessed, which lists each fold's train and val cases."
 

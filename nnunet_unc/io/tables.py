@@ -123,10 +123,15 @@ def _find_header(
     )
 
 
-def _candidate_tables(path: Path) -> Iterator[Iterable[Sequence[Any]]]:
-    """Yield the rows of each sheet of a workbook, or those of a text file split at each separator in turn."""
+def check_table_size(path: Path) -> None:
+    """Refuse a file that is larger than any table."""
     if path.stat().st_size > MAX_TABLE_BYTES:
         raise UserError(f"{path} is larger than {MAX_TABLE_BYTES // 10**6} MB. Check that it is the right file.")
+
+
+def _candidate_tables(path: Path) -> Iterator[Iterable[Sequence[Any]]]:
+    """Yield the rows of each sheet of a workbook, or those of a text file split at each separator in turn."""
+    check_table_size(path)
     if path.suffix.lower() != ".xlsx":
         text = path.read_text(encoding="utf-8-sig")
         for separator in _SEPARATORS:

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from nnunet_unc.errors import UserError, wrap_read_errors
+from nnunet_unc.io.dataset import Dataset
 from nnunet_unc.io.files import read_json
-from nnunet_unc.io.nnunet import Dataset, resolve_configuration
+from nnunet_unc.io.nnunet import COPY_FROM_MODEL, resolve_configuration
 
 _MIN_FINGERPRINT_CASES = 10
 """The range of fewer cases says too little about the next one."""
 logger = logging.getLogger(__name__)
-_REMEDY = "Copy it again from the model's folder in nnUNet_results."
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class TrainingImages:
         """
         plans, plans_path = dataset.plans or {}, folder / "plans.json"
         settings = resolve_configuration(plans, configuration, plans_path) if "configurations" in plans else {}
-        with wrap_read_errors(plans_path, _REMEDY):
+        with wrap_read_errors(plans_path, COPY_FROM_MODEL):
             schemes = dict(enumerate(settings.get("normalization_schemes", ())))
             intensities = plans.get("foreground_intensity_properties_per_channel", {})
             channels = tuple(
@@ -128,8 +128,8 @@ class TrainingImages:
             geometry = TrainingGeometry.parse(plans, {})
         if (fingerprint_path := folder / "dataset_fingerprint.json").exists():
             try:
-                with wrap_read_errors(fingerprint_path, _REMEDY):
-                    geometry = TrainingGeometry.parse(plans, read_json(fingerprint_path, _REMEDY))
+                with wrap_read_errors(fingerprint_path, COPY_FROM_MODEL):
+                    geometry = TrainingGeometry.parse(plans, read_json(fingerprint_path, COPY_FROM_MODEL))
             except UserError as error:  # a prediction does not need that file, so it must not stop one
                 logger.warning("%s Until then, scans are compared with the plans alone.", error)
         return cls(channels, geometry, is_2d=len(settings.get("patch_size", ())) == 2)

@@ -52,6 +52,7 @@ class Additive:
         return self._combine(operator.sub, [self, other])
 
 
-def ratio(numerator: np.ndarray | float, denominator: np.ndarray | float) -> np.ndarray:
-    """Divide element by element, with NaN and no warning where the denominator is 0."""
-    return np.divide(numerator, np.where(np.equal(denominator, 0), np.nan, denominator))
+def ratio(numerator: np.ndarray | float, denominator: np.ndarray | float, otherwise: float = np.nan) -> np.ndarray:
+    """Divide element by element, and give `otherwise`, with no warning, where the denominator is 0."""
+    quotient = np.full(np.broadcast(numerator, denominator).shape, otherwise, float)
+    return np.divide(numerator, denominator, out=quotient, where=np.not_equal(denominator, 0))[()]

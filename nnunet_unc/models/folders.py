@@ -1,13 +1,13 @@
 """Which model folders and folds the user means. This needs no torch, so that a wrong path is reported at once."""
 
 import logging
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from nnunet_unc.errors import UserError
 from nnunet_unc.io.files import StrPath, listing
+from nnunet_unc.io.nnunet import fold_name
 
 logger = logging.getLogger(__name__)
 _USUAL_FOLDS = 5
@@ -36,12 +36,6 @@ class ModelFolder:
                 f"{self.path} has no fold_{missing[0]}. Train it, or choose with -f from: {' '.join(present)}."
             )
         return [self.path / f"fold_{name}" for name in names]
-
-
-def fold_name(folder: Path) -> str | None:
-    """Return "3" for a folder named fold_3 and "all" for fold_all, or None for any other name."""
-    match = re.fullmatch(r"fold_([0-9]+|all)", folder.name)
-    return match[1] if match else None
 
 
 def locate_models(paths: Sequence[StrPath], folds: Sequence[int | str] | None) -> list[ModelFolder]:

@@ -85,7 +85,7 @@ def page_files(
         "report.html",
         evaluation=evaluation,
         scores=scores,
-        dataset=_dataset_name(runs),
+        dataset=" and ".join(dict.fromkeys(result.dataset.name for result in runs.values() if result.dataset.name)),
         models={name: _model_names(result) for name, result in runs.items()},
         reference=as_typed(reference),
         today=date.today(),
@@ -129,13 +129,6 @@ def _drawings(part: _LabelPart, examples: Sequence[ExampleRow], binning: str) ->
     if examples:
         drawings["examples"] = partial(example_rows, examples)
     return drawings
-
-
-def _dataset_name(runs: Mapping[str, Result]) -> str:
-    """Name the datasets that the models were trained on, as far as their plans.json or dataset.json say."""
-    datasets = [result.dataset for result in runs.values()]
-    names = [(dataset.plans or {}).get("dataset_name") or dataset.description.get("name") for dataset in datasets]
-    return " and ".join(dict.fromkeys(str(name) for name in names if name))
 
 
 def _model_names(result: Result) -> list[str]:

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from nnunet_unc.errors import UserError
+from nnunet_unc.errors import UserError, later_format
 from nnunet_unc.io.tables import NameMatcher, as_text, read_table
 from nnunet_unc.results.decisions import CASE, KINDS, MISSED, Decision
 
@@ -58,9 +58,7 @@ def _read_file(path: Path, case_named: NameMatcher, label_named: NameMatcher) ->
     first_verdicts: dict[tuple[str, str], Decision] = {}
     for where, row in read_table(path, ["case", "label", "kind", "number", "decision"]):
         if row["kind"] and row.get("format") and _whole_number(row["format"]) not in range(1, FORMAT + 1):
-            raise UserError(
-                f"{where} has format {row['format']}; this release reads up to format {FORMAT}. Upgrade nnunet-unc."
-            )
+            raise later_format(where, row["format"], FORMAT)
         if not (row["decision"] or _note(row) or row["kind"].casefold() == MISSED):
             continue
         decision = _parse(row, where, label_named)

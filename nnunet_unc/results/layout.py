@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from nnunet_unc.io.dataset import Dataset
 from nnunet_unc.io.files import listing
-from nnunet_unc.io.nnunet import Dataset
 from nnunet_unc.uncertainty.prediction import MEAN_LOGIT
 
 NUMBERED_MAPS = ("lesions", "candidates")

@@ -2,13 +2,13 @@
 
 import logging
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from nnunet_unc.errors import UserError
+from nnunet_unc.io.dataset import Dataset
 from nnunet_unc.io.files import StrPath, as_list, listing
-from nnunet_unc.io.nnunet import Dataset
+from nnunet_unc.io.nnunet import fold_name
 from nnunet_unc.results.records import RUN_FILE
 from nnunet_unc.results.result import Result, ResultFolder
 from nnunet_unc.results.stock import StockResult, is_validation_folder
@@ -86,7 +86,7 @@ def _group_folders(folders: Sequence[StrPath]) -> dict[Path, list[Path]]:
 
 def _validation_folders(model: Path) -> list[Path]:
     """List the validation folders of a model's numbered folds, or else of fold_all. Other folders have none."""
-    folds = [path for path in listing(model) if re.fullmatch(r"fold_([0-9]+|all)", path.name) and path.is_dir()]
+    folds = [path for path in listing(model) if fold_name(path) and path.is_dir()]
     folds = [fold for fold in folds if fold.name != "fold_all"] or folds
     validated = [fold / "validation" for fold in folds if (fold / "validation").is_dir()]
     if missing := [fold.name for fold in folds if fold / "validation" not in validated]:

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError, fie
 
 from nnunet_unc.calibration.case_model import CaseSignals
 from nnunet_unc.calibration.fitted import Calibration, MemberCount, ensemble_id
-from nnunet_unc.errors import DamagedFileError, UserError
+from nnunet_unc.errors import DamagedFileError, UserError, later_format
 from nnunet_unc.io.boxes import Box
 from nnunet_unc.io.files import digest, read_json
 from nnunet_unc.lesions.masks import LesionOptions
@@ -19,8 +19,8 @@ from nnunet_unc.results.case_review import CaseReview
 from nnunet_unc.results.ledger import FileName
 from nnunet_unc.results.provenance import Provenance
 from nnunet_unc.results.scan_record import ScanRecord
+from nnunet_unc.settings import Average
 from nnunet_unc.uncertainty.boxed_map import BoxedMap
-from nnunet_unc.uncertainty.prediction import Average
 
 FORMAT = 3
 RUN_FILE = "run.json"
@@ -132,9 +132,7 @@ class RunRecord(_Record):
         if not isinstance(content, dict) or "format" not in content or "nnunet-unc" not in content.get("versions", ()):
             raise UserError(f"{path} was not written by nnunet-unc. Choose another folder.")
         if content["format"] not in range(1, FORMAT + 1):
-            raise UserError(
-                f"{path} has format {content['format']}; this release reads up to format {FORMAT}. Upgrade nnunet-unc."
-            )
+            raise later_format(path, content["format"], FORMAT)
         content.pop("shortcut", None)  # formats 1 and 2 kept a check of their --fast here, which nothing reads
         return cls._parse(content, path)
 

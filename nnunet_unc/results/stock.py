@@ -8,9 +8,9 @@ import numpy as np
 
 from nnunet_unc.errors import UserError
 from nnunet_unc.io import npz
+from nnunet_unc.io.dataset import Dataset
 from nnunet_unc.io.files import digest, listing, read_json
 from nnunet_unc.io.grid import Grid, Reorientation, alignment
-from nnunet_unc.io.nnunet import Dataset
 from nnunet_unc.io.splits import find_splits
 from nnunet_unc.lesions.masks import LesionOptions
 from nnunet_unc.results.case import CaseResult
@@ -19,7 +19,8 @@ from nnunet_unc.results.provenance import Provenance
 from nnunet_unc.results.records import RUN_FILE, CaseInputs, CaseRecord, MemberRecord, RunRecord, RunSettings
 from nnunet_unc.results.result import Result, ResultFolder
 from nnunet_unc.results.stock_probabilities import StockProbabilities
-from nnunet_unc.uncertainty.prediction import MAPS, Average, Prediction
+from nnunet_unc.settings import Average
+from nnunet_unc.uncertainty.prediction import MAPS, Prediction
 from nnunet_unc.uncertainty.storage import Workspace
 
 _GATHERED_FOLDS = ("crossval_results_folds_", "ensemble___")

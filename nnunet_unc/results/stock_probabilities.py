@@ -12,9 +12,9 @@ import numpy as np
 
 from nnunet_unc.errors import UserError
 from nnunet_unc.io import npz
+from nnunet_unc.io.dataset import Dataset
 from nnunet_unc.io.grid import Grid, Reorientation
 from nnunet_unc.io.labels import LabelScheme
-from nnunet_unc.io.nnunet import Dataset
 
 _SUM_TOLERANCE = 0.01
 _UNDECIDED = 2**16 - 1

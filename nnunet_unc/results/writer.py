@@ -5,9 +5,9 @@ import logging
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
-from nnunet_unc.errors import DamagedFileError, UserError
+from nnunet_unc.errors import DamagedFileError, UserError, name_some
+from nnunet_unc.io.dataset import Dataset
 from nnunet_unc.io.files import digest, sha256, to_json
-from nnunet_unc.io.nnunet import Dataset
 from nnunet_unc.parallel import default_workers, run_all
 from nnunet_unc.results.layout import Layout, file_name
 from nnunet_unc.results.output_folder import OutputFolder, checksums_of
@@ -124,7 +124,7 @@ class ResultWriter:
             if case not in inputs or earlier[case].has_other_inputs(inputs[case], self.run)
         ]
         if conflicts:
-            raise UserError(f"{folder} holds results for other input files ({', '.join(conflicts[:5])}). {_OVERWRITE}")
+            raise UserError(f"{folder} holds results for other input files ({name_some(conflicts)}). {_OVERWRITE}")
 
     def _protect_user_mask(self, case: str, state: EarlierCase, inputs: CaseInputs | None) -> None:
         """Refuse to go on if the user's mask cannot stay as the mask of the new case. No `inputs` means none comes."""

@@ -4,7 +4,6 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from nnunet_unc.io.grid import Reorientation
 from nnunet_unc.io.labels import LabelScheme
 from nnunet_unc.lesions.masks import LesionOptions, to_label_map
 from nnunet_unc.lesions.runs import Runs
+from nnunet_unc.settings import Average, check_average
 from nnunet_unc.uncertainty.active_blocks import ActiveBand, BlockSelector
 from nnunet_unc.uncertainty.block_maps import BlockMaps
 from nnunet_unc.uncertainty.blocks import BlockGrid
@@ -24,7 +24,6 @@ from nnunet_unc.uncertainty.running_moments import RunningMoments
 from nnunet_unc.uncertainty.sparse_members import MemberReader, MemberWriter
 from nnunet_unc.uncertainty.storage import Array, Shelf, Workspace
 
-Average = Literal["probabilities", "logits"]
 MAPS = ("probability", "variance", "entropy", "mutual_information")
 """The kinds of map that a user can choose from."""
 SPREAD_MAPS = ("variance", "mutual_information")
@@ -58,8 +57,7 @@ class Prediction:
         average: Average,
         groups: Sequence[Hashable] = (),
     ) -> None:
-        if average not in ("probabilities", "logits"):
-            raise UserError(f"average must be 'probabilities' or 'logits', not {average!r}.")
+        check_average(average)
         self.labels = labels
         self._frame, self._workspace = frame, workspace
         self._sums_logits = len(groups) != 1

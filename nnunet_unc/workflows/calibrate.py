@@ -17,7 +17,7 @@ from nnunet_unc.calibration.recalibration import Method
 from nnunet_unc.calibration.shift import ShiftAlarm
 from nnunet_unc.calibration.threshold_search import Objective
 from nnunet_unc.calibration.thresholds import Thresholds
-from nnunet_unc.errors import UserError
+from nnunet_unc.errors import UserError, name_some
 from nnunet_unc.evaluation.calibration_cases import CalibrationCases
 from nnunet_unc.evaluation.study import Study
 from nnunet_unc.io.cohort import Cohort
@@ -155,7 +155,7 @@ def _check_provenance(run: Result, records: Mapping[str, CaseRecord], *, held_ou
     """Refuse training cases, and return the provenance of all cases together, with the user's word for the unknown."""
     if seen := [case for case, record in records.items() if record.provenance == Provenance.TRAINED_ON]:
         raise UserError(
-            f"The members of {run.folder} were trained on {', '.join(seen[:5])}, so they are too good on them. "
+            f"The members of {run.folder} were trained on {name_some(seen)}, so they are too good on them. "
             "Predict with --out-of-fold, or use held-out cases under names of their own."
         )
     provenance = Provenance.merge(record.provenance for record in records.values())

@@ -10,7 +10,7 @@ from nnunet_unc.lesions.masks import LesionOptions
 from nnunet_unc.parallel import Progress, no_progress, shared
 from nnunet_unc.results.opening import open_members
 from nnunet_unc.results.outputs import Outputs
-from nnunet_unc.uncertainty.prediction import Average
+from nnunet_unc.settings import Average
 
 
 def combine(

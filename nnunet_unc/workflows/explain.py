@@ -1,15 +1,15 @@
 """Explain lesion uncertainty by lesion features (Molchanova et al. 2024), from result folders to a page."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from nnunet_unc.errors import CasesFailedError, UserError
+from nnunet_unc.errors import CasesFailedError, UserError, all_failed, name_some
 from nnunet_unc.interpret.analyses import Analyser
 from nnunet_unc.interpret.appearance import CohortAxes
 from nnunet_unc.interpret.cache import Cache
-from nnunet_unc.interpret.explanation import Explanation, case_notices, name_some, registrations_of
+from nnunet_unc.interpret.explanation import Explanation, case_notices, registrations_of
 from nnunet_unc.interpret.features import Extractor
 from nnunet_unc.interpret.input_files import InputFiles
 from nnunet_unc.interpret.locating import Locator
@@ -136,7 +136,8 @@ def explain(
 
     failures: dict[str, str] = {}
     grids = run_cases(runs.grid, list(runs.split_of), failures, workers)
-    _require_any(grids, failures)
+    if not grids:
+        raise all_failed(failures, "used")
     if location and not all(grid.physical and min(grid.shape) > 1 for grid in grids.values()):
         raise UserError("An atlas needs 3D images with a position in millimetres. Pass --atlas none.")
     extractor = Extractor(
@@ -156,7 +157,8 @@ def explain(
             pool,
             progress=lambda done, total: progress(done, 2 * total),
         )
-    _require_any(features, failures)
+    if not features:
+        raise all_failed(failures, "used")
     runs.require_apart({name: case.image_id for name, case in features.items()}, "image")
 
     analyser = Analyser(
@@ -199,11 +201,6 @@ def explain(
     if not explanation.has_regression:
         raise UserError(f"{analyses[0].messages[-1]} The features are in {output / 'features.csv'}.")
     return output / PAGE
-
-
-def _require_any(done: Mapping[str, object], failures: Mapping[str, str]) -> None:
-    if not done:
-        raise UserError(f"None of the {len(failures)} case(s) can be used. {min(failures)}: {failures[min(failures)]}")
 
 
 def _open_cache(output: OutputFolder, cache: Path | None, inputs: Sequence[StrPath | None]) -> Cache:

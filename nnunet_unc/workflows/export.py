@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
-from nnunet_unc.errors import CasesFailedError, UserError
+from nnunet_unc.errors import CasesFailedError, UserError, all_failed
 from nnunet_unc.exporters.slicer import MAX_DOUBTFUL, file_names, write_slicer_files
 from nnunet_unc.io.files import StrPath
 from nnunet_unc.parallel import Progress, default_workers, no_progress, run_cases
@@ -71,8 +71,7 @@ def export(
     else:
         files = job.to_dicom(source, images, probability=probability)
     if not files:
-        causes = "".join(f"\n  {case}: {cause}" for case, cause in sorted(job.failures.items()))
-        raise UserError(f"None of the {len(run.cases)} case(s) can be exported.{causes}")
+        raise all_failed(job.failures, "exported")
     if job.failures:
         raise CasesFailedError(job.failures)
     return files

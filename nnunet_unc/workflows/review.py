@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from nnunet_unc.errors import CasesFailedError, UserError
+from nnunet_unc.errors import CasesFailedError, UserError, all_failed
 from nnunet_unc.io.files import StrPath
 from nnunet_unc.parallel import Progress, default_workers, executor, no_progress, run_cases, shared
 from nnunet_unc.report.review import PAGE, PICTURES, review_files
@@ -60,7 +60,7 @@ def write_review(
 
         prepared = list(run_cases(prepare, cases, failures, pool, progress).values())
         if not prepared:
-            raise UserError(f"None of the {len(cases)} case(s) can be shown. {cases[0]}: {failures[cases[0]]}")
+            raise all_failed(failures, "shown")
         page = review_files(run, prepared, verdicts=verdicts, channel=channel, note=note, left_out=list(failures))
         for name, content in page.items():
             (stage / name).write_bytes(content)

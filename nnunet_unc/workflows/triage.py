@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 
 from nnunet_unc.calibration.fitted import Calibration
-from nnunet_unc.errors import CasesFailedError, UserError
+from nnunet_unc.errors import CasesFailedError, UserError, all_failed
 from nnunet_unc.evaluation.thumbnails import Slice
 from nnunet_unc.evaluation.triage import Limit, triage_cohort
 from nnunet_unc.evaluation.triage_cases import TriageCase
@@ -72,8 +72,7 @@ def triage(
     with executor(default_workers(workers), scheduler) as pool:
         read = run_cases(partial(TriageCase.read, scans), run.cases, failures, pool, progress)
         if not read:
-            first = run.cases[0]
-            raise UserError(f"None of the {len(run.cases)} case(s) can be read. {first}: {failures[first]}")
+            raise all_failed(failures, "read")
         outcome = triage_cohort(run, read, failures, patients, fitted, limit)
         shown = [name for name in outcome.scan_verdicts if name in read][:MAX_THUMBNAILS]
         drawn = zip(shown, run_all(partial(_draw, scans), shown, pool), strict=True)
@@ -84,7 +83,7 @@ def triage(
         outcome,
         {name: picture for name, picture in drawn if picture},
         title=run.folder.name,
-        dataset=(run.dataset.plans or {}).get("dataset_name"),
+        dataset=run.dataset.name,
         note=note,
         review_command=shlex.join(map(str, review)) if run.probability_labels else None,
         has_other_labels=len(run.labels) < len(run.dataset.labels.names),

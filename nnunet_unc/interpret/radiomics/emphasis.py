@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from nnunet_unc.interpret.groups import Features, Groups, ratio
+from nnunet_unc.interpret.groups import Features, Groups
+from nnunet_unc.metrics.additive import ratio
 
 
 def emphases(items: Groups, levels: np.ndarray, sizes: np.ndarray, names: Mapping[str, str]) -> Features:

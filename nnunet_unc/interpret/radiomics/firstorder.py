@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from nnunet_unc.interpret.groups import Features, Groups, ratio
+from nnunet_unc.interpret.groups import Features, Groups
 from nnunet_unc.interpret.radiomics.voxels import GreyLevels
+from nnunet_unc.metrics.additive import ratio
 
 
 def firstorder(grey: GreyLevels, values: np.ndarray, voxel_volume: float) -> Features:

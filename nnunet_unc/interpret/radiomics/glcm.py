@@ -4,8 +4,9 @@ from functools import partial
 
 import numpy as np
 
-from nnunet_unc.interpret.groups import Features, Groups, Histogram, ratio
+from nnunet_unc.interpret.groups import Features, Groups, Histogram
 from nnunet_unc.interpret.radiomics.voxels import GreyLevels, Pairs
+from nnunet_unc.metrics.additive import ratio
 
 _BATCH_VALUES = 2**20
 

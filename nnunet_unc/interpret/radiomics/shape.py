@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from nnunet_unc.interpret.groups import Features, Groups, ratio
+from nnunet_unc.interpret.groups import Features, Groups
 from nnunet_unc.interpret.radiomics import mesh
 from nnunet_unc.interpret.radiomics.voxels import Voxels
+from nnunet_unc.metrics.additive import ratio
 
 
 def _axis_lengths(voxels: Voxels, spacing: np.ndarray) -> np.ndarray:
