@@ -14,7 +14,8 @@ from sklearn.metrics import roc_auc_score
 
 from nnunet_unc import open_result
 from nnunet_unc.io.cohort import Cohort
-from nnunet_unc.metrics.raters import dice_matrix, mean_pairwise_dice, pack_mask
+from nnunet_unc.lesions.runs import Runs
+from nnunet_unc.metrics.raters import dice_between, mean_pairwise_dice
 
 
 def read_scans(folder: Path, raters: list[Path], cases: Path) -> pd.DataFrame:
@@ -27,15 +28,14 @@ def read_scans(folder: Path, raters: list[Path], cases: Path) -> pd.DataFrame:
         case = result.case(name)
         if not case.mask.any():
             continue
-        marked = [np.flatnonzero(result.dataset.read_mask(paths[name], case.grid)) for paths in files]
-        marked_by_any = np.unique(np.concatenate(marked))
+        marked = [Runs.of_mask(result.dataset.read_mask(paths[name], case.grid)) for paths in files]
         rows.append(
             {
                 "patient": patients[name],
                 "members' Dice": case.scores()["pairwise_dice"],
                 "size": np.count_nonzero(case.mask),
                 "marked by all": all(len(mask) > 0 for mask in marked),
-                "raters' Dice": mean_pairwise_dice(dice_matrix([pack_mask(mask, marked_by_any) for mask in marked])),
+                "raters' Dice": mean_pairwise_dice(dice_between(marked)),
             }
         )
     return pd.DataFrame(rows)

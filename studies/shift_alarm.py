@@ -197,7 +197,7 @@ def real_shifts(raw: Path, training: TrainingImages) -> pd.DataFrame:
         for scan, patient in zip(other.scans, other.patients, strict=True):
             distances = aspect_distances(aspects, [measure_image(scan, training)])[0]
             p_value = (1 + np.count_nonzero(left_out.max(axis=1) >= distances.max())) / (len(images) + 1)
-            codes = ", ".join(finding.code for finding in check_scan(scan, training))
+            codes = ", ".join(problem.code for problem in check_scan(scan, training))
             rows[f"{patient} {contrast}"] = [*distances, p_value, codes]
     return pd.DataFrame.from_dict(rows, "index", columns=[*(aspect.title for aspect in aspects), "p", "input checks"])
 

@@ -211,10 +211,11 @@ def test_the_generous_mask_controls_the_missed_share():
     for _ in range(60):
         order = rng.permutation(len(pool))
         threshold = generous_mask.fit_generous_threshold([curves[i] for i in order[:19]], list(order[:19]), 0.8)
+        step = np.searchsorted(generous_mask._THRESHOLDS, np.float32(threshold))
         for number in order[19:60]:
             probability, truth = pool[number]
             missed.append(1 - generous_mask.generous_mask(probability, threshold)[truth].mean())
-            assert missed[-1] == pytest.approx(curves[number].missed_at(threshold))
+            assert missed[-1] == pytest.approx(curves[number].missed[step])
     assert 0.13 < np.mean(missed) <= 0.2
 
 

@@ -80,13 +80,13 @@ def model(tmp_path):
 
 
 def codes(scan, training):
-    return [finding.code for finding in check_scan(scan, training)]
+    return [problem.code for problem in check_scan(scan, training)]
 
 
 @pytest.mark.parametrize("value", [0, -1024, 0.1])
 def test_a_blank_image_is_unusable(model, value):
-    (finding,) = check_scan(scan_of(np.full(SHAPE, value)), model())
-    assert (finding.code, finding.verdict) == ("blank", "unusable")
+    (problem,) = check_scan(scan_of(np.full(SHAPE, value)), model())
+    assert (problem.code, problem.verdict) == ("blank", "unusable")
 
 
 def test_one_voxel_that_the_sample_misses_is_not_blank():
@@ -97,9 +97,9 @@ def test_one_voxel_that_the_sample_misses_is_not_blank():
 
 def test_a_constant_channel_is_unusable_unless_it_is_a_mask(model):
     scan, mr = scan_of(tissue(), np.zeros(SHAPE)), ("ZScoreNormalization", up_to(1))
-    (finding,) = check_scan(scan, model(mr, ("ZScoreNormalization", up_to(2))))
-    assert (finding.code, finding.verdict) == ("constant_channel", "unusable")
-    assert "Channel 1 (C1)" in finding.message
+    (problem,) = check_scan(scan, model(mr, ("ZScoreNormalization", up_to(2))))
+    assert (problem.code, problem.verdict) == ("constant_channel", "unusable")
+    assert "Channel 1 (C1)" in problem.message
     assert codes(scan, model(mr, ("NoNormalization", up_to(1)))) == []
     assert codes(scan, model(mr, ("ZScoreNormalization", up_to(0)))) == []
 
@@ -124,9 +124,9 @@ def test_geometry_in_any_axis_order(model, image, spacing, expected):
 
 
 def test_the_message_gives_both_sizes(model):
-    (finding,) = check_scan(scan_of(tissue()[:, :20]), model())
-    assert finding.verdict == "review"
-    assert "48 x 20 x 48 mm, far from the training's, whose median is 48 x 40 x 48 mm" in finding.message
+    (problem,) = check_scan(scan_of(tissue()[:, :20]), model())
+    assert problem.verdict == "review"
+    assert "48 x 20 x 48 mm, far from the training's, whose median is 48 x 40 x 48 mm" in problem.message
 
 
 def test_the_cropped_scan_is_the_same_in_every_orientation():
@@ -151,8 +151,8 @@ def test_pictures_may_have_any_size_unless_the_fingerprint_says_otherwise(model)
     colours = [("RGBTo01Normalization", up_to(level)) for level in (1, 2, 3)]
     assert codes(scan, model(*colours, dimensions=2, **geometry)) == []
     fingerprint = {"spacings": [[999, 1, 1]] * 10, "shapes_after_crop": [[1, 99, 99]] * 10}
-    (finding,) = check_scan(scan, model(*colours, dimensions=2, fingerprint=fingerprint, **geometry))
-    assert finding.code == "field_of_view" and " mm" not in finding.message
+    (problem,) = check_scan(scan, model(*colours, dimensions=2, fingerprint=fingerprint, **geometry))
+    assert problem.code == "field_of_view" and " mm" not in problem.message
 
 
 def test_the_fingerprint_replaces_the_median_and_is_transposed(model):
@@ -175,8 +175,8 @@ NOT_HOUNSFIELD = {
 def test_ct_in_other_units_is_unusable(model, change):
     training, ct = model(("CTNormalization", LIVER)), tissue() * 2000 - 1200
     assert codes(scan_of(ct), training) == []
-    (finding,) = check_scan(scan_of(change(ct)), training)
-    assert (finding.code, finding.verdict) == ("not_hounsfield", "unusable")
+    (problem,) = check_scan(scan_of(change(ct)), training)
+    assert (problem.code, problem.verdict) == ("not_hounsfield", "unusable")
 
 
 def test_padding_and_other_uses_of_the_ct_scheme_pass(model):

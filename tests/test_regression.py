@@ -82,7 +82,7 @@ def test_a_planted_effect_is_recovered():
     assert found.trends.iloc[0][["feature", "coefficient"]].tolist() == ["a", pytest.approx(0.2, abs=0.025)]
     assert "iou_adj" not in set(found.trends["feature"])
     said = answer(found, "LSU", "lesion")
-    assert said.verdict == "adds" and "100 test patients" in said.findings[0] and "LSU is higher" in said.findings[2]
+    assert said.verdict == "adds" and "100 test patients" in said.evidence[0] and "LSU is higher" in said.evidence[2]
 
 
 def test_a_shuffled_target_is_not_explained():
@@ -146,7 +146,7 @@ def test_the_texture_of_noise_adds_nothing_to_size():
     assert scores.loc["no_iou", "r2"] > 0.25 and scores.loc["size", "r2"] > 0.25
     assert scores.loc["size_and_features", "gain"] < 0.02
     said = answer(found, "LSU", "lesion")
-    assert said.verdict != "adds" and len(said.findings) == 2 and "Smaller lesions have a higher" in said.findings[0]
+    assert said.verdict != "adds" and len(said.evidence) == 2 and "Smaller lesions have a higher" in said.evidence[0]
 
 
 def test_a_trend_is_the_slope_at_the_same_size():
@@ -235,7 +235,7 @@ def test_the_answer_claims_no_more_than_its_intervals(size, gain, patients, verd
     trends = pd.DataFrame({"feature": ["original_shape_Sphericity"], "coefficient": [-0.1]})
     untested = Significance(pd.DataFrame(columns=["feature", "coefficient", "p_holm"]))
     found = answer(Regression(scores, pd.DataFrame(), trends, untested, -0.5, []), "LSU", "lesion")
-    text = " ".join([found.headline, *found.findings])
+    text = " ".join([found.headline, *found.evidence])
     assert found.verdict == verdict and said in text and not_said not in text
 
 

@@ -10,10 +10,11 @@ from sklearn.metrics import recall_score, roc_curve
 
 from nnunet_unc.errors import UserError
 from nnunet_unc.lesions.components import Components, Overlaps
+from nnunet_unc.lesions.runs import Runs
 from nnunet_unc.metrics.agreement import scan_detection_scores, volume_icc
 from nnunet_unc.metrics.froc import froc_curve
 from nnunet_unc.metrics.matching import match_one_to_one, matched_scores
-from nnunet_unc.metrics.raters import dice_matrix, mean_pairwise_dice, pack_mask, rater_ncc, rater_scores
+from nnunet_unc.metrics.raters import dice_between, mean_pairwise_dice, rater_ncc, rater_scores
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -145,8 +146,7 @@ def random_masks(rng, count):
 
 def test_dice_matrix_equals_dice_of_sets():
     masks = random_masks(np.random.default_rng(0), 12)
-    support = np.unique(np.concatenate(masks))
-    dice = dice_matrix([pack_mask(mask, support) for mask in masks])
+    dice = dice_between([Runs.of_indices(mask) for mask in masks])
     np.testing.assert_allclose(dice, [[set_dice(a, b) for b in masks] for a in masks])
     assert mean_pairwise_dice(dice) == pytest.approx(np.mean([set_dice(*p) for p in itertools.combinations(masks, 2)]))
 

@@ -23,7 +23,7 @@ def inputs_of(stored):
 
 def test_snapshots_and_settings(stored):
     ensemble, images = inputs_of(stored)
-    trainings = [member.describe(with_view=False)["training"] for member in ensemble.members]
+    trainings = [member.describe()["training"] for member in ensemble.members]
     assert [training["settings"]["epochs"] for training in trainings] == [8] * (4 if stored.name == "format3" else 2)
     probability = ensemble.predict_files(images / "s0_0000.nii.gz").probability()
     expected = fakes.load(stored / "result/probability/lesion/s0.nii.gz")

@@ -7,17 +7,15 @@ import pytest
 from scipy.special import expit, ndtr
 
 from nnunet_unc.calibration.scoring import ProbabilityScore
+from nnunet_unc.evaluation.calibration_verdict import CalibrationVerdict, Evidence, Miscalibration
 from nnunet_unc.evaluation.cohort_voxels import RegionCalibration
 from nnunet_unc.evaluation.options import ScoringOptions
 from nnunet_unc.evaluation.verdicts import (
     BoundsVerdict,
-    CalibrationVerdict,
     Difference,
     EnsembleVerdict,
-    Evidence,
     Gain,
     GuideVerdict,
-    Miscalibration,
     Outcome,
     Reason,
 )

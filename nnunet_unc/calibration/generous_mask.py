@@ -60,10 +60,6 @@ class RiskCurve:
         max_background = MAX_BACKGROUND_SHARE * (probability.size + omitted - reference)
         return cls(missed / reference, (size > MAX_TIMES_REFERENCE * reference) | (background > max_background))
 
-    def missed_at(self, threshold: float) -> float:
-        """Return the share of the reference that is missed at a threshold that `fit_generous_threshold` gave."""
-        return float(self.missed[np.searchsorted(_THRESHOLDS, np.float32(threshold))])
-
 
 def _count_below(values: np.ndarray) -> np.ndarray:
     """Count the values that lie below each threshold."""

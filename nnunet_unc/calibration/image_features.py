@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict
 from scipy import fft
 
 from nnunet_unc.io.cropped_scan import CroppedScan, spread_indices
+from nnunet_unc.io.planes import slice_axis
 from nnunet_unc.io.readers import Scan
 from nnunet_unc.io.training_images import TrainingChannel, TrainingImages
 
@@ -107,20 +108,11 @@ def measure_image(scan: Scan, training: TrainingImages) -> ImageFeatures:
     values: dict[str, float] = {}
     for axis, spacing, size in zip("zyx", cropped.spacing, cropped.field_of_view, strict=True):
         values |= {f"spacing_{axis}": math.log(spacing), f"size_{axis}": math.log(size)}
-    slice_axis = _slice_axis(cropped)
+    across = slice_axis(cropped.channels.shape[1:], cropped.spacing, _THICK_SLICE_RATIO)
     for index, voxels in enumerate(cropped.channels):
-        features = _channel_features(np.moveaxis(voxels, slice_axis, 0), training.channel(index))
+        features = _channel_features(np.moveaxis(voxels, across, 0), training.channel(index))
         values |= {f"{name}:{index}": value for name, value in features.items()}
     return ImageFeatures(version=VERSION, values={name: round(float(value), 4) for name, value in values.items()})
-
-
-def _slice_axis(scan: CroppedScan) -> int:
-    """Find the axis across the slices: one with a single voxel, or with much thicker ones, or else the first."""
-    shape = scan.channels.shape[1:]
-    if 1 in shape:
-        return shape.index(1)
-    _, middle, coarsest = np.argsort(scan.spacing)
-    return int(coarsest) if scan.spacing[coarsest] > _THICK_SLICE_RATIO * scan.spacing[middle] else 0
 
 
 class _Lattice:

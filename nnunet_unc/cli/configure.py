@@ -9,6 +9,7 @@ from nnunet_unc.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's flags."""
     add = parser.add_argument
     add("-d", required=True, metavar="DATASET", help="dataset name or number")
     add("-c", required=True, metavar="CONFIG", help="the configuration to inherit from, such as 3d_fullres")
@@ -31,6 +32,7 @@ def _parse(assignment: str) -> tuple[str, Any]:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Write the configuration, and print the commands that train it."""
     from nnunet_unc.workflows.configure import configure
 
     names = configure(

@@ -7,28 +7,32 @@ from typing import Any
 
 
 def count(text: str) -> int:
-    """An integer from 0 up."""
+    """Parse a whole number from 0 up."""
     if (number := int(text)) < 0:
         raise ValueError(text)
     return number
 
 
 def add_workers(parser: argparse.ArgumentParser, *, cluster: bool = False) -> None:
+    """Add -np and, with `cluster`, --scheduler."""
     parser.add_argument("-np", type=count, metavar="N", help="cases worked on at once (default: one a core, up to 8)")
     if cluster:
         add_scheduler(parser)
 
 
 def add_scheduler(parser: argparse.ArgumentParser) -> None:
+    """Add --scheduler."""
     parser.add_argument("--scheduler", metavar="ADDRESS", help="share the cases among this Dask scheduler's workers")
 
 
 def add_output_options(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that name a result folder and allow it to be replaced."""
     parser.add_argument("-o", required=True, metavar="DIR", help="the result folder; a rerun finishes what is missing")
     parser.add_argument("--overwrite", action="store_true", help="replace the results that the folder holds")
 
 
 def add_lesion_options(parser: argparse.ArgumentParser, defaults: str) -> None:
+    """Add the flags that say how masks are made. `defaults` is a sentence on what holds without them."""
     add = parser.add_argument_group("lesions", defaults).add_argument
     add("--calibration", metavar="FILE", help="from `calibrate`; its threshold and lesion options become the defaults")
     add("--threshold", type=float, metavar="P", help="in steps of 0.005 from 0.05; not for several exclusive classes")
@@ -37,12 +41,13 @@ def add_lesion_options(parser: argparse.ArgumentParser, defaults: str) -> None:
 
 
 def lesion_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Those that were given."""
+    """Return those fields of `LesionOptions` that were given as flags."""
     given = {key: getattr(arguments, key) for key in ("threshold", "connectivity", "min_lesion_voxels")}
     return {key: value for key, value in given.items() if value is not None}
 
 
 def add_result_options(parser: argparse.ArgumentParser) -> None:
+    """Add all flags that `predict` and `combine` have for their result."""
     add_output_options(parser)
     add = parser.add_argument_group("the result").add_argument
     add(
@@ -62,6 +67,7 @@ def add_result_options(parser: argparse.ArgumentParser) -> None:
 
 
 def result_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Turn those flags, but for --average, into the keywords of the two workflows."""
     from nnunet_unc.calibration.fitted import Calibration
     from nnunet_unc.lesions.masks import LesionOptions
 

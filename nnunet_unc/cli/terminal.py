@@ -1,6 +1,7 @@
 """Messages and the progress bar."""
 
 import logging
+import math
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -18,6 +19,7 @@ class _Printer(logging.Handler):
 
 @contextmanager
 def showing_log(*, verbose: bool) -> Iterator[None]:
+    """Print the package's log messages on stderr while the block runs."""
     logger, handler = logging.getLogger("nnunet_unc"), _Printer()
     logger.setLevel(logging.DEBUG if verbose else logging.INFO)
     logger.addHandler(handler)
@@ -27,35 +29,36 @@ def showing_log(*, verbose: bool) -> Iterator[None]:
         logger.removeHandler(handler)
 
 
+class _ProgressLines:
+    """Prints the share that is done and the time left, once a minute. Set-up before the first call does not count."""
+
+    def __init__(self, title: str) -> None:
+        self._title = title
+        self._first: tuple[float, float] | None = None
+        self._next_line = math.inf
+
+    def __call__(self, done: float, total: float) -> None:
+        now = time.monotonic()
+        if self._first is None:
+            self._first, self._next_line = (now, done), now + _LINE_SECONDS
+        start, done_at_start = self._first
+        if now > self._next_line and done > done_at_start:
+            left = timedelta(seconds=round((now - start) * (total - done) / (done - done_at_start)))
+            print(f"{self._title}: {done / total:.0%}, {left} left", file=sys.stderr)
+            self._next_line = now + _LINE_SECONDS
+
+
 @contextmanager
 def progress_bar(title: str, *, disable: bool) -> Iterator[Callable[[float, float], None]]:
-    """A bar with the time left on a terminal; in a log file, a line a minute."""
+    """Yield a `Progress` that shows a bar with the time left on a terminal, and a line a minute in a log file."""
     from rich.console import Console
     from rich.progress import Progress, TextColumn
 
     console = Console(stderr=True)
+    if not disable and not console.is_terminal:
+        yield _ProgressLines(title)
+        return
     columns = (*Progress.get_default_columns(), TextColumn("left"))
-    with Progress(
-        *columns, console=console, speed_estimate_period=600, disable=disable or not console.is_terminal
-    ) as bar:
+    with Progress(*columns, console=console, speed_estimate_period=600, disable=disable) as bar:
         task = bar.add_task(title, total=None)
-        shown, first = (
-            time.monotonic(),
-            list[float](),
-        )  # the time left counts from the first step: set-up is not repeated
-
-        def update(done: float, total: float) -> None:
-            nonlocal shown
-            bar.update(task, completed=done, total=total)
-            now = time.monotonic()
-            first[:] = first or [now, done]
-            if (
-                not disable
-                and not console.is_terminal
-                and done > first[1]
-                and now > max(shown, first[0]) + _LINE_SECONDS
-            ):
-                shown, left = now, timedelta(seconds=round((now - first[0]) * (total - done) / (done - first[1])))
-                print(f"{title}: {done / total:.0%}, {left} left", file=sys.stderr)
-
-        yield update
+        yield lambda done, total: bar.update(task, completed=done, total=total)

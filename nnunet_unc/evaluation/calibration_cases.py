@@ -20,7 +20,7 @@ from nnunet_unc.io.boxes import enclosing_box
 from nnunet_unc.metrics.detection import match_lesions
 from nnunet_unc.metrics.overlap import dice
 from nnunet_unc.parallel import run_all
-from nnunet_unc.results.maps import MeanLogitProbability, assess_labels, make_mask, values_within
+from nnunet_unc.results.maps import MeanLogitProbability, assess_labels, make_mask
 from nnunet_unc.uncertainty.prediction import MEAN_LOGIT
 
 
@@ -48,7 +48,7 @@ class CalibrationCases:
             if self.out_of_fold and case.has(MEAN_LOGIT, label):
                 maps["source"] = from_mean_logits(label)
             box = enclosing_box([reference.label_map.box(label), *(boxed.box for boxed in maps.values())])
-            values = {key: values_within(boxed, box) for key, boxed in maps.items()}
+            values = {key: boxed.within(box) for key, boxed in maps.items()}
             truth, annotated = reference.label_map.mask(label, box), reference.annotated.within(box)
             counts = None
             if not case.labels.several_classes:
@@ -82,7 +82,7 @@ class CalibrationCases:
                 patient=patient,
                 lesions=assessment.lesions.table.assign(outcome=matches.outcome),
                 size=SizeError(patient, signals.size, true_voxels, len(true_lesions)),
-                risk=RiskCurve.of(values_within(probability, box), truth, math.prod(case.grid.shape) - truth.size),
+                risk=RiskCurve.of(probability.within(box), truth, math.prod(case.grid.shape) - truth.size),
                 scored=ScoredCase(patient, signals, 1.0 if math.isnan(overlap) else overlap),
             )
         return summaries

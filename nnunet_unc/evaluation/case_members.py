@@ -13,9 +13,10 @@ import numpy as np
 from nnunet_unc.calibration.reliability import Reliability, reliability
 from nnunet_unc.evaluation.reference import Reference
 from nnunet_unc.lesions.masks import STEPS, lesions_of
+from nnunet_unc.lesions.runs import Runs, union_of
 from nnunet_unc.metrics.additive import ratio
 from nnunet_unc.metrics.overlap import dice
-from nnunet_unc.metrics.raters import dice_matrix, pack_mask, union_of
+from nnunet_unc.metrics.raters import dice_matrix, pack_mask
 from nnunet_unc.results.case import CaseResult
 from nnunet_unc.uncertainty.fold_agreement import fold_dice
 from nnunet_unc.uncertainty.sparse_members import MemberReader
@@ -56,12 +57,12 @@ class MemberScores:
     fold_agreement: np.ndarray
 
 
-def member_mask(case: CaseResult, stored: MemberReader, member: int, label: str) -> np.ndarray:
-    """Return a member's mask of a label as ascending flat indices, made by the same rule as the ensemble's."""
+def member_mask(case: CaseResult, stored: MemberReader, member: int, label: str) -> Runs:
+    """Return a member's mask of a label, made by the same rule as the ensemble's."""
     voxels_of, options = stored.binarize(member, case.thresholds.members), case.thresholds.options
     if options.min_lesion_voxels == 1 and not case.labels.regions:  # no components need to be found
-        return voxels_of(case.labels.index(label)).indices()
-    return lesions_of(voxels_of, label, case.grid.shape, case.labels, options).indices
+        return voxels_of(case.labels.index(label))
+    return lesions_of(voxels_of, label, case.grid.shape, case.labels, options).runs
 
 
 def choose_subsets(folds: Sequence[str]) -> dict[Subset, list[int]]:
@@ -96,14 +97,15 @@ def _score_single_members(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return each member's Dice against the reference (members,), and the Dice between members (members, members)."""
 
-    def masks() -> Iterator[np.ndarray]:
+    def masks() -> Iterator[Runs]:
         return (member_mask(case, stored, member, label) for member in range(case.members))
 
-    support, reference_voxels = union_of(masks(), case.mask.size), reference.label_map.runs(label).voxels
+    support, reference_voxels = Runs.union(masks()), reference.label_map.runs(label).voxels
     scores, packed = [], []
     for mask in masks():
-        shared_voxels = int(np.count_nonzero(reference.label_map.has_at(label, mask)))
-        scores.append(dice(len(reference.annotated.keep(mask)), reference_voxels, shared_voxels))
+        counted = reference.annotated.keep(mask.indices())
+        shared_voxels = int(np.count_nonzero(reference.label_map.has_at(label, counted)))
+        scores.append(dice(len(counted), reference_voxels, shared_voxels))
         packed.append(pack_mask(mask, support))
     return np.array(scores), dice_matrix(packed)
 

@@ -10,7 +10,7 @@ from nnunet_unc.evaluation.case_voxels import VoxelScores, find_candidates, scor
 from nnunet_unc.evaluation.options import ScoringOptions
 from nnunet_unc.evaluation.reference import Reference, ReferenceFiles
 from nnunet_unc.io.grid import alignment
-from nnunet_unc.metrics.raters import union_of
+from nnunet_unc.lesions.runs import union_of
 from nnunet_unc.parallel import record_failure
 from nnunet_unc.results.case import CaseResult
 from nnunet_unc.results.provenance import Provenance

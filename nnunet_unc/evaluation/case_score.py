@@ -17,7 +17,6 @@ from nnunet_unc.metrics.measures import MEASURES
 from nnunet_unc.metrics.raters import outline_band, rater_ncc, rater_scores
 from nnunet_unc.results.case import CaseResult
 from nnunet_unc.results.layout import GENEROUS
-from nnunet_unc.results.maps import values_within
 from nnunet_unc.uncertainty.boxed_map import BoxedMap
 from nnunet_unc.uncertainty.lesion_measures import Assessment
 
@@ -73,7 +72,7 @@ def score_label(
         tolerance_mm=tolerance_mm,
         result=assessment.case,
         reference_lesions=len(reference_lesions["voxels"]),
-        generous=None if generous is None else within(values_within(generous, box) > 0, annotated),
+        generous=None if generous is None else within(generous.within(box) > 0, annotated),
     )
     scores = dict(assessment.case)
     if Need.MEMBERS_PER_FOLD not in available:  # with one member a fold, all variance lies between folds
@@ -162,7 +161,8 @@ def _compare_with_raters(case: CaseResult, label: str, reference: Reference) -> 
     members = [mask]
     if case.members > 1:
         with case.sparse_members() as stored:
-            members = [rated.keep(member_mask(case, stored, member, label)) for member in range(case.members)]
+            masks = (member_mask(case, stored, member, label) for member in range(case.members))
+            members = [rated.keep(of_member.indices()) for of_member in masks]
     raters = [rated.keep(rater.runs(label).indices()) for rater in reference.raters]
     scores = rater_scores(predicted=mask, members=members, raters=raters)
     scores["model_minus_rater_dice"] = scores["model_rater_dice"] - scores["rater_dice"]

@@ -6,14 +6,13 @@ import numpy as np
 
 from nnunet_unc.calibration.reliability import CANDIDATE_FLOOR
 from nnunet_unc.calibration.scoring import ProbabilityScore
-from nnunet_unc.evaluation.reference import Reference, Region, select
+from nnunet_unc.evaluation.reference import Reference, VoxelSet, select
 from nnunet_unc.io.boxes import enclosing_box
 from nnunet_unc.metrics.measure import Scale
 from nnunet_unc.metrics.measures import doubt_measures
 from nnunet_unc.metrics.retention import Retention
 from nnunet_unc.results.case import CaseResult
 from nnunet_unc.results.layout import RAW_PROBABILITY
-from nnunet_unc.results.maps import values_within
 
 ALL, CANDIDATES, MASK, RATERS = "all", "candidates", "mask", "raters"
 UNION_OF = {CANDIDATES: "candidates_union", RATERS: "raters_union"}
@@ -52,9 +51,9 @@ def score_voxels(case: CaseResult, label: str, reference: Reference, candidates:
     """Score a label in all regions. `candidates` are the run's own, as `find_candidates` gives them."""
     probability = case.boxed_map("probability", label)
     box = enclosing_box([probability.box, reference.label_map.box(label)])
-    values, truth = values_within(probability, box), reference.label_map.mask(label, box)
+    values, truth = probability.within(box), reference.label_map.mask(label, box)
 
-    def score(region: Region) -> ProbabilityScore:
+    def score(region: VoxelSet) -> ProbabilityScore:
         counted = select(values, region.within(box))
         return ProbabilityScore.of(counted, select(truth, region.within(box)), bins, region.size - len(counted))
 

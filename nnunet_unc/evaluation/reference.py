@@ -18,7 +18,7 @@ MIN_RATERS = 2
 
 
 @dataclass(frozen=True)
-class Region:
+class VoxelSet:
     """Some voxels of an image, such as those that were annotated.
 
     Attributes:
@@ -42,9 +42,9 @@ class Region:
         """Return those of these flat indices that lie in it."""
         return indices if self.mask is None else indices[self.mask.ravel()[indices]]
 
-    def narrowed(self, mask: np.ndarray | None) -> "Region":
+    def narrowed(self, mask: np.ndarray | None) -> "VoxelSet":
         """Return the part of it that lies in a boolean mask (z, y, x). None stands for the whole image."""
-        return self if mask is None else Region(self.shape, within(mask, self.mask))
+        return self if mask is None else VoxelSet(self.shape, within(mask, self.mask))
 
 
 @dataclass(frozen=True)
@@ -60,16 +60,16 @@ class Reference:
     """
 
     label_map: LabelMap
-    annotated: Region
-    region: Region | None
+    annotated: VoxelSet
+    region: VoxelSet | None
     raters: Sequence[LabelMap]
-    rated: Region
+    rated: VoxelSet
 
     @classmethod
     def of_study(cls, study: Study, case: str, grid: Grid) -> "Reference":
         """Read the reference mask of one of a study's cases, without a region or raters."""
         values, annotated = study.reference(case, grid)
-        region = Region(grid.shape, annotated)
+        region = VoxelSet(grid.shape, annotated)
         return cls(LabelMap(values, study.first.dataset.labels), region, None, [], region)
 
 

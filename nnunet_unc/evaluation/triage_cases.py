@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from nnunet_unc.calibration.case_model import CaseSignals
 from nnunet_unc.results.images import ResultImages
-from nnunet_unc.results.layout import RAW_PROBABILITY
 from nnunet_unc.results.records import CaseRecord
 from nnunet_unc.results.scan_record import ScanRecord
 
@@ -45,7 +44,7 @@ class TriageCase:
             assessment = case.assessment(label)
             rows[label] = assessment.case | {"volume_voxels": int(assessment.lesions.components.sizes.sum())}
             if case.has("probability", label):
-                signals[label] = CaseSignals.of(case.boxed_map(RAW_PROBABILITY, label), assessment)
+                signals[label] = case.signals(label, assessment)
         return cls(short_record, scan, case.edited, case.grid.voxel_ml, rows, signals)
 
 

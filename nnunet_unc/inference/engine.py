@@ -25,7 +25,7 @@ from nnunet_unc.inference.process_settings import process_settings
 from nnunet_unc.inference.sliding_window import SlidingWindowPredictor
 from nnunet_unc.models.model import Model
 from nnunet_unc.parallel import Progress
-from nnunet_unc.settings import EnsembleOptions
+from nnunet_unc.settings import Average, EnsembleOptions
 from nnunet_unc.uncertainty.prediction import Prediction
 
 logger = logging.getLogger(__name__)
@@ -69,8 +69,7 @@ class Engine:
     ) -> Prediction:
         """Run members on a case, as `Ensemble.run` describes."""
         labels, folds = members[0].model.dataset.labels, [member.fold_folder for member in members]
-        is_lone = members[0].is_part and len({(member.checkpoint, member.sample) for member in members}) == 1
-        average = "logits" if is_lone else self._options.average
+        average = self._average_for(members)
 
         def attempt(memory: MemoryPlan) -> Prediction:
             workspace = memory.workspace(self.device, scratch)
@@ -94,6 +93,12 @@ class Engine:
             return prediction.finish()
 
         return self._retry_on_oom(attempt)
+
+    def _average_for(self, members: Sequence[Member]) -> Average:
+        """A lone checkpoint whose mirrors became members by default keeps nnU-Net's probability: that of the logits."""
+        has_budget = self._options.fast or self._options.passes is not None
+        is_lone = len({(member.checkpoint, member.sample) for member in members}) == 1
+        return "logits" if is_lone and members[0].is_single_pass and not has_budget else self._options.average
 
     def _retry_on_oom(self, attempt: Callable[[MemoryPlan], Prediction]) -> Prediction:
         """Make an attempt in inference mode. If the device runs out of memory, start again with less on it."""

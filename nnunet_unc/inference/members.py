@@ -26,15 +26,14 @@ class Member:
         checkpoint: The source of the weights.
         sample: The number of its draw of the dropout masks, or None without dropout.
         view: The mirrors whose logits it averages, and the variation of the image that it sees.
-        is_part: Whether it is one mirror of what would be the only member. The ensemble's probability then comes from
-            the mean of the logits, and so is the one that this member would give.
+        is_single_pass: Whether it is one forward pass that a member of the full computation was split into.
     """
 
     model: Model = field(compare=False, repr=False)
     checkpoint: Checkpoint
     sample: int | None
     view: View
-    is_part: bool = False
+    is_single_pass: bool = False
 
     @property
     def fold_folder(self) -> Path:
@@ -50,7 +49,7 @@ class Member:
         """Read the network's state dict."""
         return self.checkpoint.weights()
 
-    def describe(self, *, with_view: bool) -> dict[str, Any]:
+    def describe(self) -> dict[str, Any]:
         """Return the member's entry in run.json. Its view is worth naming if that is not the mean of all mirrors."""
         checkpoint, record = self.checkpoint, self.checkpoint.record
         training = {"run_id": record.run_id, "settings": record.settings.model_dump(mode="json")} if record else None
@@ -59,7 +58,7 @@ class Member:
             "fold": self.fold_folder.name.removeprefix("fold_"),
             "epoch": checkpoint.epoch,
             "sample": self.sample,
-            "view": str(self.view) if with_view else None,
+            "view": str(self.view) if self.is_single_pass else None,
             "sha256": checkpoint.sha256,
             "trainer": checkpoint.trainer,
             "training": training,

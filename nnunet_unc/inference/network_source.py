@@ -63,10 +63,7 @@ class NetworkSource(MemberSource[PreparedCase]):
             command="predict",
             dataset=dataset,
             cases=list(self._images),
-            members=[
-                MemberRecord(**member.describe(with_view=bool(ensemble.passes) or member.is_part))
-                for member in self._members
-            ],
+            members=[MemberRecord(**member.describe()) for member in self._members],
             ensemble=ensemble.fingerprint,
             settings={**ensemble.settings, "out_of_fold": folder.out_of_fold, "save_probabilities": save_probabilities},
             inputs=[path for path in (folder.images, folder.previous_stage, folder.splits, *models) if path],

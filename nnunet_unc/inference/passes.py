@@ -40,7 +40,7 @@ def deal_passes(members: Sequence[Member], passes: int) -> list[Member]:
             for number in range(member_passes):
                 mirror = mirrors[next(turns) % len(mirrors)]
                 variation = 0 if number < len(mirrors) else next(variations)
-                dealt.append(dataclasses.replace(member, view=View((mirror,), variation)))
+                dealt.append(dataclasses.replace(member, view=View((mirror,), variation), is_single_pass=True))
     return dealt
 
 
@@ -68,4 +68,4 @@ def mirrors_as_members(members: Sequence[Member]) -> list[Member]:
 def _mirrors_of(member: Member) -> list[Member]:
     if len(member.view.mirrors) == 1:
         return [member]
-    return [dataclasses.replace(member, view=View((mirror,)), is_part=True) for mirror in member.view.mirrors]
+    return [dataclasses.replace(member, view=View((mirror,)), is_single_pass=True) for mirror in member.view.mirrors]

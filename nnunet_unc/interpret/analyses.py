@@ -11,7 +11,7 @@ from nnunet_unc.errors import UserError
 from nnunet_unc.interpret.answers import Answer, answer
 from nnunet_unc.interpret.design_matrix import DesignMatrix
 from nnunet_unc.interpret.features import CaseFeatures, Extractor
-from nnunet_unc.interpret.galleries import Tile, galleries
+from nnunet_unc.interpret.galleries import Exhibit, galleries
 from nnunet_unc.interpret.glossary import describe_target
 from nnunet_unc.interpret.location import MIN_LESIONS_TO_RANK, by_structure
 from nnunet_unc.interpret.options import RegressionConfig
@@ -46,7 +46,7 @@ class Analysis:
     messages: Sequence[str]
     answer: Answer | None
     structures: pd.DataFrame
-    galleries: Mapping[str, Sequence[Tile]] = field(default_factory=dict)
+    galleries: Mapping[str, Sequence[Exhibit]] = field(default_factory=dict)
 
     @property
     def target_name(self) -> str:
@@ -125,8 +125,8 @@ class Analyser:
             if analysis.regression and self.config.scale == "lesion":
                 features = list(analysis.regression.trends["feature"])
                 read_case = partial(self._read_case, run=run, label=label)
-                tiles = galleries(rows, features, analysis.target, read_case, self.workers)
-                analysis = replace(analysis, galleries=tiles)
+                exhibits = galleries(rows, features, analysis.target, read_case, self.workers)
+                analysis = replace(analysis, galleries=exhibits)
             analyses.append(analysis)
         return analyses
 

@@ -26,13 +26,13 @@ class Answer:
     Attributes:
         verdict: whether the visible features explain the target beyond size.
         headline: that verdict in one sentence.
-        findings: the evidence for it: size, then what the features add, and which of them lead.
+        evidence: the sentences behind it: size, then what the features add, and which of them lead.
         next_steps: what the user can do now.
     """
 
     verdict: Verdict
     headline: str
-    findings: list[str]
+    evidence: list[str]
     next_steps: list[str]
 
 
@@ -49,25 +49,25 @@ def answer(regression: Regression, target: str, scale: str) -> Answer:
         small = "Smaller lesions" if scale == "lesion" else "Cases with a smaller lesion load"
         direction = f"{small} have a {'higher' if regression.size_correlation < 0 else 'lower'} {target}. "
     patients = f"{size['patients']} test patients" if size["split"] == "test" else f"{size['patients']} patients"
-    findings = [
+    evidence = [
         f"{direction}In {size['rows']:,} {scale}s of {patients}, size alone explains "
         f"{_share(size['r2'], size['low'], size['high'])} of how {target} varies.",
     ]
     if size["r2"] < 0:  # a gain over a baseline that is worse than none would overstate what the features do
         together = _share(both["r2"], both["low"], both["high"])
-        findings.append(f"Size and the other features that can be seen in the scan together explain {together}.")
+        evidence.append(f"Size and the other features that can be seen in the scan together explain {together}.")
     else:
-        findings.append(_gain_sentence(both))
+        evidence.append(_gain_sentence(both))
     if confirmed:
         trends = ", and ".join(_trend(*pair) for pair in confirmed[:2])
-        findings.append(f"At the same size, {target} is {trends}. That held in patients who had no part in finding it.")
+        evidence.append(f"At the same size, {target} is {trends}. That held in patients who had no part in finding it.")
     elif len(regression.trends) and verdict != "adds_nothing" and min(both["gain"], both["r2"]) >= NEGLIGIBLE:
         lead = _trend(*regression.trends.iloc[0][["feature", "coefficient"]])
-        findings.append(f"The best lead, which is not confirmed: at the same size, {target} is {lead}.")
+        evidence.append(f"The best lead, which is not confirmed: at the same size, {target} is {lead}.")
     return Answer(
         verdict,
         _headline(verdict, target, size_matters=size_matters, has_interval=size["patients"] >= MIN_PATIENTS),
-        findings,
+        evidence,
         _next_steps(verdict, scale, size_matters=size_matters, has_lead=bool(confirmed)),
     )
 

@@ -35,7 +35,7 @@ class Crop:
 
 
 @dataclass(frozen=True)
-class Tile:
+class Exhibit:
     """One picture of a gallery: the lesion `lesion` of `case`, with its `value` of the feature and of the `target`."""
 
     crop: Crop
@@ -51,7 +51,7 @@ def galleries(
     target: str,
     read_case: Callable[[str], tuple[Volume, np.ndarray]],
     workers: int,
-) -> dict[str, list[Tile]]:
+) -> dict[str, list[Exhibit]]:
     """Pick lesions that are evenly spaced in rank, so that they are not picked to please, and cut them out.
 
     Args:
@@ -62,7 +62,7 @@ def galleries(
         workers: the number of threads.
 
     Returns:
-        The tiles from low to high: first for `VOXELS`, then by feature.
+        The exhibits from low to high: first for `VOXELS`, then by feature.
     """
     sizes = rows.measures.loc[rows.measures[target].notna(), VOXELS]
     similar = sizes.index[sizes.between(*sizes.quantile(_SIMILAR_SIZE))]
@@ -90,7 +90,7 @@ def galleries(
     crops = dict(zip(cases, run_all(crop_case, cases, workers), strict=True))
     return {
         feature: [
-            Tile(crops[case][lesion], value, rows.measures.loc[(case, lesion), target], case, lesion)
+            Exhibit(crops[case][lesion], value, rows.measures.loc[(case, lesion), target], case, lesion)
             for (case, lesion), value in values.items()
         ]
         for feature, values in chosen.items()

@@ -40,11 +40,11 @@ _MAY_BE_EMPTY = ("NoNormalization", "RGBTo01Normalization")
 """The schemes of masks and of colours. Such a channel may be constant, or equal to another."""
 
 
-class Finding(BaseModel):
+class ImageProblem(BaseModel):
     """One way in which a scan is not what the model knows.
 
     Attributes:
-        code: The kind of finding, for programs.
+        code: The kind of problem, for programs.
         verdict: "unusable" if the prediction means nothing, and "review" if someone should look at it.
         message: What was seen and what to do, in whole sentences that do not name the case.
     """
@@ -70,7 +70,7 @@ class _Channel:
         return f"{self.index} ({self.training.name})" if self.training.name else str(self.index)
 
 
-def check_scan(scan: Scan, training: TrainingImages) -> list[Finding]:
+def check_scan(scan: Scan, training: TrainingImages) -> list[ImageProblem]:
     """Compare a scan with what a model's files say about its training images.
 
     The result does not depend on the axis order in which the scan is stored. Large images are sampled, and a check is
@@ -81,7 +81,7 @@ def check_scan(scan: Scan, training: TrainingImages) -> list[Finding]:
         training: What the model was trained on.
 
     Returns:
-        The findings, which are none for an ordinary scan.
+        The problems, which are none for an ordinary scan.
     """
     cropped = CroppedScan.of(scan)
     lattice = np.ix_(*(spread_indices(size, _SAMPLES_PER_AXIS) for size in cropped.channels.shape[1:]))
@@ -94,25 +94,25 @@ def check_scan(scan: Scan, training: TrainingImages) -> list[Finding]:
             varying.append(channel)
     if not varying:
         message = "The image is blank: all its voxels have one value. Export or convert it again."
-        return [Finding(code="blank", verdict="unusable", message=message)]
+        return [ImageProblem(code="blank", verdict="unusable", message=message)]
 
-    findings = [_check_constant(channel) for channel in constant]
-    findings += [_check_hounsfield(channel) for channel in varying]
+    problems = [_check_constant(channel) for channel in constant]
+    problems += [_check_hounsfield(channel) for channel in varying]
     for first, second in itertools.combinations(varying, 2):
-        findings.append(_check_copy(first, second) or _check_swap(first, second))
-    return [finding for finding in findings if finding is not None] + _check_geometry(cropped, training)
+        problems.append(_check_copy(first, second) or _check_swap(first, second))
+    return [problem for problem in problems if problem is not None] + _check_geometry(cropped, training)
 
 
-def _check_constant(channel: _Channel) -> Finding | None:
+def _check_constant(channel: _Channel) -> ImageProblem | None:
     """Report a constant channel, unless the model may well have been trained on such."""
     foreground = channel.training.foreground
     if channel.training.normalization in _MAY_BE_EMPTY or (foreground and foreground.min == foreground.max):
         return None
     message = f"Channel {channel} is blank: all its voxels have one value. Export or convert it again."
-    return Finding(code="constant_channel", verdict="unusable", message=message)
+    return ImageProblem(code="constant_channel", verdict="unusable", message=message)
 
 
-def _check_hounsfield(channel: _Channel) -> Finding | None:
+def _check_hounsfield(channel: _Channel) -> ImageProblem | None:
     """Report a CT channel whose intensities cannot be in the training's units."""
     foreground = channel.training.foreground
     if not channel.training.is_ct or foreground is None or _fits_ct_units(channel.sample, foreground):
@@ -123,7 +123,7 @@ def _check_hounsfield(channel: _Channel) -> Finding | None:
         f"{foreground.percentile_99_5:.5g}. Give it the CT with its rescale slope and intercept applied, and without "
         "a window or a normalisation."
     )
-    return Finding(code="not_hounsfield", verdict="unusable", message=message)
+    return ImageProblem(code="not_hounsfield", verdict="unusable", message=message)
 
 
 def _fits_ct_units(sample: np.ndarray, foreground: ForegroundIntensities) -> bool:
@@ -142,7 +142,7 @@ def _fits_ct_units(sample: np.ndarray, foreground: ForegroundIntensities) -> boo
     return not (is_normalized or is_stretched or lacks_negatives or lowest > foreground.percentile_99_5)
 
 
-def _check_copy(first: _Channel, second: _Channel) -> Finding | None:
+def _check_copy(first: _Channel, second: _Channel) -> ImageProblem | None:
     """Report two channels that are equal but for their scale, unless they were equal in the training too."""
     if first.training.normalization in _MAY_BE_EMPTY or second.training.normalization in _MAY_BE_EMPTY:
         return None
@@ -153,10 +153,10 @@ def _check_copy(first: _Channel, second: _Channel) -> Finding | None:
     if pairs.size == 0 or not np.ptp(pairs, axis=1).all() or np.corrcoef(pairs)[0, 1] < _MIN_COPY_CORRELATION:
         return None
     message = f"Channels {first} and {second} are copies of one image. Give each channel its own image."
-    return Finding(code="copied_channel", verdict="unusable", message=message)
+    return ImageProblem(code="copied_channel", verdict="unusable", message=message)
 
 
-def _check_swap(first: _Channel, second: _Channel) -> Finding | None:
+def _check_swap(first: _Channel, second: _Channel) -> ImageProblem | None:
     """Report two channels of which each has the level of intensity that the other had in the training."""
     levels, expected_levels = [], []
     for channel in (first, second):
@@ -177,10 +177,10 @@ def _check_swap(first: _Channel, second: _Channel) -> Finding | None:
         f"training they reached {expected_levels[0]:.4g} and {expected_levels[1]:.4g}. Check the numbers at the end "
         "of the files' names."
     )
-    return Finding(code="swapped_channels", verdict="review", message=message)
+    return ImageProblem(code="swapped_channels", verdict="review", message=message)
 
 
-def _check_geometry(scan: CroppedScan, training: TrainingImages) -> list[Finding]:
+def _check_geometry(scan: CroppedScan, training: TrainingImages) -> list[ImageProblem]:
     """Report a spacing or a field of view far from the training's. A 2D model's slices may be of any number or size."""
     geometry = training.geometry
     if geometry is None:
@@ -208,21 +208,21 @@ def _check_geometry(scan: CroppedScan, training: TrainingImages) -> list[Finding
         unit = " mm" if scan.physical else ""
         return f"{sizes[0]}{unit}, far from the training's, whose median is {sizes[1]}{unit}"
 
-    findings = []
+    problems = []
     if excess(scan.spacing[axes], geometry.spacings, spacing_factors) > 1:
         message = (
             f"The spacing is {compare(scan.spacing[axes], geometry.spacings)}. Check the header's spacing and unit, "
             "and that this is the right series."
         )
-        findings.append(Finding(code="spacing", verdict="review", message=message))
+        problems.append(ImageProblem(code="spacing", verdict="review", message=message))
     has_usual_size = scan.physical or not geometry.is_median  # pictures come in any size, so a median says little
     if has_usual_size and excess(scan.field_of_view[axes], geometry.fields_of_view, field_factors) > 1:
         message = (
             f"The field of view, without zero borders, is {compare(scan.field_of_view[axes], geometry.fields_of_view)}"
             ". Check that the scan is whole, and cropped as the training images were."
         )
-        findings.append(Finding(code="field_of_view", verdict="review", message=message))
-    return findings
+        problems.append(ImageProblem(code="field_of_view", verdict="review", message=message))
+    return problems
 
 
 def _allowed_factors(geometry: TrainingGeometry, training: TrainingImages) -> tuple[np.ndarray, np.ndarray]:

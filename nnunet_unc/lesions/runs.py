@@ -1,6 +1,8 @@
 """Binary masks as runs of consecutive voxels, so that work follows an organ's surface and not its volume."""
 
-from collections.abc import Callable
+import functools
+import operator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -58,6 +60,11 @@ class Runs:
             edges.append(cls.between(starts[is_run], stops[is_run]).edges + first)
             values.append(piece[starts[is_run]])
         return cls(np.concatenate(edges)), np.concatenate(values)
+
+    @classmethod
+    def union(cls, sets: Iterable["Runs"]) -> "Runs":
+        """Return the voxels that are in any of the sets, which may come one at a time."""
+        return functools.reduce(operator.or_, sets, cls.empty())
 
     @property
     def starts(self) -> np.ndarray:
@@ -157,3 +164,15 @@ def concatenated_ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     numbers = (starts - (lengths.cumsum() - lengths)).repeat(lengths)
     numbers += np.arange(len(numbers))
     return numbers
+
+
+def union_of(masks: Iterable[np.ndarray], voxels: int) -> np.ndarray:
+    """Return the ascending flat indices that are in any of the masks, of an image with so many voxels.
+
+    The masks come one at a time and in any order of their indices. Only the stretch that they span is searched.
+    """
+    in_any, start, stop = np.zeros(voxels, bool), voxels, 0
+    for mask in masks:
+        in_any[mask] = True
+        start, stop = mask.min(initial=start), mask.max(initial=stop - 1) + 1
+    return start + np.flatnonzero(in_any[start:stop])

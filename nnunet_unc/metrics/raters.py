@@ -1,40 +1,29 @@
 """Agreement among several masks of one scan: an ensemble's members, and the raters who each drew a reference.
 
-A mask is given as the ascending flat indices of its voxels. Here two empty masks agree, and have a Dice of 1.
+A mask is given as runs, or as the ascending flat indices of its voxels. Two empty masks have a Dice of 1 here.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
+
+from nnunet_unc.lesions.runs import Runs
 
 _WORD_BITS = 64
 
 
-def union_of(masks: Iterable[np.ndarray], voxels: int) -> np.ndarray:
-    """Return the ascending flat indices that are in any of the masks, of an image with so many voxels.
-
-    The masks come one at a time and in any order of their indices. Only the stretch that they span is searched.
-    """
-    in_any, start, stop = np.zeros(voxels, bool), voxels, 0
-    for mask in masks:
-        in_any[mask] = True
-        start, stop = mask.min(initial=start), mask.max(initial=stop - 1) + 1
-    return start + np.flatnonzero(in_any[start:stop])
-
-
-def pack_mask(indices: np.ndarray, support: np.ndarray) -> np.ndarray:
+def pack_mask(mask: Runs, support: Runs) -> np.ndarray:
     """Store a mask as one bit for each voxel of `support`, so that many large masks fit in memory.
 
     Args:
-        indices: (voxels,) the mask.
-        support: the ascending flat indices of all voxels that are in any of the masks to be compared.
+        mask: the mask.
+        support: the union of all masks that are to be compared.
 
     Returns:
         The bits, in 64-bit words.
     """
-    bits = np.zeros(math.ceil(len(support) / _WORD_BITS) * _WORD_BITS, bool)
-    bits[np.searchsorted(support, indices)] = True
+    bits = mask.ranks_in(support).paint(np.ones(len(mask), bool), _WORD_BITS * math.ceil(support.voxels / _WORD_BITS))
     return np.packbits(bits).view(np.uint64)
 
 
@@ -46,6 +35,12 @@ def dice_matrix(packed_masks: Sequence[np.ndarray]) -> np.ndarray:
         shared[row, row:] = shared[row:, row] = np.bitwise_count(mask & words[row:]).sum(axis=1)
     total = np.add.outer(shared.diagonal(), shared.diagonal())
     return np.divide(2 * shared, total, out=np.ones(shared.shape), where=total > 0)
+
+
+def dice_between(masks: Sequence[Runs]) -> np.ndarray:
+    """Return the `dice_matrix` of masks that are few enough to be held together."""
+    support = Runs.union(masks)
+    return dice_matrix([pack_mask(mask, support) for mask in masks])
 
 
 def mean_pairwise_dice(dice: np.ndarray) -> float:
@@ -70,9 +65,7 @@ def rater_scores(
         d = 1 - Dice, each mask is also paired with itself, and no root is taken; `rater_dice`, the mean Dice between
         two raters (NaN with one); and `model_rater_dice`, the mean Dice between the model's mask and a rater.
     """
-    masks = [predicted, *members, *raters]
-    support = union_of(masks, max(int(mask.max(initial=0)) for mask in masks) + 1)
-    dice = dice_matrix([pack_mask(mask, support) for mask in masks])
+    dice = dice_between([Runs.of_indices(mask) for mask in (predicted, *members, *raters)])
     member, rater = slice(1, 1 + len(members)), slice(1 + len(members), None)
     distance = 1 - dice
     ged = 2 * distance[member, rater].mean() - distance[rater, rater].mean() - distance[member, member].mean()

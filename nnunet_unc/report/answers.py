@@ -7,11 +7,12 @@ from typing import Literal
 
 from nnunet_unc.calibration import perfect_model
 from nnunet_unc.evaluation import verdicts
+from nnunet_unc.evaluation.calibration_verdict import CalibrationVerdict, Evidence, Miscalibration, judge_calibration
 from nnunet_unc.evaluation.case_voxels import CANDIDATES
 from nnunet_unc.evaluation.cohort_score import CohortScore
 from nnunet_unc.evaluation.comparison import Comparison
 from nnunet_unc.evaluation.evaluate import LabelEvaluation
-from nnunet_unc.evaluation.verdicts import CalibrationVerdict, Difference, Evidence, Miscalibration, Outcome, Reason
+from nnunet_unc.evaluation.verdicts import Difference, Outcome, Reason
 from nnunet_unc.metrics.measure import Need, Scale
 from nnunet_unc.metrics.measures import MEASURES
 from nnunet_unc.report.figures import short_names
@@ -102,7 +103,7 @@ def _change(subject: str, difference: Difference) -> str:
 
 def about_calibration(score: CohortScore, run: RunRecord) -> Answer:
     """Say whether a run's probabilities are calibrated, with one bin as an example."""
-    question, verdict = "Can its probabilities be believed?", verdicts.judge_calibration(score)
+    question, verdict = "Can its probabilities be believed?", judge_calibration(score)
     if verdict is None:
         return Answer(question, CANNOT_TELL, _why_no_probabilities(score, run))
     headline, tone = _calibration_headline(verdict)
@@ -326,15 +327,15 @@ def about_raters(verdict: verdicts.RaterVerdict, score: CohortScore) -> Answer:
 
 def about_bounds(verdict: verdicts.BoundsVerdict) -> Answer:
     """Say whether the conformal bounds held as often as they promise."""
-    findings = []
+    sentences = []
     for name, share in verdict.shares.items():
-        finding = f"{MEASURES[name].title}: {printed(share, MEASURES[name])}"
+        sentence = f"{MEASURES[name].title}: {printed(share, MEASURES[name])}"
         if name in verdict.broken:
-            finding += ", too low beyond chance"
+            sentence += ", too low beyond chance"
         elif name in verdict.untested:
-            finding += ", on too few patients for a test"
-        findings.append(f"{finding}.")
-    text = _sentences(f"They promise {100 * verdict.level:g}%.", *findings)
+            sentence += ", on too few patients for a test"
+        sentences.append(f"{sentence}.")
+    text = _sentences(f"They promise {100 * verdict.level:g}%.", *sentences)
     tone: Tone = "good"
     if verdict.broken:
         headline, tone = "No", "bad"

@@ -12,7 +12,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import StrMethodFormatter
 
 from nnunet_unc.interpret.analyses import Analysis
-from nnunet_unc.interpret.galleries import VOXELS, Tile
+from nnunet_unc.interpret.galleries import VOXELS, Exhibit
 from nnunet_unc.interpret.glossary import short_name
 from nnunet_unc.interpret.location import structure_name
 from nnunet_unc.interpret.trends import NEAR_COPY
@@ -91,23 +91,25 @@ def _bars(tables: Mapping[str, pd.DataFrame], x_label: str) -> Figure:
     return figure
 
 
-def gallery(rows: Mapping[str, Sequence[Tile]], target: str) -> Figure:
+def gallery(rows: Mapping[str, Sequence[Exhibit]], target: str) -> Figure:
     """Draw a row of lesions for size and for each feature, as Figure 3 of Molchanova et al. does."""
     columns, short_target = max(map(len, rows.values())), _tail(target.removeprefix("mean "), 11)
     figure = Figure(figsize=(_WIDTH_INCHES, 2.3 * len(rows)), layout="constrained")
     subfigures = figure.subfigures(len(rows), squeeze=False, hspace=0.05)[:, 0]
-    for subfigure, (feature, tiles) in zip(subfigures, rows.items(), strict=True):
+    for subfigure, (feature, exhibits) in zip(subfigures, rows.items(), strict=True):
         title = "Size" if feature == VOXELS else f"At a similar size: {_tail(short_name(feature), 52)}"
         subfigure.suptitle(f"{title}, from low to high", x=0.005, ha="left", size="medium", weight="bold")
         panels = subfigure.subplots(1, max(columns, 5), squeeze=False)[0]
         for axes in panels:
             axes.set(xticks=[], yticks=[], frame_on=False, anchor="N")
-        for axes, tile in zip(panels, tiles, strict=False):
-            crop = tile.crop
+        for axes, exhibit in zip(panels, exhibits, strict=False):
+            crop = exhibit.crop
             axes.imshow(crop.image, cmap="gray", clim=(0, 1), aspect=crop.aspect, interpolation="nearest")
             axes.add_collection(LineCollection(_outline(crop.mask), colors=COLOURS[4], linewidths=0.7), autolim=False)
-            value = f"{tile.value:,.0f} voxel(s)" if feature == VOXELS else f"value {tile.value:.3g}"
-            axes.set_xlabel(f"{value}\n{short_target} {tile.target:.2g}\n{_tail(tile.case, 12)} #{tile.lesion}")
+            value = f"{exhibit.value:,.0f} voxel(s)" if feature == VOXELS else f"value {exhibit.value:.3g}"
+            axes.set_xlabel(
+                f"{value}\n{short_target} {exhibit.target:.2g}\n{_tail(exhibit.case, 12)} #{exhibit.lesion}"
+            )
     return figure
 
 

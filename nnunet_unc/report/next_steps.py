@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nnunet_unc.calibration import paired_test
-from nnunet_unc.evaluation import verdicts
+from nnunet_unc.evaluation.calibration_verdict import Evidence, judge_calibration
 from nnunet_unc.evaluation.cohort_score import CohortScore
-from nnunet_unc.evaluation.verdicts import Evidence
 from nnunet_unc.io.files import as_typed
 from nnunet_unc.results.result import Result
 
@@ -31,7 +30,7 @@ def next_step(result: Result, scores: Sequence[CohortScore], *, reference: Path,
         scores: its scores for each label.
         reference, cases: the folder of references and the table of cases that the report was given.
     """
-    judged = [verdict for score in scores if (verdict := verdicts.judge_calibration(score))]
+    judged = [verdict for score in scores if (verdict := judge_calibration(score))]
     if failed := sorted({fold.name for score in scores for fold in score.failed_folds}):
         return NextStep(f"Leave out {' and '.join(failed)} or train it again, and then report again.")
     if result.run.settings.from_masks:

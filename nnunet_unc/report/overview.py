@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from nnunet_unc.evaluation import verdicts
+from nnunet_unc.evaluation.calibration_verdict import judge_calibration
 from nnunet_unc.evaluation.case_voxels import CANDIDATES
 from nnunet_unc.evaluation.cohort_score import CohortScore
 from nnunet_unc.evaluation.evaluate import LabelEvaluation
@@ -67,7 +68,7 @@ def calibration_tally(scores: Sequence[CohortScore], result: Result) -> Answer:
     by_label = {score.label: answers.about_calibration(score, result.run) for score in scores}
     counts = Counter(answer.verdict for answer in by_label.values())
     tally = "; ".join(f"{verdict.lower()} for {counted(count, 'label')}" for verdict, count in counts.most_common())
-    judged = {score.label: verdict for score in scores if (verdict := verdicts.judge_calibration(score))}
+    judged = {score.label: verdict for score in scores if (verdict := judge_calibration(score))}
     errors = {label: verdict.ece for label, verdict in judged.items() if verdict.is_miscalibrated}
     quoted = max(errors, key=errors.__getitem__, default=scores[0].label)
     answer = by_label[quoted]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 
 from nnunet_unc.evaluation import verdicts
+from nnunet_unc.evaluation.calibration_verdict import FEW_VOXELS
 from nnunet_unc.evaluation.case_voxels import ALL, CANDIDATES, REGIONS
 from nnunet_unc.evaluation.cohort_score import CohortScore
 from nnunet_unc.evaluation.comparison import Comparison
@@ -156,7 +157,7 @@ def _annotated_cell(score: CohortScore, name: str, region: str) -> Cell | None:
         notes.append(f"{'leaves out' if name == base else 'includes'} {related('_infinite')} infinite")
     if has("_perfect"):
         notes.append(f"perfect model: {related('_perfect')}, seldom over {related('_perfect_high')}")
-    if name == "mce" and 0 < score("mce_voxels", region).value < verdicts.FEW_VOXELS:
+    if name == "mce" and 0 < score("mce_voxels", region).value < FEW_VOXELS:
         notes.append(f"from a nearly empty bin, of {counted(score('mce_voxels', region).value, 'voxel')}")
     return replace(cell, note="; ".join(notes))
 

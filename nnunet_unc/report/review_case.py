@@ -9,23 +9,21 @@ from typing import Any
 import numpy as np
 import PIL.Image
 
-from nnunet_unc.calibration.case_model import CaseSignals
 from nnunet_unc.errors import UserError
 from nnunet_unc.evaluation.ranking import chance_of_being_wrong
+from nnunet_unc.io.boxes import enclosing_box
 from nnunet_unc.io.grid import Grid, to_canonical
+from nnunet_unc.io.planes import slice_axis
 from nnunet_unc.io.tables import printable
 from nnunet_unc.report.review_pictures import PictureWriter
 from nnunet_unc.results.case import CaseResult
 from nnunet_unc.results.decisions import KINDS, case_check_code, check_code
-from nnunet_unc.results.layout import RAW_PROBABILITY
 from nnunet_unc.results.result import Result
 from nnunet_unc.uncertainty.boxed_map import BoxedMap
 from nnunet_unc.uncertainty.lesion_measures import Assessment
 
 MAX_VOXELS = 2**29
 """The largest image that a browser is asked to hold."""
-_THICKER = 1.2
-"""How much longer than the other two a voxel's longest side is, if the slices were acquired across it."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +57,7 @@ def prepare_case(result: Result, name: str, images: Mapping[int, Path], pictures
     for label in result.probability_labels:
         assessment = case.assessment(label)
         labels.append(_label(case, label, assessment, writer))
-        confidences.append(_confidence(case, label, assessment))
+        confidences.append(case.signals(label, assessment).confidence)
     content = {
         "name": printable(name),
         "check": case_check_code(case),
@@ -75,12 +73,6 @@ def prepare_case(result: Result, name: str, images: Mapping[int, Path], pictures
     return ReviewCase(name, content, objections, min(confidences))
 
 
-def _confidence(case: CaseResult, label: str, assessment: Assessment) -> float:
-    if label in case.record.signals and not case.mask_changed:
-        return case.record.signals[label].confidence
-    return CaseSignals.of(case.boxed_map(RAW_PROBABILITY, label), assessment).confidence
-
-
 def _geometry(grid: Grid) -> dict[str, Any]:
     """`shape` and `spacing` are as shown. `axes` and `flips` lead back to the stored voxels, and `affine` on to RAS."""
     frame = to_canonical(grid)
@@ -94,16 +86,8 @@ def _geometry(grid: Grid) -> dict[str, Any]:
         "flips": frame.flips,
         "affine": grid.affine[:3].tolist() if grid.physical else None,
         "voxelMl": grid.voxel_ml if grid.physical else None,
-        "acquiredAxis": _acquired_axis(frame.shape, spacing),
+        "acquiredAxis": slice_axis(frame.shape, spacing),
     }
-
-
-def _acquired_axis(shape: tuple[int, ...], spacing: np.ndarray) -> int:
-    """Return the axis that the slices lie across. Voxels that are about cubic are shown in axial slices."""
-    if 1 in shape:
-        return shape.index(1)
-    *_, second, longest = np.sort(spacing)
-    return int(spacing.argmax()) if longest > _THICKER * second else 0
 
 
 def _channel(result: Result, grid: Grid, number: int, path: Path, writer: PictureWriter) -> dict[str, Any]:
@@ -145,16 +129,11 @@ def _number_findings(assessment: Assessment) -> BoxedMap:
     """Number the voxels of the lesions from 1, and those of the candidates on from the last lesion."""
     lesions, candidates = assessment.lesions.components, assessment.candidates.components
     dtype = np.min_scalar_type(len(lesions) + len(candidates))
-    parts = [(BoxedMap.of_components(each), before) for each, before in ((lesions, 0), (candidates, len(lesions)))]
-    parts = [(part, before) for part, before in parts if part.values.size]
-    low = np.min([[side.start for side in part.box] for part, _ in parts] or [[0, 0, 0]], axis=0)
-    high = np.max([[side.stop for side in part.box] for part, _ in parts] or [[0, 0, 0]], axis=0)
-    numbers = np.zeros(high - low, dtype)
-    for part, before in parts:
-        within = tuple(slice(side.start - start, side.stop - start) for side, start in zip(part.box, low, strict=True))
-        inside = part.values > 0
-        numbers[within][inside] = part.values[inside].astype(dtype) + before
-    return BoxedMap(lesions.shape, tuple(map(slice, low.tolist(), high.tolist())), numbers)
+    of_lesions, of_candidates = BoxedMap.of_components(lesions), BoxedMap.of_components(candidates)
+    box = enclosing_box([of_lesions.box, of_candidates.box])
+    numbers, later = of_lesions.within(box).astype(dtype), of_candidates.within(box).astype(dtype)
+    numbers[later > 0] = later[later > 0] + len(lesions)
+    return BoxedMap(lesions.shape, box, numbers)
 
 
 def _json_numbers(values: np.ndarray) -> list[int | float | None]:

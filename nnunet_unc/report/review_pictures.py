@@ -56,13 +56,13 @@ class PictureWriter:
         step = top / 255
         if boxed.outside >= step / 2:
             boxed = BoxedMap.whole(boxed.dense())
-        boxed = _crop(boxed, boxed.values >= step / 2)
+        boxed = boxed.cropped_to(boxed.values >= step / 2)
         stored = _quantize(boxed.values, offset=0, step=step, dtype=np.uint8)
         return self._write_box(replace(boxed, values=stored)) | {"top": top}
 
     def numbers(self, boxed: BoxedMap) -> dict[str, Any]:
         """Write unsigned whole numbers that are 0 outside their box. Only the smallest such box is kept."""
-        return self._write_box(_crop(boxed, boxed.values != 0))
+        return self._write_box(boxed.tightened())
 
     def _write_box(self, boxed: BoxedMap) -> dict[str, Any]:
         shown = replace(self.frame, full_shape=boxed.values.shape).view(boxed.values)
@@ -97,14 +97,3 @@ def _quantize(values: np.ndarray, *, offset: float, step: float, dtype: type[np.
     np.minimum(scaled, np.iinfo(dtype).max * step, out=scaled)
     scaled /= step
     return np.rint(scaled, out=scaled).astype(dtype)
-
-
-def _crop(boxed: BoxedMap, kept: np.ndarray) -> BoxedMap:
-    """Shrink a map's box to the smallest one that holds the voxels that are `kept`."""
-    in_any_slice = np.asarray(kept.any(axis=0))
-    within: tuple[slice, ...] = (slice(0, 0),) * 3
-    if in_any_slice.any():
-        profiles = kept.any(axis=(1, 2)), in_any_slice.any(axis=1), in_any_slice.any(axis=0)
-        within = tuple(slice(used[0], used[-1] + 1) for used in map(np.flatnonzero, profiles))
-    box = tuple(slice(old.start + new.start, old.start + new.stop) for old, new in zip(boxed.box, within, strict=True))
-    return BoxedMap(boxed.shape, box, boxed.values[within])

@@ -1,6 +1,5 @@
 """The page and the table of `triage`, as files."""
 
-import io
 import math
 from collections import Counter
 from collections.abc import Mapping
@@ -16,13 +15,13 @@ from scipy import ndimage
 
 from nnunet_unc.evaluation.thumbnails import Slice
 from nnunet_unc.evaluation.triage import Triage
+from nnunet_unc.io.planes import outlined_png
 from nnunet_unc.io.tables import printable, to_csv
 from nnunet_unc.report.figures import COLOURS, figure_files, legend, picture
 from nnunet_unc.report.pages import render_page
 from nnunet_unc.results.verdicts import ACCEPT, VERDICTS
 
 _THUMBNAIL_PIXELS = 112
-_OUTLINE = 255
 _MAX_LABELS_OF_A_SCAN = 4
 _RISKS = np.linspace(0, 0.5, 501)
 
@@ -31,13 +30,10 @@ def thumbnail(cut: Slice) -> bytes:
     """Draw a slice with the outline of its mask as a PNG, in its true proportions."""
     extent = np.multiply(cut.image.shape, cut.pixel_size)
     height, width = (extent / extent.max() * _THUMBNAIL_PIXELS).round().clip(1).astype(int).tolist()
-    grey = _resize(cut.image * (_OUTLINE - 1), height, width, PIL.Image.Resampling.BILINEAR)
+    grey = _resize(cut.image, height, width, PIL.Image.Resampling.BILINEAR)
     # Any share of a pixel counts, so that a lesion of one voxel is not lost when the slice shrinks.
     inside = _resize(cut.mask, height, width, PIL.Image.Resampling.BOX) > 0
-    drawn = PIL.Image.fromarray(np.where(ndimage.binary_dilation(inside) & ~inside, _OUTLINE, grey).astype(np.uint8))
-    drawn.putpalette([*np.repeat(np.arange(_OUTLINE), 3).tolist(), 230, 159, 0])
-    drawn.save(buffer := io.BytesIO(), "png")
-    return buffer.getvalue()
+    return outlined_png(grey, ndimage.binary_dilation(inside) & ~inside)
 
 
 def _resize(values: np.ndarray, height: int, width: int, method: PIL.Image.Resampling) -> np.ndarray:

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from nnunet_unc.calibration.case_model import CaseSignals
 from nnunet_unc.calibration.thresholds import Thresholds
 from nnunet_unc.errors import UserError, wrap_read_errors
 from nnunet_unc.io.grid import Grid, Reorientation, alignment
@@ -261,6 +262,12 @@ class CaseResult:
         """List the maps that a page shows, as far as they exist: the probability, and the variance or the entropy."""
         uncertainty = "variance" if self.has("variance", label) else "entropy"
         return [kind for kind in ("probability", uncertainty) if self.has(kind, label)]
+
+    def signals(self, label: str, assessment: Assessment) -> CaseSignals:
+        """Return what a label's probability says about its mask, whose `assessment` this is."""
+        if label in self.record.signals and not self.mask_changed:
+            return self.record.signals[label]
+        return CaseSignals.of(self.boxed_map(RAW_PROBABILITY, label), assessment)
 
     def assessment(self, label: str) -> Assessment:
         """Return a label's lesions, candidates and case scores: as stored, or computed if the mask has changed."""

@@ -18,7 +18,7 @@ from nnunet_unc.results.layout import NUMBERED_MAPS, RAW_PROBABILITY, Layout
 from nnunet_unc.results.map_files import share_file, write_map
 from nnunet_unc.results.maps import DICE_COLUMNS, INTERVAL_COLUMNS, CaseMaps, assess_labels, make_mask
 from nnunet_unc.results.outputs import Outputs
-from nnunet_unc.results.records import BoxRecord, Columns, MaskRecord, TableName
+from nnunet_unc.results.records import BoxRecord, MaskRecord, StoredTable, TableName
 from nnunet_unc.uncertainty.boxed_map import BoxedMap
 from nnunet_unc.uncertainty.moments import entropy
 from nnunet_unc.uncertainty.prediction import MAPS
@@ -30,7 +30,7 @@ class WrittenCase:
 
     mask: MaskRecord
     boxes: dict[str, BoxRecord]
-    tables: dict[str, dict[TableName, Columns]]
+    tables: dict[str, dict[TableName, StoredTable]]
     signals: dict[str, CaseSignals]
     member_dice: dict[str, np.ndarray | None]
 
@@ -164,5 +164,5 @@ class CaseWriter:
         return lesions.means(entropy(np, foreground, regions=labels.regions)[0])
 
 
-def _columns(table: pd.DataFrame) -> Columns:
+def _columns(table: pd.DataFrame) -> StoredTable:
     return {name: [None if math.isnan(value) else value for value in table[name].tolist()] for name in table}

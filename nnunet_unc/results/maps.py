@@ -10,7 +10,6 @@ import numpy as np
 from scipy.special import expit
 
 from nnunet_unc.calibration.thresholds import Thresholds
-from nnunet_unc.io.boxes import Box, bounding_box, box_shape, shift_box
 from nnunet_unc.io.grid import Grid
 from nnunet_unc.io.labels import LabelScheme
 from nnunet_unc.lesions.components import Components
@@ -95,21 +94,6 @@ class MeanLogitProbability:
                     np.logaddexp(log_total[other.box], other.values, out=log_total[other.box])
                 self._log_total = log_total
         return BoxedMap(logits.shape, logits.box, np.exp(logits.values - self._log_total[logits.box]))
-
-
-def tightened(boxed: BoxedMap) -> BoxedMap:
-    """Return the same map in the smallest box."""
-    inner = bounding_box(boxed.values != boxed.outside)
-    box = shift_box(inner, (part.start for part in boxed.box))
-    return BoxedMap(boxed.shape, box, np.ascontiguousarray(boxed.values[inner]), boxed.outside)
-
-
-def values_within(boxed: BoxedMap, box: Box) -> np.ndarray:
-    """Return a map's voxels (z, y, x) within a box that encloses its own."""
-    if not boxed.values.size:
-        return np.full(box_shape(box), boxed.outside, boxed.values.dtype)
-    inner = shift_box(boxed.box, (-part.start for part in box))
-    return BoxedMap(box_shape(box), inner, boxed.values, boxed.outside).dense()
 
 
 def most_probable_class(probabilities: Iterable[BoxedMap], labels: LabelScheme, shape: tuple[int, ...]) -> np.ndarray:

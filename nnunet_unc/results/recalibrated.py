@@ -17,7 +17,7 @@ from nnunet_unc.io.grid import Grid
 from nnunet_unc.lesions.label_map import LabelMap
 from nnunet_unc.lesions.runs import find_changes
 from nnunet_unc.results.layout import GENEROUS, RAW_PROBABILITY
-from nnunet_unc.results.maps import CaseMaps, MeanLogitProbability, tightened
+from nnunet_unc.results.maps import CaseMaps, MeanLogitProbability
 from nnunet_unc.results.result import Result
 from nnunet_unc.uncertainty.boxed_map import BoxedMap
 from nnunet_unc.uncertainty.levels import levels_of
@@ -69,15 +69,15 @@ class Recalibrated(CaseMaps):
         if kind == GENEROUS and (threshold := self._generous_threshold(label)) is not None:
             raw = self._raw.boxed_map(RAW_PROBABILITY, label)
             (outside,) = generous_mask(np.array([raw.outside], np.float32), threshold)
-            return tightened(BoxedMap(raw.shape, raw.box, generous_mask(raw.values, threshold), int(outside)))
+            return BoxedMap(raw.shape, raw.box, generous_mask(raw.values, threshold), int(outside)).tightened()
         if kind != "probability" or not self._changes(label):
             return self._raw.boxed_map(kind, label)
         probability = self._recalibrate(label)
         if not self.labels.several_classes:  # each level has become one other value, so it needs no rounding
-            return tightened(probability)
+            return probability.tightened()
         # The background takes what is left, so only a sum above 1 is renormalised.
         values = probability.values / np.maximum(self._sum_of_classes()[probability.box], 1)
-        return tightened(replace(probability, values=levels_of(kind, recalibrated=True).round(values)))
+        return replace(probability, values=levels_of(kind, recalibrated=True).round(values)).tightened()
 
     def _sum_of_classes(self) -> np.ndarray:
         """Return the sum (z, y, x) of all classes' recalibrated probabilities."""

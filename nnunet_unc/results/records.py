@@ -26,7 +26,7 @@ FORMAT = 3
 RUN_FILE = "run.json"
 REPAIR = "Run the command that made this folder again, which repairs it."
 TableName = Literal["lesions", "candidates", "cases"]
-Columns = dict[str, list[int | float | None]]
+StoredTable = dict[str, list[int | float | None]]
 """A table as its columns by name, with None for an undefined value."""
 
 
@@ -223,7 +223,7 @@ class CaseRecord(_Record):
     precision: str | None = None
     network: str | None = None
     """Which form of the network ran: "optimized", or "plain" with the reason. Formats 1 and 2 do not say."""
-    tables: dict[str, dict[TableName, Columns]] = {}
+    tables: dict[str, dict[TableName, StoredTable]] = {}
     """For each label, the case's rows of lesions.csv, candidates.csv and cases.csv."""
     signals: dict[str, CaseSignals] = {}
     """For each label that has a probability map, what `triage` judges its mask by."""

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from nnunet_unc.results.layout import RAW_PROBABILITY
-from nnunet_unc.results.maps import CaseMaps, MapSource, tightened
+from nnunet_unc.results.maps import CaseMaps, MapSource
 from nnunet_unc.uncertainty.block_maps import BlockMaps
 from nnunet_unc.uncertainty.boxed_map import BoxedMap
 from nnunet_unc.uncertainty.levels import levels_of
@@ -49,7 +49,7 @@ class RoundedMaps(CaseMaps):
                 self._rounded[kind] = self._prediction.block_maps(kind).transformed(rounding)
         boxed = self._rounded[kind].boxed(self.labels.index(label) if self.labels.owner(kind, label) else 0)
         # A box of blocks is tight enough, unless the case is so small that it is one block.
-        return tightened(boxed) if boxed.values.shape == boxed.shape else boxed
+        return boxed.tightened() if boxed.values.shape == boxed.shape else boxed
 
     def most_probable_class(self) -> np.ndarray:
         return self._prediction.segmentation()

@@ -5,7 +5,7 @@ from pydantic import BaseModel, ConfigDict
 from nnunet_unc.calibration.fitted import Calibration
 from nnunet_unc.calibration.image_features import ImageFeatures, measure_image
 from nnunet_unc.calibration.shift import ShiftResult
-from nnunet_unc.io.input_checks import Finding, check_scan
+from nnunet_unc.io.input_checks import ImageProblem, check_scan
 from nnunet_unc.io.readers import Scan
 from nnunet_unc.io.training_images import TrainingImages
 
@@ -15,7 +15,7 @@ class ScanRecord(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    findings: tuple[Finding, ...]
+    findings: tuple[ImageProblem, ...]  # the stored name; elsewhere a finding is a lesion or a candidate
     features: ImageFeatures
 
     @classmethod
@@ -26,7 +26,7 @@ class ScanRecord(BaseModel):
     @property
     def is_unusable(self) -> bool:
         """Whether a prediction for this image means nothing."""
-        return any(finding.verdict == "unusable" for finding in self.findings)
+        return any(problem.verdict == "unusable" for problem in self.findings)
 
     def shift(self, calibration: Calibration | None) -> ShiftResult | None:
         """Compare the image with those of a calibration. Returns None if that cannot be told."""
@@ -36,7 +36,7 @@ class ScanRecord(BaseModel):
 
     def objections(self, calibration: Calibration | None) -> list[str]:
         """Say in sentences why no guarantee covers this image. There are none for an ordinary one."""
-        sentences = [finding.message for finding in self.findings]
+        sentences = [problem.message for problem in self.findings]
         if (shift := self.shift(calibration)) and shift.alarm:
             sentences.append(
                 f"The image is unlike those of the calibration in its {', and in its '.join(shift.aspects)}."

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nnunet_unc.io.boxes import Box, enclosing_box, whole_box
+from nnunet_unc.io.boxes import Box, bounding_box, box_shape, enclosing_box, shift_box, whole_box
 from nnunet_unc.lesions.components import Components
 from nnunet_unc.lesions.runs import Runs, concatenated_ranges
 
@@ -39,11 +39,11 @@ class BoxedMap:
             return cls(shape, enclosing_box([]), np.zeros((0, 0, 0), components.dtype))
         firsts, lasts = (np.array(np.unravel_index(indices, shape)) for indices in (runs.starts, runs.stops - 1))
         low, high = firsts.min(axis=1), lasts.max(axis=1) + 1
-        box_shape = tuple((high - low).tolist())
-        starts = np.ravel_multi_index(tuple(firsts - low[:, None]), box_shape)
+        box = tuple(map(slice, low.tolist(), high.tolist()))
+        starts = np.ravel_multi_index(tuple(firsts - low[:, None]), box_shape(box))
         numbers = components.run_numbers.astype(components.dtype)
-        values = Runs.between(starts, starts + runs.lengths).paint(numbers, math.prod(box_shape))
-        return cls(shape, tuple(map(slice, low.tolist(), high.tolist())), values.reshape(box_shape))
+        values = Runs.between(starts, starts + runs.lengths).paint(numbers, math.prod(box_shape(box)))
+        return cls(shape, box, values.reshape(box_shape(box)))
 
     def dense(self) -> np.ndarray:
         """Return the whole image (z, y, x). If the box holds all of it, that is `values` itself."""
@@ -54,6 +54,23 @@ class BoxedMap:
             image.fill(self.outside)
         image[self.box] = self.values
         return image
+
+    def within(self, box: Box) -> np.ndarray:
+        """Return the voxels (z, y, x) within a box that encloses this map's own."""
+        if not self.values.size:
+            return np.full(box_shape(box), self.outside, self.values.dtype)
+        inner = shift_box(self.box, (-part.start for part in box))
+        return BoxedMap(box_shape(box), inner, self.values, self.outside).dense()
+
+    def cropped_to(self, kept: np.ndarray) -> "BoxedMap":
+        """Return the map in the smallest box around the voxels where `kept`, booleans like `values`, is true."""
+        inner = bounding_box(kept)
+        box = shift_box(inner, (part.start for part in self.box))
+        return BoxedMap(self.shape, box, np.ascontiguousarray(self.values[inner]), self.outside)
+
+    def tightened(self) -> "BoxedMap":
+        """Return the same map in the smallest box."""
+        return self.cropped_to(self.values != self.outside)
 
     def at(self, indices: np.ndarray) -> np.ndarray:
         """Return the values (voxels,) at flat indices (voxels,) into the whole image."""

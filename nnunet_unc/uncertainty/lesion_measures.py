@@ -13,7 +13,7 @@ from nnunet_unc.lesions.runs import Runs
 from nnunet_unc.metrics.additive import ratio
 from nnunet_unc.metrics.case_scores import MemberOverlaps
 from nnunet_unc.metrics.measures import MEASURES
-from nnunet_unc.metrics.raters import dice_matrix
+from nnunet_unc.metrics.raters import dice_matrix, pack_mask
 from nnunet_unc.uncertainty.boxed_map import BoxedMap
 
 LESION_COLUMNS = (
@@ -145,7 +145,7 @@ def assess(
         members_again = held if total_runs <= _MAX_HELD_RUNS else members()
         for member in members_again:
             candidate_agreement.add(member)
-            packed_masks.append(_pack(member.runs, in_any))
+            packed_masks.append(pack_mask(member.runs, in_any))
         member_overlaps = MemberOverlaps(
             mask_voxels=lesions.runs.voxels,
             member_voxels=np.array(member_voxels),
@@ -159,12 +159,6 @@ def assess(
         _case_row(lesions, member_overlaps, grid),
         member_overlaps.dice if member_overlaps else None,
     )
-
-
-def _pack(mask: Runs, support: Runs) -> np.ndarray:
-    """Return a mask as `dice_matrix` takes it: 64-bit words, with one bit for each voxel of `support`."""
-    bits = mask.ranks_in(support).paint(np.ones(len(mask), bool), 64 * math.ceil(support.voxels / 64))
-    return np.packbits(bits).view(np.uint64)
 
 
 def _case_row(lesions: Components, members: MemberOverlaps | None, grid: Grid) -> dict[str, float]:

@@ -1,0 +1,155 @@
+"""Whether a run's probabilities are miscalibrated beyond chance, and in which way."""
+
+import math
+from dataclasses import dataclass
+from enum import StrEnum, auto
+from typing import Self
+
+import numpy as np
+from scipy.special import logit
+
+from nnunet_unc.calibration import perfect_model
+from nnunet_unc.evaluation.case_voxels import CANDIDATES
+from nnunet_unc.evaluation.cohort_score import CohortScore
+from nnunet_unc.evaluation.cohort_voxels import RegionCalibration
+from nnunet_unc.evaluation.verdicts import ROUNDING, Reason
+
+FEW_VOXELS = 100
+"""A share of so few voxels is uncertain by about 0.1, even if they were independent."""
+_SMALL_GAP, _LARGE_ACE = 0.05, 0.15
+
+
+class Miscalibration(StrEnum):
+    """How probabilities are wrong: too near 0 and 1, too near the middle, or on one side of the truth throughout."""
+
+    OVERCONFIDENT = auto()
+    UNDERCONFIDENT = auto()
+    TOO_HIGH = auto()
+    TOO_LOW = auto()
+
+
+@dataclass(frozen=True)
+class ExampleBin:
+    """A bin that shows how probabilities are wrong: its voxels, their mean probability, and their reference share."""
+
+    voxels: int
+    predicted: float
+    observed: float
+
+
+class Evidence(StrEnum):
+    """How strongly the patients speak for a miscalibration.
+
+    Attributes:
+        BEYOND_CHANCE: a perfect model would show as much in about one cohort of twenty, or fewer.
+        PROBABLE: a perfect model would seldom show as much, unless the cohort lacks a rare, extreme patient.
+        INCONCLUSIVE: a perfect model might show as much, and so might one that is far off.
+        NONE_FOUND: a perfect model might show as much, and a large error would have shown.
+    """
+
+    BEYOND_CHANCE = auto()
+    PROBABLE = auto()
+    INCONCLUSIVE = auto()
+    NONE_FOUND = auto()
+
+
+@dataclass(frozen=True)
+class CalibrationVerdict:
+    """Whether probabilities are further off than those of a perfect model on the same patients.
+
+    Attributes:
+        ece, ace: the gap between probability and reference, averaged over voxels and over bins.
+        chance_ece, chance_ace: what a perfect model would seldom exceed, or NaN with too few patients.
+        tendency: how the probabilities seem to be wrong, whether or not that is beyond chance.
+        example: the bin with the largest gap of that kind.
+        n_patients: the number of patients in the cohort.
+    """
+
+    ece: float
+    chance_ece: float
+    ace: float
+    chance_ace: float
+    tendency: Miscalibration
+    example: ExampleBin
+    n_patients: int
+
+    @classmethod
+    def of(cls, calibration: RegionCalibration, n_patients: int) -> Self:
+        """Judge the calibration of a region that has voxels."""
+        estimates, tendency = calibration.estimates, _tendency(calibration)
+        return cls(
+            ece=estimates["ece"].value,
+            chance_ece=estimates["ece_perfect_high"].value,
+            ace=estimates["ace"].value,
+            chance_ace=estimates["ace_perfect_high"].value,
+            tendency=tendency,
+            example=_example_bin(calibration, tendency),
+            n_patients=n_patients,
+        )
+
+    @property
+    def evidence(self) -> Evidence:
+        """The outcome of the test, which is on the ECE. The ACE only keeps full bins from hiding the others."""
+        if self.ece > self.chance_ece + ROUNDING:
+            return Evidence.BEYOND_CHANCE
+        is_near = self.ece > self.chance_ece / perfect_model.RARE_PATIENT_MARGIN + ROUNDING
+        if is_near or self.ace > self.chance_ace + ROUNDING:
+            return Evidence.PROBABLE
+        return Evidence.NONE_FOUND if self.chance_ace <= _LARGE_ACE else Evidence.INCONCLUSIVE
+
+    @property
+    def is_miscalibrated(self) -> bool:
+        """Whether a miscalibration is at least probable."""
+        return self.evidence in (Evidence.BEYOND_CHANCE, Evidence.PROBABLE)
+
+    @property
+    def is_slight(self) -> bool:
+        """Whether the gaps are too small to matter for most uses."""
+        return max(self.ece, self.ace) < _SMALL_GAP
+
+    @property
+    def reason(self) -> Reason | None:
+        """Why the evidence is inconclusive, or None if it is not."""
+        if self.evidence != Evidence.INCONCLUSIVE:
+            return None
+        if not math.isnan(self.chance_ece):
+            return Reason.WITHIN_CHANCE
+        return Reason.FEW_PATIENTS if self.n_patients < perfect_model.MIN_PATIENTS else Reason.FEW_INFORMATIVE
+
+
+def _excess(calibration: RegionCalibration, kind: Miscalibration) -> np.ndarray:
+    """Return each bin's gap (bins,), signed to be positive for this kind of error. Empty bins get NaN."""
+    histogram = calibration.histogram
+    too_high = histogram.predicted - histogram.observed
+    too_extreme = np.where(histogram.predicted >= 0.5, too_high, -too_high)
+    return {
+        Miscalibration.OVERCONFIDENT: too_extreme,
+        Miscalibration.UNDERCONFIDENT: -too_extreme,
+        Miscalibration.TOO_HIGH: too_high,
+        Miscalibration.TOO_LOW: -too_high,
+    }[kind]
+
+
+def _tendency(calibration: RegionCalibration) -> Miscalibration:
+    """Name the error by the fitted curve: too high or too low if it is so at both 1% and 99%, and else by its slope."""
+    slope, intercept = (calibration.estimates[name].value for name in ("slope", "intercept"))
+    if math.isnan(slope):  # there are too few distinct probabilities for a fit
+        return max(Miscalibration, key=lambda kind: np.nanmean(_excess(calibration, kind)))
+    if abs(intercept) > abs(slope - 1) * logit(0.99):
+        return Miscalibration.TOO_LOW if intercept > 0 else Miscalibration.TOO_HIGH
+    return Miscalibration.OVERCONFIDENT if slope < 1 else Miscalibration.UNDERCONFIDENT
+
+
+def _example_bin(calibration: RegionCalibration, tendency: Miscalibration) -> ExampleBin:
+    """Choose the bin that shows the tendency most. A nearly empty bin is taken only if no other shows it."""
+    histogram, excess = calibration.histogram, _excess(calibration, tendency)
+    telling = (histogram.counts >= FEW_VOXELS) & (excess > 0)
+    index = np.nanargmax(np.where(telling, excess, np.nan) if telling.any() else excess)
+    return ExampleBin(int(histogram.counts[index]), float(histogram.predicted[index]), float(histogram.observed[index]))
+
+
+def judge_calibration(score: CohortScore) -> CalibrationVerdict | None:
+    """Judge a run's probabilities among its candidates. Without probabilities or candidates the result is None."""
+    if math.isnan(score("ece", CANDIDATES).value):
+        return None
+    return CalibrationVerdict.of(score.calibration[CANDIDATES], score.n_patients)
