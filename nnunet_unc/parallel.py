@@ -1,27 +1,31 @@
 """Per-case work, in threads, in processes or on a cluster.
 
-Threads are the default: NumPy, ITK and zlib release the GIL, and threads need neither fork nor pickling.
+Threads are the default: they start at once, and NumPy, ITK and zlib release the GIL while they work on a large scan.
+A small scan's time is mostly Python's, which threads cannot share, so many cases get processes.
 """
 
 import logging
+import multiprocessing
 import os
 from collections import deque
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sized
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from nnunet_unc.cluster import ClusterExecutor
 from nnunet_unc.errors import cause_of
+from nnunet_unc.processes import ProcessExecutor
 
 logger = logging.getLogger(__name__)
 Item = TypeVar("Item")
 Value = TypeVar("Value")
 MAX_DEFAULT_WORKERS = 8
-_IDLE_SECONDS = 10
-"""How long worker processes wait for the next job before they end."""
+MIN_CASES_FOR_PROCESSES = 100
+"""So many small cases repay the second or two that processes take to start."""
 
 Progress = Callable[[float, float], None]
 """A function that is called with the amount of work that is done, and the total."""
@@ -46,19 +50,24 @@ def default_workers(chosen: int | None = None) -> int:
     return chosen or min(cores, MAX_DEFAULT_WORKERS)
 
 
+def workers_for(cases: Sized, count: int) -> int | Processes:
+    """Ask for `count` threads or, if the cases are many, for as many processes. The job must then be picklable."""
+    return Processes(count) if len(cases) >= MIN_CASES_FOR_PROCESSES else count
+
+
 @contextmanager
-def executor(local: int | Processes, scheduler: str | None) -> Iterator[Workers]:
+def executor(local: int | Processes, scheduler: str | None = None) -> Iterator[Workers]:
     """Yield the workers of the Dask scheduler at the address `scheduler`, or the `local` ones if that is None."""
     if scheduler is not None:
         with ClusterExecutor(scheduler) as cluster:
             yield cluster
-    elif isinstance(local, Processes):
-        import loky  # which starts them without fork, and without running the user's script again
-
-        one_thread = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
-        yield loky.get_reusable_executor(local.count, timeout=_IDLE_SECONDS, env=one_thread)
-    else:
+    elif isinstance(local, int):
         yield local
+    elif local.count == 1 or multiprocessing.current_process().daemon:  # a daemon may not start processes
+        yield local.count
+    else:
+        with ProcessExecutor(local.count) as processes:
+            yield processes
 
 
 def shared(path: str | os.PathLike[str], scheduler: str | None) -> Path:
@@ -72,8 +81,12 @@ def prefetch_map(
     """Yield each item, in order, with a function that returns `job(item)` or raises its error.
 
     With threads, at most `workers` jobs run ahead of the consumer, so memory does not grow with the number of items;
-    with 0, none does. An executor is given all the items at once.
+    with 0, the consumer runs each job itself. An executor is given all the items at once.
     """
+    if workers == 0:
+        # A generator in place of `map` would hold the last item, which may be a whole image, while the next is made.
+        yield from map(lambda item: (item, partial(job, item)), items)  # noqa: C417
+        return
     pending: deque[tuple[Item, Future[Value]]] = deque()
 
     def oldest() -> tuple[Item, Callable[[], Value]]:
@@ -81,7 +94,7 @@ def prefetch_map(
         return item, future.result
 
     with ExitStack() as stack:
-        pool = stack.enter_context(ThreadPoolExecutor(max(workers, 1))) if isinstance(workers, int) else workers
+        pool = stack.enter_context(ThreadPoolExecutor(workers)) if isinstance(workers, int) else workers
         try:
             for item in items:
                 pending.append((item, pool.submit(job, item)))

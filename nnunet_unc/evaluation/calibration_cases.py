@@ -19,7 +19,7 @@ from nnunet_unc.evaluation.study import Study
 from nnunet_unc.io.boxes import enclosing_box
 from nnunet_unc.metrics.detection import match_lesions
 from nnunet_unc.metrics.overlap import dice
-from nnunet_unc.parallel import run_all
+from nnunet_unc.parallel import Workers, run_all
 from nnunet_unc.results.maps import MeanLogitProbability, assess_labels, make_mask
 from nnunet_unc.uncertainty.prediction import MEAN_LOGIT
 
@@ -88,7 +88,7 @@ class CalibrationCases:
         return summaries
 
     def fit_case_models(
-        self, fits: Mapping[str, LabelFit], masks: Sequence[Mapping[str, MaskSummary]], level: float, workers: int
+        self, fits: Mapping[str, LabelFit], masks: Sequence[Mapping[str, MaskSummary]], level: float, workers: Workers
     ) -> dict[str, tuple[CaseModel, ...]]:
         """Fit each label's estimate of Dice for the calibration's masks, which `masks` summarises case by case.
 

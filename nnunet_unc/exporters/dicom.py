@@ -26,7 +26,6 @@ class DicomExporter:
 
     Attributes:
         cases: the cases that fit a series by their position.
-        unchecked: those of them that were written without a comparison of pixels.
     """
 
     def __init__(self, images: ResultImages, source: Path, failures: dict[str, str], *, probability: bool) -> None:
@@ -40,16 +39,14 @@ class DicomExporter:
             for placement in placements:
                 self._cases_of_series[placement.stack.series].add(case)
         self.cases = list(self._placements)
-        self.unchecked: list[str] = []
 
-    def write(self, name: str, folder: Path) -> None:
-        """Write the files of one of `cases` into a folder. Several threads may do so at once."""
+    def write(self, name: str, folder: Path) -> bool:
+        """Write the files of one of `cases` into a folder, and return whether its pixels could be compared."""
         result, placements = self._result, self._placements[name]
         case = CaseMask.read(result, name)
         image = self._images.first_channel(name, result.record(name), case.grid)
         if image is None:
             placement = choose_by_position(placements, self._cases_of_series[placements[0].stack.series] - {name})
-            self.unchecked.append(name)
         else:
             placement = choose_by_pixels(placements, image)
         logger.debug("%s refers to %s.", name, placement.stack)
@@ -61,3 +58,4 @@ class DicomExporter:
             maps = result.case(name)
             for label in result.probability_labels:
                 writer.write_probability(folder, label, maps.probability(label))
+        return image is not None

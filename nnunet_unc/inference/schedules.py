@@ -4,13 +4,13 @@ import math
 import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Protocol
 
 from nnunet_unc.inference.case_job import CaseJob
 from nnunet_unc.inference.source import CaseInput, CaseOutput, MemberSource
-from nnunet_unc.parallel import Progress, Workers, prefetch_map, record_failure, run_cases
+from nnunet_unc.parallel import Progress, Workers, executor, prefetch_map, record_failure, run_cases, workers_for
 from nnunet_unc.uncertainty.free_memory import free_memory
 
 _MAX_MAP_THREADS = 2
@@ -38,14 +38,15 @@ def run_side_by_side(
     job: CaseJob, cases: Sequence[CaseInput], failures: dict[str, str], workers: Workers, progress: Progress
 ) -> None:
     """Give each worker whole cases. If there is room or need for only one, threads share its maps instead."""
-    if isinstance(workers, int):
-        at_once = min(workers, len(cases), _cases_that_fit(job, cases))
-        if at_once > 1:
-            workers = at_once
-        else:
-            job, workers = replace(job, map_threads=min(workers - 1, _MAX_MAP_THREADS)), 0
     by_name = {case.name: case for case in cases}
-    run_cases(lambda name: job(by_name[name]), list(by_name), failures, workers, progress)
+    with ExitStack() as stack:
+        if isinstance(workers, int):
+            at_once = min(workers, len(cases), _cases_that_fit(job, cases))
+            if at_once > 1:
+                workers = stack.enter_context(executor(workers_for(cases, at_once)))
+            else:
+                job, workers = replace(job, map_threads=min(workers - 1, _MAX_MAP_THREADS)), 0
+        run_cases(lambda name: job(by_name[name]), list(by_name), failures, workers, progress)
 
 
 @dataclass(frozen=True)
@@ -111,13 +112,10 @@ class _Devices:
         self, read: Iterator[_Read], look_ahead: bool, failures: dict[str, str]
     ) -> Iterator[tuple[CaseInput, CaseOutput]]:
         """Yield each case that succeeds with its output, in order."""
-        running: Iterator[tuple[_Read, Callable[[], CaseOutput]]]
-        if self._count == 1:
-            # One device stays in this thread, where Ctrl-C reaches it at once. A generator in place of `map` would
-            # hold the last case's voxels while the next is read.
-            running = map(lambda item: (item, partial(self._compute, item)), read)  # noqa: C417
-        else:  # a few cases more than there are devices, so that none waits for another's slow case
-            running = prefetch_map(self._compute, read, 2 * self._count - 1 if look_ahead else self._count)
+        # A few cases more than there are devices, so that none waits for another's slow case.
+        threads = 2 * self._count - 1 if look_ahead else self._count
+        # One device stays in this thread, where Ctrl-C reaches it at once.
+        running = prefetch_map(self._compute, read, 0 if self._count == 1 else threads)
         try:
             for item, get_output in running:
                 case = item[0]

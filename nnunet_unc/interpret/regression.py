@@ -153,7 +153,7 @@ def regress(
         jobs[SIZE_AND_FEATURES, seed] = partial(_fit_size_and_features, sets[SIZE_AND_FEATURES], seed)
         jobs[SIZE, seed] = partial(_fit_size, sets[SIZE], seed)
     is_quick = len(paper_sets) * seeds == 1 and len(train) <= _FEW_ROWS
-    with executor(0 if workers <= 1 or is_quick else Processes(workers), None) as pool:
+    with executor(0 if workers <= 1 or is_quick else Processes(workers)) as pool:
         done = dict(zip(jobs, run_all(_run_quietly, list(jobs.values()), pool, progress), strict=True))
     fits = {name: [done[name, seed] for seed in range(seeds)] for name in sets}
     forests = {name: done[name, "forest"] for name in paper_sets}

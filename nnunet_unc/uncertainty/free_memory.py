@@ -4,6 +4,7 @@ import ctypes
 import platform
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -26,20 +27,33 @@ def release_freed_memory() -> None:
 
 
 def _free_in_control_groups() -> Iterator[int]:
-    """Yield what is left in the process's control group and in those above it. SLURM sets its limit on one of those."""
-    if not _MEMBERSHIP.exists():
-        return
-    for line in _MEMBERSHIP.read_text().splitlines():
+    """Yield what is left in each control group that limits this process."""
+    for folder, (limit_file, use_file, prefix) in _limiting_groups(_MEMBERSHIP, _CGROUPS):
+        with suppress(OSError, ValueError):  # the limit may have been lifted since
+            limit, used = (int((folder / file).read_text()) for file in (limit_file, use_file))
+            yield limit - used + _cached_bytes(folder, prefix)
+
+
+@cache
+def _limiting_groups(membership: Path, root: Path) -> list[tuple[Path, tuple[str, str, str]]]:
+    """Find those of the process's control group and of the groups above it that have a limit, with their files' names.
+
+    SLURM sets its limit on a group above. The search takes longer than a small case's arithmetic, so it is done once.
+    """
+    if not membership.exists():
+        return []
+    groups = []
+    for line in membership.read_text().splitlines():
         _, controllers, name = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
-        limit_file, use_file, prefix = _VERSION_1 if controllers else _VERSION_2
-        group = Path(name.lstrip("/"))
+        files, group = _VERSION_1 if controllers else _VERSION_2, Path(name.lstrip("/"))
         for level in (group, *group.parents):
-            folder = _CGROUPS / controllers / level
+            folder = root / controllers / level
             with suppress(OSError, ValueError):  # a container hides the levels above its own, and "max" is no limit
-                limit, used = (int((folder / file).read_text()) for file in (limit_file, use_file))
-                yield limit - used + _cached_bytes(folder, prefix)
+                if int((folder / files[0]).read_text()) < psutil.virtual_memory().total:
+                    groups.append((folder, files))
+    return groups
 
 
 def _cached_bytes(folder: Path, prefix: str) -> int:

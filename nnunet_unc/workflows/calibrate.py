@@ -22,7 +22,7 @@ from nnunet_unc.evaluation.calibration_cases import CalibrationCases
 from nnunet_unc.evaluation.study import Study
 from nnunet_unc.io.cohort import Cohort
 from nnunet_unc.io.files import StrPath, as_list, write_json
-from nnunet_unc.parallel import Progress, default_workers, no_progress, run_all
+from nnunet_unc.parallel import Progress, Workers, default_workers, executor, no_progress, run_all, workers_for
 from nnunet_unc.results.images import ResultImages
 from nnunet_unc.results.provenance import Provenance
 from nnunet_unc.results.records import CaseRecord
@@ -88,13 +88,34 @@ def calibrate(
         options = _without_bounds(options, f"a level of {level} needs {needed} patients, and there are {patient_count}")
     elif unlike_new_cases:
         options = _without_bounds(options, unlike_new_cases)
-    workers = default_workers(workers)
-    alarm = _fit_alarm(ResultImages.find(run, images), records, patients, workers)
+    reader = CalibrationCases(study, patients, out_of_fold=provenance == Provenance.OUT_OF_FOLD)
+    with executor(workers_for(study.cases, default_workers(workers))) as pool:
+        alarm = _fit_alarm(ResultImages.find(run, images), records, patients, pool)
+        options = replace(options, out_of_fold=reader.out_of_fold)
+        labels = _fit_labels(reader, records, options, unlike_new_cases, pool, progress)
+    calibration = _describe(reader, records, labels).model_copy(update={"shift_alarm": alarm})
 
-    options = replace(options, out_of_fold=provenance == Provenance.OUT_OF_FOLD)
-    reader, labels = CalibrationCases(study, patients, options.out_of_fold), run.dataset.labels
+    _check_output(output, overwrite=overwrite)  # again, since fitting takes a while
+    output.parent.mkdir(parents=True, exist_ok=True)
+    write_json(output, calibration.model_dump(mode="json"))
+    return calibration
+
+
+def _fit_labels(
+    reader: CalibrationCases,
+    records: Mapping[str, CaseRecord],
+    options: FitOptions,
+    unlike_new_cases: str | None,
+    workers: Workers,
+    progress: Progress,
+) -> dict[str, LabelCalibration]:
+    """Fit each label's probability and then its masks, in one pass over the cases for each.
+
+    `unlike_new_cases` is the reason, if there is one, why these cases give no estimate of Dice.
+    """
+    study, labels = reader.study, reader.study.first.dataset.labels
     steps = len(study.cases) if reader.out_of_fold else 2 * len(study.cases)
-    read = partial(reader.summarise_probabilities, objective=objective)
+    read = partial(reader.summarise_probabilities, objective=options.objective)
     probabilities = run_all(read, study.cases, workers, lambda done, _: progress(done, steps))
     if not all(case[labels.names[0]].is_fully_annotated for case in probabilities):
         unlike_new_cases = "some references have the ignore label, so their true volume is unknown"
@@ -111,16 +132,11 @@ def calibrate(
         masks = run_all(read_masks, study.cases, workers, lambda done, total: progress(total + done, steps))
         complete = {label: fit_masks(fit, [case[label] for case in masks], options) for label, fit in fits.items()}
         if not unlike_new_cases:
-            for label, models in reader.fit_case_models(fits, masks, level, workers).items():
+            for label, models in reader.fit_case_models(fits, masks, options.level_or_default, workers).items():
                 complete[label] = complete[label].model_copy(update={"case_models": models})
     if unlike_new_cases:
         logger.info("The estimate of Dice, which `triage` needs, is left out: %s.", unlike_new_cases)
-    calibration = _describe(reader, records, complete).model_copy(update={"shift_alarm": alarm})
-
-    _check_output(output, overwrite=overwrite)  # again, since fitting takes a while
-    output.parent.mkdir(parents=True, exist_ok=True)
-    write_json(output, calibration.model_dump(mode="json"))
-    return calibration
+    return complete
 
 
 def _check_output(output: Path, *, overwrite: bool) -> None:
@@ -184,7 +200,7 @@ def _unlike_new_cases(run: Result, provenance: Provenance) -> str | None:
 
 
 def _fit_alarm(
-    images: ResultImages, records: Mapping[str, CaseRecord], patients: Mapping[str, str], workers: int
+    images: ResultImages, records: Mapping[str, CaseRecord], patients: Mapping[str, str], workers: Workers
 ) -> ShiftAlarm | None:
     """Fit the shift alarm on the images that are known and usable, or say why there is none."""
     if (count := len(set(patients.values()))) < shift.MIN_PATIENTS:

@@ -19,7 +19,16 @@ from nnunet_unc.interpret.train_test import TrainTestRuns
 from nnunet_unc.io.cohort import Cohort
 from nnunet_unc.io.covariates import covariates
 from nnunet_unc.io.files import StrPath, as_list
-from nnunet_unc.parallel import Processes, Progress, default_workers, executor, no_progress, run_cases, shared
+from nnunet_unc.parallel import (
+    Processes,
+    Progress,
+    default_workers,
+    executor,
+    no_progress,
+    run_cases,
+    shared,
+    workers_for,
+)
 from nnunet_unc.report.explanation import PAGE, explanation_files
 from nnunet_unc.results.output_folder import OutputFolder
 
@@ -149,7 +158,7 @@ def explain(
         axes=CohortAxes.of(grids.values()),
         cache=_open_cache(folder, path(cache), inputs),
     )
-    with executor(Processes(workers) if appearance.parameters else workers, scheduler) as pool:
+    with executor(Processes(workers) if appearance.parameters else workers_for(grids, workers), scheduler) as pool:
         features = run_cases(
             lambda case: extractor(case, runs.results_of(case)),
             list(grids),

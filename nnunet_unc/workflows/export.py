@@ -2,24 +2,28 @@
 
 import logging
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from nnunet_unc.errors import CasesFailedError, UserError, all_failed
 from nnunet_unc.exporters.slicer import MAX_DOUBTFUL, file_names, write_slicer_files
 from nnunet_unc.io.files import StrPath
-from nnunet_unc.parallel import Progress, default_workers, no_progress, run_cases
+from nnunet_unc.parallel import Processes, Progress, default_workers, executor, no_progress, run_cases, workers_for
 from nnunet_unc.results.images import ResultImages
 from nnunet_unc.results.opening import open_result
 from nnunet_unc.results.output_folder import OutputFolder, checksums_of
 from nnunet_unc.results.result import Result
 
+if TYPE_CHECKING:
+    from nnunet_unc.exporters.dicom import DicomExporter
+
 logger = logging.getLogger(__name__)
 DEFAULT_DOUBTFUL = 20
+_MIN_SERIES_FOR_PROCESSES = 10
+"""pydicom holds the GIL for about half a second a case, so processes repay their start sooner than elsewhere."""
 FilesByCase = dict[str, list[Path]]
 
 
@@ -92,16 +96,9 @@ class _Job:
         if not 0 <= max_doubtful <= MAX_DOUBTFUL:
             raise UserError(f"--max-doubtful must be from 0 to {MAX_DOUBTFUL}, not {max_doubtful}.")
 
-        def write(case: str) -> list[Path]:
-            group, names = f"slicer {case}", file_names(case)
-            segmentation = self.folder.path / names[0]
-            if segmentation.exists() and not self.folder.is_unchanged(group, [segmentation.name]):
-                logger.warning("%s was edited, and stays as it is. Move it away to export it again.", segmentation)
-                return [self.folder.path / name for name in names if (self.folder.path / name).exists()]
-            return self._publish(group, lambda stage: write_slicer_files(self.result, case, stage, max_doubtful))
-
-        with self.folder:
-            return run_cases(write, self.result.cases, self.failures, self.workers, self.progress)
+        write = partial(_write_for_slicer, self.result, self.folder, max_doubtful)
+        with self.folder, executor(workers_for(self.result.cases, self.workers)) as pool:
+            return run_cases(write, self.result.cases, self.failures, pool, self.progress)
 
     def to_dicom(self, source: StrPath | None, images: StrPath | None, *, probability: bool) -> FilesByCase:
         """Write the SEG files of each case whose series is found below `source`."""
@@ -113,27 +110,49 @@ class _Job:
             self.result.require_probabilities()
         from nnunet_unc.exporters.dicom import DicomExporter
 
-        def write(case: str) -> list[Path]:
-            return self._publish(f"dicom-seg {case}", partial(exporter.write, case))
-
         scans = ResultImages.find(self.result, images)
-        with warnings.catch_warnings():  # both libraries remark on every value of a header that breaks the standard
-            warnings.filterwarnings("ignore", module="pydicom|highdicom")
+        with warnings.catch_warnings():
+            _silence_dicom_libraries()
             exporter = DicomExporter(scans, Path(source), self.failures, probability=probability)
-            with self.folder:
-                files = run_cases(write, exporter.cases, self.failures, self.workers, self.progress)
-        if exporter.unchecked:
+            local = Processes(self.workers) if len(exporter.cases) >= _MIN_SERIES_FOR_PROCESSES else self.workers
+            with self.folder, executor(local) as pool:
+                write = partial(_write_as_dicom, exporter, self.folder)
+                written = run_cases(write, exporter.cases, self.failures, pool, self.progress)
+        if unchecked := [case for case, (_, was_compared) in written.items() if not was_compared]:
             logger.warning(
                 "The images of %d case(s) are not at hand, so only their position says which series they came from. "
                 "Another patient's series can have the same. Give the images with --images to compare the pixels.",
-                len(exporter.unchecked),
+                len(unchecked),
             )
-        return files
+        return {case: files for case, (files, _) in written.items()}
 
-    def _publish(self, group: str, write: Callable[[Path], None]) -> list[Path]:
-        """Let `write` put files into a staging folder, move them into place together, and return their paths."""
-        with self.folder.staging() as stage:
-            write(stage)
-            checksums = checksums_of(stage)
-            self.folder.commit(group, stage, checksums)
-        return [self.folder.path / name for name in checksums]
+
+def _write_for_slicer(result: Result, folder: OutputFolder, max_doubtful: int, case: str) -> list[Path]:
+    group, names = f"slicer {case}", file_names(case)
+    segmentation = folder.path / names[0]
+    if segmentation.exists() and not folder.is_unchanged(group, [segmentation.name]):
+        logger.warning("%s was edited, and stays as it is. Move it away to export it again.", segmentation)
+        return [folder.path / name for name in names if (folder.path / name).exists()]
+    with folder.staging() as stage:
+        write_slicer_files(result, case, stage, max_doubtful)
+        return _publish(folder, group, stage)
+
+
+def _write_as_dicom(exporter: "DicomExporter", folder: OutputFolder, case: str) -> tuple[list[Path], bool]:
+    """Return the paths of a case's files, and whether its pixels were compared with those of its series."""
+    _silence_dicom_libraries()  # a worker process has filters of its own
+    with folder.staging() as stage:
+        was_compared = exporter.write(case, stage)
+        return _publish(folder, f"dicom-seg {case}", stage), was_compared
+
+
+def _silence_dicom_libraries() -> None:
+    """Both remark on every value of a header that breaks the standard."""
+    warnings.filterwarnings("ignore", module="pydicom|highdicom")
+
+
+def _publish(folder: OutputFolder, group: str, stage: Path) -> list[Path]:
+    """Move the files of a staging folder into place together, and return their paths."""
+    checksums = checksums_of(stage)
+    folder.commit(group, stage, checksums)
+    return [folder.path / name for name in checksums]

@@ -14,7 +14,7 @@ from nnunet_unc.evaluation.reference import ReferenceFiles
 from nnunet_unc.evaluation.study import Study
 from nnunet_unc.io.cohort import Cohort
 from nnunet_unc.io.files import StrPath, as_list
-from nnunet_unc.parallel import Progress, default_workers, executor, no_progress, run_all, shared
+from nnunet_unc.parallel import Progress, default_workers, executor, no_progress, run_all, shared, workers_for
 from nnunet_unc.report.document import page_files
 from nnunet_unc.report.tables import report_tables
 from nnunet_unc.results.output_folder import OutputFolder
@@ -77,7 +77,7 @@ def write_report(
     files = ReferenceFiles.find(study, shared(mask, scheduler) if mask else None, rater_folders)
     image_files = examples.image_files(study, images)
 
-    with executor(workers, scheduler) as pool:
+    with executor(workers_for(study.cases, workers), scheduler) as pool:
         evaluation = evaluate(files, cohort, options, pool, progress)
     for notice in evaluation.notices:
         if notice.serious:

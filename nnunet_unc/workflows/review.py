@@ -4,7 +4,7 @@ from pathlib import Path
 
 from nnunet_unc.errors import CasesFailedError, UserError, all_failed
 from nnunet_unc.io.files import StrPath
-from nnunet_unc.parallel import Progress, default_workers, executor, no_progress, run_cases, shared
+from nnunet_unc.parallel import Progress, default_workers, executor, no_progress, run_cases, shared, workers_for
 from nnunet_unc.report.review import PAGE, PICTURES, review_files
 from nnunet_unc.report.review_case import ReviewCase, prepare_case
 from nnunet_unc.results.opening import open_result
@@ -50,7 +50,8 @@ def write_review(
     folder = OutputFolder(shared(output, scheduler), "review", [*run.input_folders, images, triage])
     verdicts = read_verdicts(Path(triage), cases, run.probability_labels) if triage else {}
     failures: dict[str, str] = {}
-    with executor(default_workers(workers), scheduler) as pool, folder, folder.staging() as stage:
+    local = workers_for(cases, default_workers(workers))
+    with executor(local, scheduler) as pool, folder, folder.staging() as stage:
         (stage / PICTURES).mkdir()
 
         def prepare(name: str) -> ReviewCase:

@@ -14,7 +14,7 @@ from nnunet_unc.evaluation.triage import Limit, triage_cohort
 from nnunet_unc.evaluation.triage_cases import TriageCase
 from nnunet_unc.io.cohort import Cohort
 from nnunet_unc.io.files import StrPath, as_typed
-from nnunet_unc.parallel import Progress, default_workers, executor, no_progress, run_all, run_cases
+from nnunet_unc.parallel import Progress, default_workers, executor, no_progress, run_all, run_cases, workers_for
 from nnunet_unc.report.triage import thumbnail, triage_files
 from nnunet_unc.results.images import ResultImages
 from nnunet_unc.results.opening import open_result
@@ -69,7 +69,7 @@ def triage(
     folder = OutputFolder(output, "triage", [*run.input_folders, calibration, scans.folder, cases])
 
     failures: dict[str, str] = {}
-    with executor(default_workers(workers), scheduler) as pool:
+    with executor(workers_for(run.cases, default_workers(workers)), scheduler) as pool:
         read = run_cases(partial(TriageCase.read, scans), run.cases, failures, pool, progress)
         if not read:
             raise all_failed(failures, "read")
