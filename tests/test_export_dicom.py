@@ -119,6 +119,18 @@ def test_series_with_one_geometry_are_told_apart_by_their_pixels(tmp_path, expor
     assert "b: Both the series" in export(status=1)
 
 
+def test_many_series_are_written_in_processes(tmp_path, export, monkeypatch):
+    monkeypatch.setattr("nnunet_unc.workflows.export._MIN_SERIES_FOR_PROCESSES", 2)
+    series = []
+    for case, pixels, gap in zip("ab", PIXELS, (2.5, 4), strict=False):
+        places = dicom_fakes.positions(gap * np.arange(len(pixels)))
+        series.append(write_series(tmp_path / "dicom" / case, pixels, places, patient=case))
+        add_case(tmp_path, case, pixels, dicom_fakes.affine(gap))
+    assert "The images of 2 case(s) are not at hand" in export("-np", 2, images=False)
+    assert "not at hand" not in export("-np", 2)
+    assert [series_of(tmp_path / f"out/{case}.dcm") for case in "ab"] == series
+
+
 def test_the_only_series_is_not_taken_for_another_patient(tmp_path, export):
     write_series(tmp_path / "dicom", PIXELS[0])
     add_case(tmp_path, "a", PIXELS[0])

@@ -11,10 +11,26 @@ import pytest
 
 import nnunet_unc
 from nnunet_unc.evaluation.ranking import chance_of_being_wrong, rank_findings
-from nnunet_unc.io.grid import Reorientation
+from nnunet_unc.io.grid import Grid, Reorientation
+from nnunet_unc.io.planes import Plane
 from nnunet_unc.report import review_pictures
 from nnunet_unc.uncertainty.boxed_map import BoxedMap
 from nnunet_unc.uncertainty.lesion_measures import Assessment, Findings
+
+
+@pytest.mark.parametrize(
+    ("shape", "spacing", "axis"),
+    [
+        ((8, 8, 8), (1, 1.1, 1), 0),  # about cubic
+        ((8, 8, 8), (1, 1, 1.5), 2),
+        ((8, 8, 8), (0.5, 5, 0.5), 1),
+        ((8, 8, 8), (0.4, 1, 1), 0),  # no axis is the coarsest
+        ((8, 8, 1), (1, 1, 1), 2),  # a single sagittal slice
+    ],
+)
+def test_pictures_show_the_acquired_plane(shape, spacing, axis, tmp_path):
+    affine = np.eye(4)[[2, 1, 0, 3]] * [*spacing, 1]
+    assert Plane.sharpest(Grid(shape, affine, physical=True, path=tmp_path)).axis == axis
 
 
 def test_the_ranking_by_hand():

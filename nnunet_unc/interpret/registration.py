@@ -112,6 +112,14 @@ def read_transform(path: Path) -> np.ndarray:
         return _to_matrix(transform)
 
 
+def offset_between(given: np.ndarray, registered: np.ndarray, template: Brain) -> float:
+    """Return the mean distance in millimetres between where two transforms put the brain, apart from their scale."""
+    between, centre = np.linalg.solve(given, registered), template.points.mean(axis=1, keepdims=True)
+    rotation, _ = polar(between[:3, :3])
+    moved = rotation @ (template.points - centre) + apply_affine(between, centre)
+    return float(np.linalg.norm(moved - template.points, axis=0).mean())
+
+
 @dataclass(frozen=True)
 class Fit:
     """How well a transform lays the template on a case. The attributes are the columns of registration.csv.
@@ -164,10 +172,7 @@ class Fit:
         registered = register(brain, template)
         if cls.of(brain, grid, template, registered).problem(strict=True):
             return fit
-        between, centre = np.linalg.solve(transform, registered), template.points.mean(axis=1, keepdims=True)
-        rotation, _ = polar(between[:3, :3])
-        moved = rotation @ (template.points - centre) + apply_affine(between, centre)
-        return replace(fit, offset_mm=float(np.linalg.norm(moved - template.points, axis=0).mean()))
+        return replace(fit, offset_mm=offset_between(transform, registered, template))
 
     def problem(self, *, strict: bool) -> str | None:
         """Say why the transform cannot be right, as a clause, or return None.

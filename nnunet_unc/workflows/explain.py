@@ -1,7 +1,8 @@
 """Explain lesion uncertainty by lesion features (Molchanova et al. 2024), from result folders to a page."""
 
 import logging
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -15,10 +16,12 @@ from nnunet_unc.interpret.input_files import InputFiles
 from nnunet_unc.interpret.locating import Locator
 from nnunet_unc.interpret.options import AppearanceOptions, LocationOptions, RegressionConfig
 from nnunet_unc.interpret.radiomics.library import check_parameters
+from nnunet_unc.interpret.radiomics.table import HUGE_VOXELS
 from nnunet_unc.interpret.train_test import TrainTestRuns
 from nnunet_unc.io.cohort import Cohort
 from nnunet_unc.io.covariates import covariates
 from nnunet_unc.io.files import StrPath, as_list
+from nnunet_unc.io.grid import Grid
 from nnunet_unc.parallel import (
     Processes,
     Progress,
@@ -158,7 +161,7 @@ def explain(
         axes=CohortAxes.of(grids.values()),
         cache=_open_cache(folder, path(cache), inputs),
     )
-    with executor(Processes(workers) if appearance.parameters else workers_for(grids, workers), scheduler) as pool:
+    with executor(_local_workers(grids, appearance, workers), scheduler) as pool:
         features = run_cases(
             lambda case: extractor(case, runs.results_of(case)),
             list(grids),
@@ -210,6 +213,13 @@ def explain(
     if not explanation.has_regression:
         raise UserError(f"{analyses[0].messages[-1]} The features are in {output / 'features.csv'}.")
     return output / PAGE
+
+
+def _local_workers(grids: Mapping[str, Grid], appearance: AppearanceOptions, count: int) -> int | Processes:
+    """PyRadiomics needs processes. Images that may hold huge lesions need threads, which take turns on those."""
+    if appearance.parameters:
+        return Processes(count)
+    return count if any(math.prod(grid.shape) > HUGE_VOXELS for grid in grids.values()) else workers_for(grids, count)
 
 
 def _open_cache(output: OutputFolder, cache: Path | None, inputs: Sequence[StrPath | None]) -> Cache:

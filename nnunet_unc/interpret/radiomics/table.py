@@ -21,9 +21,9 @@ from nnunet_unc.interpret.radiomics.voxels import BATCH_VOXELS, GreyLevels, Voxe
 from nnunet_unc.lesions.components import Components
 
 _TEXTURES = {"glcm": glcm, "gldm": gldm, "glrlm": glrlm, "glszm": glszm, "ngtdm": ngtdm}
-_HUGE_VOXELS = 2**20
+HUGE_VOXELS = 2**20
 _HUGE_LESIONS = threading.Semaphore(2)
-"""Only two threads at a time work on a lesion of more than `_HUGE_VOXELS`, so that memory does not grow with them."""
+"""Only two threads at a time work on a lesion of more than `HUGE_VOXELS`, so that memory does not grow with them."""
 
 
 def radiomics_table(
@@ -43,7 +43,7 @@ def radiomics_table(
     """
     tables = []
     for batch in _batches(lesions):
-        with _HUGE_LESIONS if len(batch.indices) > _HUGE_VOXELS else nullcontext():
+        with _HUGE_LESIONS if len(batch.indices) > HUGE_VOXELS else nullcontext():
             tables.append(_batch_table(Voxels(batch), images, spacing, bin_width, planar=planar))
     return pd.concat(tables).set_axis(pd.RangeIndex(1, len(lesions) + 1))
 
