@@ -19,7 +19,7 @@ from nnunet_unc.metrics.detection import TRUE_POSITIVE, match_lesions
 from nnunet_unc.uncertainty.lesion_measures import Assessment
 
 RESAMPLES = 2000
-OLD_ORDER = "falling LSU, as in 0.2.0"
+BASELINE = "falling LSU"
 ERRORS = {
     "wrong_ml": "Wrong voxels: she rejects a lesion, or accepts a candidate, if that brings the mask nearer.",
     "false_ml": "Volume of false findings: she rejects a lesion that is no true positive, and adds a true candidate.",
@@ -59,7 +59,7 @@ def orders(assessment: Assessment, model: LesionModel) -> dict[str, pd.DataFrame
     doubt = lesions["lsu"].fillna(lesions["mean_entropy"])
     most_doubtful_first = lesions.loc[doubt.sort_values(ascending=False, kind="stable").index]
     return {
-        OLD_ORDER: pd.concat([most_doubtful_first, candidates.sort_values("lsu", kind="stable")]),
+        BASELINE: pd.concat([most_doubtful_first, candidates.sort_values("lsu", kind="stable")]),
         "falling size": pd.concat([lesions, candidates]).sort_values("voxels", ascending=False, kind="stable"),
         "by volume": rank_findings(assessment, "volume"),
         "by volume, calibrated": rank_findings(calibrated, "volume"),
@@ -69,14 +69,14 @@ def orders(assessment: Assessment, model: LesionModel) -> dict[str, pd.DataFrame
 
 
 def compare(cases: list[dict[str, pd.DataFrame]], error: str, decisions: int) -> pd.DataFrame:
-    """Give each order's share of all removable error, and its ratio to the old order's with a bootstrap over cases."""
+    """Give each order's share of all removable error, and its ratio to the baseline's with a bootstrap over cases."""
     removed = pd.DataFrame([{name: rows[error].head(decisions).sum() for name, rows in case.items()} for case in cases])
-    total = sum(case[OLD_ORDER][error].sum() for case in cases)
-    best = sum(case[OLD_ORDER][error].nlargest(decisions).sum() for case in cases)
+    total = sum(case[BASELINE][error].sum() for case in cases)
+    best = sum(case[BASELINE][error].nlargest(decisions).sum() for case in cases)
     resamples = np.random.default_rng(0).integers(len(cases), size=(RESAMPLES, len(cases)))
     sums = removed.to_numpy()[resamples].sum(axis=1)
-    low, high = np.percentile(sums / sums[:, [removed.columns.get_loc(OLD_ORDER)]], [2.5, 97.5], axis=0)
-    ratio = removed.sum() / removed[OLD_ORDER].sum()
+    low, high = np.percentile(sums / sums[:, [removed.columns.get_loc(BASELINE)]], [2.5, 97.5], axis=0)
+    ratio = removed.sum() / removed[BASELINE].sum()
     table = pd.DataFrame({"share removed": removed.sum() / total, "ratio": ratio, "2.5%": low, "97.5%": high})
     table.loc["knowing the references", "share removed"] = best / total
     return table
@@ -99,18 +99,16 @@ def main() -> None:
     pair = {"type": Path, "nargs": 2, "metavar": ("RESULT", "REFERENCE")}
     parser.add_argument("--score", action="append", required=True, help="may be given several times", **pair)
     parser.add_argument("--fit-on", **pair)
-    parser.add_argument("--leave-out", nargs="+", default=[], metavar="CASE")
     parser.add_argument("--decisions", type=int, nargs="+", default=[10], help="how many she makes in each case")
     arguments = parser.parse_args()
 
     scored = {name: assessment for pair in arguments.score for name, assessment in read(*pair).items()}
-    scored = {name: assessment for name, assessment in scored.items() if name not in arguments.leave_out}
     model = fit(read(*arguments.fit_on)) if arguments.fit_on else None
     cases = []
     for name, assessment in scored.items():
         others = {other: scored[other] for other in scored if other != name}
         cases.append(orders(assessment, model or fit(others)))
-    print(f"{len(cases)} cases, {sum(len(case[OLD_ORDER]) for case in cases)} findings")
+    print(f"{len(cases)} cases, {sum(len(case[BASELINE]) for case in cases)} findings")
     for decisions in arguments.decisions:
         for error, meaning in ERRORS.items():
             print(f"\nThe first {decisions} of each case. {meaning}\n{compare(cases, error, decisions).round(2)}")

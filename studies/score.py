@@ -7,33 +7,47 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lab import DROPOUT_RATES, Job, Lab, add_selection, is_selected, parser
+from predict import LONE_FLAGS
 
 SCRIPTS = Path(__file__).absolute().parent
 QUIET = ["-np", 1, "--disable_progress_bar"]
 
+FIVE_FOLDS = ("nodules/Ts/stock", "hippocampus/Ts/final", "ms/Ts/final")
+SNAPSHOTS = ("nodules/Ts/snapshots", "hippocampus/Ts/snapshots", "ms/Crops/snapshots")
 CALIBRATED = {
     "nodules/Ts/stock_held_out": ("nodules/Ts/stock", "nodules/Cal/stock"),
-    "nodules/Ts/stock_out_of_fold": ("nodules/Ts/stock", "nodules/Tr/stock"),
-    "hippocampus/Ts/final_out_of_fold": ("hippocampus/Ts/final", "hippocampus/Tr/final"),
-    "ms/Ts/final_out_of_fold": ("ms/Ts/final", "ms/Tr/final"),
+    **{
+        f"{raw}_out_of_fold": (raw, raw.replace("/Ts/", "/Tr/"))
+        for raw in (*FIVE_FOLDS, "nodules/Ts/final", "nodules/Ts/snapshots", "hippocampus/Ts/snapshots")
+    },
 }
 """Each calibrated result, with the raw result that it is made from and the one that its calibration is fitted on."""
 
 METHODS = [f"five_{name}" for name in ("ensemble", *(f"dropout{rate}" for rate in DROPOUT_RATES), "snapshots", "views")]
+SAMPLING = ["final", "snapshots", "final_out_of_fold", "snapshots_out_of_fold"]
+
+
+def _in(folder: str, names: Sequence[str]) -> list[str]:
+    return [f"{folder}/{name}" for name in names]
+
+
+def report_name(result: str, kind: str) -> str:
+    """Return the name of the report that sets a result beside its "fast" run, or beside its "lone" checkpoint."""
+    cohort, _, name = result.split("/")
+    return f"{cohort}/{name}_{kind}"
+
+
 REPORTS = {
-    "nodules/stock": ["stock_logits", "stock", "stock_held_out", "stock_out_of_fold"],
-    "nodules/sampling": ["final", "snapshots_fast"],
-    "nodules/methods": METHODS,
-    "hippocampus/sampling": ["logits", "final", "snapshots_fast", "final_out_of_fold"],
-    "ms/sampling": ["logits", "final", "final_out_of_fold"],
+    "nodules/stock": _in("nodules/Ts", ["stock_logits", "stock", "stock_held_out", "stock_out_of_fold"]),
+    "nodules/sampling": _in("nodules/Ts", SAMPLING),
+    "nodules/methods": _in("nodules/Ts", METHODS),
+    "hippocampus/sampling": _in("hippocampus/Ts", ["final_logits", *SAMPLING]),
+    "ms/calibration": _in("ms/Ts", ["final_logits", "final", "final_out_of_fold"]),
+    "ms/sampling": _in("ms/Crops", ["final", "snapshots"]),
+    **{report_name(result, "fast"): [result, f"{result}_fast"] for result in (*FIVE_FOLDS, *SNAPSHOTS)},
+    **{report_name(result, "lone"): [result, *(f"{result}_{kind}" for kind in LONE_FLAGS)] for result in FIVE_FOLDS},
 }
-"""Each report, with the results on the test cases that it compares."""
-
-
-def labels(lab: Lab, result: str) -> Path:
-    """Return the folder with the references of a result."""
-    cohort, split, _ = result.split("/")
-    return lab.raw(cohort) / f"labels{split}"
+"""Each report, with the results that it compares."""
 
 
 def patients(lab: Lab, name: str) -> list[object]:
@@ -62,7 +76,7 @@ def calibration_jobs(lab: Lab) -> list[Job]:
     fits, applications = [], []
     for name, (raw, fitted_on) in CALIBRATED.items():
         file = f"reports/{name.replace('/Ts/', '/')}.json"
-        data = ["-i", f"results/{fitted_on}", "--reference", labels(lab, fitted_on), *patients(lab, name)]
+        data = ["-i", f"results/{fitted_on}", "--reference", lab.files(fitted_on, "labels"), *patients(lab, name)]
         fits.append(command(f"{name}-calibrate", "calibrate", *data, "-o", file))
         apply = ["apply", "-i", f"results/{raw}", "-o", f"results/{name}", "--calibration", file]
         applications.append(command(name, *apply, after=[fits[-1].name]))
@@ -71,9 +85,9 @@ def calibration_jobs(lab: Lab) -> list[Job]:
 
 def report_job(lab: Lab, name: str) -> Job:
     """Return the job that writes one of `REPORTS`."""
-    results = [f"{name.split('/')[0]}/Ts/{result}" for result in REPORTS[name]]
-    report = ["report", "-i", *(f"results/{result}" for result in results), "-o", f"reports/{name}"]
-    report += ["--reference", labels(lab, results[0]), *patients(lab, name)]
+    results = REPORTS[name]
+    report = ["report", "-i", *_in("results", results), "-o", f"reports/{name}"]
+    report += ["--reference", lab.files(results[0], "labels"), *patients(lab, name)]
     if name in ("nodules/stock", "nodules/methods"):
         report += raters(lab)
     return command(f"{name}-report", *report, after=results)
@@ -91,17 +105,22 @@ def script_jobs(lab: Lab) -> list[Job]:
     """Return the jobs that run the other study scripts."""
 
     def data(result: str) -> list[object]:
-        return [f"results/{result}", labels(lab, result)]
+        return [f"results/{result}", lab.files(result, "labels")]
 
     test = ["--test", *data("nodules/Ts/stock"), *patients(lab, "nodules/")]
     held_out = [*data("nodules/Cal/stock"), *test]
-    compared = [f"results/nodules/Ts/{result}" for result in ("stock", *METHODS)]
+    compared = _in("results/nodules/Ts", ["stock", *METHODS])
+    ranked = ["--score", *data("nodules/Ts/stock"), "--fit-on", *data("nodules/Cal/stock"), "--decisions", 1, 10]
     scripts = {
         "nodules/draws_held_out": ["calibration_data.py", *held_out],
         "nodules/draws_out_of_fold": ["calibration_data.py", *data("nodules/Tr/stock"), *test],
         "nodules/risk": ["triage_risk.py", *held_out, "--min-dice", 0.5, 0.7],
         "nodules/raters": ["raters.py", *compared, *raters(lab), *patients(lab, "nodules/")],
+        "nodules/ranking": ["review_ranking.py", *ranked],
+        "nodules/failed_fold": ["failed_fold.py", "results/nodules/Ts/stock"],
         "hippocampus/risk": ["triage_risk.py", *data("hippocampus/Ts/final"), "--min-dice", 0.8],
+        "ms/ranking": ["review_ranking.py", "--score", *data("ms/Ts/final"), "--score", *data("ms/Tr/final")],
+        "all/shift_alarm": ["shift_alarm.py", lab.data],
     }
     return [Job(name, ["python", SCRIPTS / script, *arguments]) for name, (script, *arguments) in scripts.items()]
 
@@ -122,7 +141,7 @@ def main() -> None:
     jobs = [
         *calibration_jobs(lab),
         *(report_job(lab, name) for name in REPORTS),
-        explain_job(lab, "stock"),
+        *(explain_job(lab, result) for result in ("stock", *METHODS)),
         *script_jobs(lab),
         triage_job(lab),
     ]

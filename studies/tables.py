@@ -50,7 +50,8 @@ TABLES = {
     "nodules/sampling": [CALIBRATION, ERRORS],
     "nodules/methods": [[DICE, Column("lesion F1", "lesion_f1"), *CALIBRATION[2:]], ERRORS, RATERS],
     "hippocampus/sampling": [CALIBRATION, ERRORS[-1:]],
-    "ms/sampling": [CALIBRATION, ERRORS[:3]],
+    "ms/calibration": [CALIBRATION, ERRORS[:3]],
+    "ms/sampling": [CALIBRATION],
 }
 
 
