@@ -9,7 +9,7 @@ from typing import Any
 
 import cohorts
 import numpy as np
-from measure import apart, call, command, show
+from measure import Cost, apart, call, command, show, timed
 
 from nnunet_unc.parallel import default_workers
 
@@ -23,6 +23,7 @@ COHORTS = {  # cases, members, classes, the part of the 182x218x182 mask, and ho
     "small, 10x classes": (10, 5, 10, SMALL, 1),
 }
 _DISTINCT = 2
+_STOCK_ENSEMBLE = "nnUNetv2_ensemble --save_npz"
 
 
 def _build(
@@ -90,6 +91,26 @@ def _only_files(read: list[Path], write: list[Path], scratch: Path) -> Callable[
     return lambda: len(list(ThreadPoolExecutor(default_workers()).map(one, range(len(read) + len(write)))))
 
 
+def _stock_ensemble(members: list[Path], folder: Path) -> Cost:
+    flags = ["-o", folder / "stock", "--save_npz", "-np", default_workers()]
+    return command("-i", *members, *flags, program="nnUNetv2_ensemble")
+
+
+def _in_python(folder: Path) -> dict[str, Cost]:
+    """Time the commands' functions one after the other in one process, as a script calls them."""
+    from nnunet_unc import apply, calibrate, combine, write_report, write_review
+
+    own, labels, images = folder / "python", folder / "labels", folder / "images"
+    steps = {
+        "combine": lambda: combine(sorted(folder.glob("m[0-9]*")), own / "out"),
+        "report": lambda: write_report(own / "out", labels, own / "report", images=images),
+        "review": lambda: write_review(own / "out", images, own / "review"),
+        "calibrate": lambda: calibrate(own / "out", labels, own / "fit.json", held_out=True) and None,
+        "apply": lambda: apply(own / "out", own / "applied", calibration=own / "fit.json"),
+    }
+    return {name: timed(step) for name, step in steps.items()}
+
+
 def run(folder: Path, data: Path, name: str) -> None:
     apart(_build, folder, data, *COHORTS[name])
     members, out = sorted(folder.glob("m[0-9]*")), folder / "out"
@@ -98,10 +119,9 @@ def run(folder: Path, data: Path, name: str) -> None:
     files = call(_only_files, sorted(folder.glob("m*/*.npz")), sorted(out.rglob("*.nii.gz")), folder / "scratch")
     show(f"combine, {name}", combine, "its files alone", files)
     if name in ("brain", "small"):
-        stock = command(
-            "-i", *members, "-o", folder / "stock", "--save_npz", "-np", default_workers(), program="nnUNetv2_ensemble"
-        )
-        show(f"combine, {name}", combine, "nnUNetv2_ensemble --save_npz", stock)
+        show(f"combine, {name}", combine, _STOCK_ENSEMBLE, _stock_ensemble(members, folder))
+        for step, cost in apart(_in_python, folder).items():
+            show(f"  {step} in Python", cost)
     read = [*out.rglob("*.nii.gz"), *out.glob("members/*.npz"), *folder.glob("labels/*")]
     report = command("report", "-i", out, *reference, *images, "-o", folder / "report")
     show(f"report, {name}", report, "reading its files", call(_only_files, read, [], folder / "scratch"))
@@ -125,8 +145,10 @@ def _build_crowd(folder: Path, cases: int) -> None:
     mask = np.zeros((32, 64, 64), bool)
     for corner in np.array(list(np.ndindex(2, 5, 4))) * (14, 12, 15) + 4:
         mask[tuple(slice(start, start + 4) for start in corner)] = True
-    fakes.make_members(folder, {"c0": cohorts.members(mask, 3)})
-    fakes.make_images(folder / "images", ["c0"], shape=mask.shape)
+    arguments = {"list_of_lists_or_source_folder": str(fakes.make_images(folder / "images", ["c0"], shape=mask.shape))}
+    for member in fakes.make_members(folder, {"c0": cohorts.members(mask, 3)}):
+        _write_properties(member / "c0.nii.gz")
+        (member / "predict_from_raw_data_args.json").write_text(json.dumps(arguments))
     fakes.save(folder / "labels/c0.nii.gz", mask.astype(np.uint8))
     for path in list(folder.glob("*/c0*")):
         for number in range(1, cases):
@@ -136,27 +158,16 @@ def _build_crowd(folder: Path, cases: int) -> None:
 def crowd(folder: Path) -> None:
     """Time the commands on 1,000 small cases, where what counts is the cost of a case and not that of a voxel."""
     apart(_build_crowd, folder, 1000)
-    out, fit, reference = folder / "out", folder / "calibration.json", ["--reference", folder / "labels"]
-    show("combine, 1,000 cases, 40,000 lesions", command("combine", "-i", *folder.glob("m?"), "-o", out))
+    members, out, fit = sorted(folder.glob("m?")), folder / "out", folder / "calibration.json"
+    applied, reference = folder / "applied", ["--reference", folder / "labels"]
+    combine = command("combine", "-i", *members, "-o", out)
+    show("combine, 1,000 cases, 40,000 lesions", combine, _STOCK_ENSEMBLE, _stock_ensemble(members, folder))
     show("calibrate on them", command("calibrate", "-i", out, *reference, "--held-out", "-o", fit))
-    show("apply to them", command("apply", "-i", out, "--calibration", fit, "-o", folder / "applied"))
+    show("apply to them", command("apply", "-i", out, "--calibration", fit, "-o", applied))
     show("report on them", command("report", "-i", out, *reference, "-o", folder / "report"))
-
-
-def triage(folder: Path) -> None:
-    """`combine --calibration` records the checks of the images, as `predict` does."""
-    for name, cases in (("known", 40), ("new", 5000)):
-        apart(_build_crowd, folder / name, cases)
-        arguments = {"list_of_lists_or_source_folder": str(folder / name / "images")}
-        (folder / name / "m0/predict_from_raw_data_args.json").write_text(json.dumps(arguments))
-    known, members, fit = folder / "known", sorted(folder.glob("new/m?")), folder / "calibration.json"
-    command("combine", "-i", *sorted(known.glob("m?")), "-o", known / "out")
-    command("calibrate", "-i", known / "out", "--reference", known / "labels", "--held-out", "-o", fit)
-    show(
-        "combine --calibration, 5,000 cases",
-        command("combine", "-i", *members, "--calibration", fit, "-o", folder / "out"),
-    )
-    show("triage of them", command("triage", "-i", folder / "out", "-o", folder / "triage"))
+    show("triage of them", command("triage", "-i", applied, "-o", folder / "triage"))
+    show("review of them", command("review", "-i", applied, "--images", folder / "images", "-o", folder / "review"))
+    show("export of them for Slicer", command("export", "-i", applied, "--format", "slicer", "-o", folder / "slicer"))
 
 
 def start_up(data: Path, folder: Path) -> None:

@@ -29,13 +29,18 @@ class Cost:
         return f"{self.seconds:9.3f} s {self.megabytes:6.0f} MB"
 
 
-def _timed(prepare: Callable[..., Callable[[], Any]], arguments: tuple[Any, ...], repeats: int) -> Cost:
-    work, seconds = prepare(*arguments), []
+def timed(work: Callable[[], Any], repeats: int = 1) -> Cost:
+    """The best time of a function in this process, and the peak memory so far."""
+    seconds = []
     for _ in range(repeats):
         start = time.perf_counter()
         result = work()
         seconds.append(time.perf_counter() - start)
     return Cost(min(seconds), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / _RSS_PER_MB, result)
+
+
+def _prepare_and_time(prepare: Callable[..., Callable[[], Any]], arguments: tuple[Any, ...], repeats: int) -> Cost:
+    return timed(prepare(*arguments), repeats)
 
 
 def apart(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -45,7 +50,7 @@ def apart(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def call(prepare: Callable[..., Callable[[], Any]], *arguments: Any, repeats: int = 1) -> Cost:
     """The best time of the function that `prepare` returns. The peak memory includes the preparation."""
-    return apart(_timed, prepare, arguments, repeats)
+    return apart(_prepare_and_time, prepare, arguments, repeats)
 
 
 def command(*arguments: object, program: str = "nnunet-unc") -> Cost:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from measure import apart, call, command, show
+from measure import Cost, apart, call, command, show
 
 
 @dataclass(frozen=True)
@@ -124,6 +124,23 @@ def whole_command(folder: Path, size: Size, device: str) -> None:
         timings = list(json.loads((folder / name / "run.json").read_text())["timings"].values())
         steps = {step: round(float(np.median([case[step] for case in timings])), 2) for step in timings[0]}
         print(f"  {name}: the median case's seconds are {steps}; the first's members take {timings[0]['members']}")
+
+
+def nodules(folder: Path, data: Path, device: str) -> None:
+    """Time `predict` on 1,000 real crops. Stock's time is scaled from every 20th of them, with one start-up."""
+    images = sorted((data / "raw/Dataset503_LungNodules").glob("images*/*.nii.gz"))[:1000]
+    model = data / "results/Dataset503_LungNodules/nnUNetTrainer__smallPlans__2d"
+
+    def flags(name: str, chosen: list[Path]) -> list[object]:
+        (folder / name).mkdir()
+        for image in chosen:
+            shutil.copyfile(image, folder / name / image.name)
+        return ["-m", model, "-i", folder / name, "-o", folder / f"{name}_out", "-device", device]
+
+    program = "nnUNetv2_predict_from_modelfolder"
+    one, some = (command(*flags(f"{len(part)}", part), program=program) for part in (images[:1], images[::20]))
+    stock = Cost(one.seconds + (some.seconds - one.seconds) * 999 / 49, some.megabytes)
+    show("predict --fast, 1,000 nodule crops", command("predict", *flags("all", images), "--fast"), "stock", stock)
 
 
 def memory(folder: Path, device: str) -> None:

@@ -35,7 +35,7 @@ def main() -> None:
         parts["start-up"] = lambda folder: commands.start_up(data, folder)
         parts["export"] = lambda folder: export.run(folder, data)
         parts["crowd"] = commands.crowd
-        parts["triage"] = commands.triage
+        parts["nodules"] = lambda folder: network.nodules(folder, data, device)
         for part in (arrays.lesions, surface.surfaces, arrays.calibration, arrays.radiomics, arrays.regression):
             parts[part.__name__] = lambda _, part=part: part(data)
         for name in commands.COHORTS:
