@@ -45,8 +45,17 @@ RATERS = [
     Column("of the outline", "ncc_outline", digits=2),
     Column("NCC minus that", "ncc_minus_outline", digits=2),
 ]
+BOUNDS = [
+    Column("ECE of a perfect model", "ece_perfect", "candidates", digits=1, scale=100),
+    Column("its MCE", "mce_perfect", "candidates", digits=1, scale=100),
+    Column("volume held", "volume_coverage", digits=0, scale=100),
+    Column("width", "volume_interval_width", digits=1),
+    Column("count held", "lesion_count_coverage", digits=0, scale=100),
+    Column("generous mask held", "generous_recall", digits=0, scale=100),
+    Column("its size", "generous_size", digits=1),
+]
 TABLES = {
-    "nodules/stock": [CALIBRATION, ERRORS, RATERS],
+    "nodules/stock": [CALIBRATION, BOUNDS, ERRORS, RATERS],
     "nodules/sampling": [CALIBRATION, ERRORS],
     "nodules/methods": [[DICE, Column("lesion F1", "lesion_f1"), *CALIBRATION[2:]], ERRORS, RATERS],
     "hippocampus/sampling": [CALIBRATION, ERRORS[-1:]],
@@ -84,6 +93,15 @@ def print_explanation(folder: Path) -> None:
     print_table("trend", trends)
 
 
+def print_triage(reports: Path) -> None:
+    """Print how many of the nodules' test scans got each verdict, and how many of those have a Dice below 0.5."""
+    dice = pd.read_csv(reports / "nodules/stock/cases.csv").query("run == 'stock_held_out'")[["case", "dice"]]
+    scans = pd.read_csv(reports / "nodules/triage/triage.csv").merge(dice, on="case")
+    groups = {"all": scans, **dict(list(scans.groupby("verdict")))}
+    rows = {name: {"scans": f"{len(of)}", "bad": f"{(of['dice'] < 0.5).mean():.0%}"} for name, of in groups.items()}
+    print_table("triage", rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path, help="the working folder of the other steps")
@@ -98,6 +116,8 @@ def main() -> None:
             print_metrics(reports / name / "comparison.csv", columns)
     for folder in sorted(reports.glob("nodules/explain_*")):
         print_explanation(folder)
+    if (reports / "nodules/triage").is_dir():
+        print_triage(reports)
 
 
 if __name__ == "__main__":
