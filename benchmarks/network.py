@@ -141,6 +141,7 @@ def nodules(folder: Path, data: Path, device: str) -> None:
     one, some = (command(*flags(f"{len(part)}", part), program=program) for part in (images[:1], images[::20]))
     stock = Cost(one.seconds + (some.seconds - one.seconds) * 999 / 49, some.megabytes)
     show("predict --fast, 1,000 nodule crops", command("predict", *flags("all", images), "--fast"), "stock", stock)
+    print(f"  the result has {sum(path.stat().st_size for path in folder.glob('all_out/**/*')) / 1e6:.0f} MB")
 
 
 def memory(folder: Path, device: str) -> None:

@@ -1,7 +1,6 @@
 """Files that may be packed with gzip as a whole. ISA-L does the packing, several times faster than zlib."""
 
 import struct
-import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import IO
 
 from isal import igzip, isal_zlib
+from zlib_ng import zlib_ng
 
 from nnunet_unc.io.formats.base import BLOCK_BYTES, require_length, require_no_excess
 
@@ -16,7 +16,7 @@ _PACKED_SUFFIXES = (".gz", ".mgz")
 _GZIP_HEADER = b"\x1f\x8b\x08" + bytes(6) + b"\xff"
 """It names the method, which is deflate, and no file, time or operating system."""
 _LAST_BLOCK = b"\x03\x00"
-_WITHOUT_HEADER = -zlib.MAX_WBITS
+_WITHOUT_HEADER = -zlib_ng.MAX_WBITS
 
 
 def open_for_reading(path: Path) -> IO[bytes]:
@@ -40,7 +40,7 @@ class SplicedGzip:
 
     Args:
         file: a new file. Call `finish` before closing it.
-        thorough: whether zlib does the packing. That saves a third of the bytes, but takes over ten times as long.
+        thorough: whether zlib-ng does the packing. That saves a third of the bytes, but takes five times as long.
     """
 
     def __init__(self, file: IO[bytes], *, thorough: bool) -> None:
@@ -50,7 +50,7 @@ class SplicedGzip:
 
     def write(self, blocks: Iterable[bytes | memoryview]) -> None:
         """Append consecutive blocks of bytes."""
-        library, level = (zlib, 6) if self._thorough else (isal_zlib, 1)
+        library, level = (zlib_ng, 5) if self._thorough else (isal_zlib, 1)
         packer = library.compressobj(level, wbits=_WITHOUT_HEADER)
         for block in blocks:
             self._file.write(packer.compress(block))
@@ -76,8 +76,8 @@ class SplicedGzip:
 @lru_cache(maxsize=256)
 def _packed_repeats(value: bytes, count: int) -> tuple[bytes, int]:
     """Return the packed stretch in which a value is repeated, and the checksum of the unpacked one."""
-    stretch, packer = value * count, zlib.compressobj(wbits=_WITHOUT_HEADER)
-    return packer.compress(stretch) + packer.flush(zlib.Z_SYNC_FLUSH), isal_zlib.crc32(stretch)
+    stretch, packer = value * count, zlib_ng.compressobj(wbits=_WITHOUT_HEADER)
+    return packer.compress(stretch) + packer.flush(zlib_ng.Z_SYNC_FLUSH), isal_zlib.crc32(stretch)
 
 
 def read_to_end(file: IO[bytes], needed_bytes: int, path: Path) -> bytearray:

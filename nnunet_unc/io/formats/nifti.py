@@ -29,7 +29,7 @@ ENDINGS = (PACKED_ENDING, ".nii")
 MAX_NIFTI1_SIZE = 2**15 - 1
 """The most voxels that NIfTI-1 allows along an axis."""
 _MAX_THOROUGH_VOXELS = 2**21
-"""A map of up to this many voxels is packed thoroughly, which takes about a tenth of a second."""
+"""A map of up to this many voxels is packed thoroughly, which takes a few hundredths of a second."""
 _GEOMETRY_FIELDS = (
     *("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
     *("sform_code", "srow_x", "srow_y", "srow_z"),
