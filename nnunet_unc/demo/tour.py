@@ -93,7 +93,7 @@ def _run_steps(folder: Path, destination: Path) -> None:
     step(
         "Applying it, and finding the new scans that can be used without looking. One of them is spoiled.",
         "nnunet-unc apply -i results/sampled -o results/calibrated --calibration results/calibration.json",
-        f"nnunet-unc triage -i results/new --calibration results/calibration.json --risk 0.2 -o triage {note}",
+        f"nnunet-unc triage -i results/new --calibration results/calibration.json --risk 0.3 -o triage {note}",
     )
     step(
         "Finding what to correct in the rest, checking the calibration, and explaining the uncertainty.",
