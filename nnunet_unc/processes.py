@@ -18,6 +18,7 @@ from logging.handlers import QueueHandler
 from pathlib import Path
 from typing import Any
 
+_Environment = tuple[tuple[str, str], ...]
 _IDLE_SECONDS = 10
 """How long the processes wait for the next job before they end."""
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
@@ -46,8 +47,9 @@ class ProcessExecutor(futures.Executor):
 
         if job is not self._job:
             self._job, self._job_file = job, Path(self._folder.name, uuid.uuid4().hex).absolute()
-            self._job_file.write_bytes(cloudpickle.dumps((Path.cwd(), dict(os.environ), job)))
-        self._futures.append(self._pool.submit(_run_job, self._job_file, *arguments))
+            self._job_file.write_bytes(cloudpickle.dumps((Path.cwd(), job)))
+            self._environment = tuple(os.environ.items())  # kept out of the file, since it may hold passwords
+        self._futures.append(self._pool.submit(_run_job, self._job_file, self._environment, *arguments))
         return self._futures[-1]
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
@@ -69,14 +71,14 @@ def _follow_parent() -> None:
 
 
 @lru_cache(maxsize=1)
-def _load_job(path: Path) -> Callable[..., Any]:
+def _load_job(path: Path, environment: _Environment) -> Callable[..., Any]:
     """Read a job, and give this process the surroundings of its caller."""
     import cloudpickle
 
-    folder, environment, job = cloudpickle.loads(path.read_bytes())
+    folder, job = cloudpickle.loads(path.read_bytes())
     os.chdir(folder)
     os.environ.clear()
-    os.environ.update(environment | _ONE_THREAD)
+    os.environ.update(dict(environment) | _ONE_THREAD)
     return job
 
 
@@ -98,10 +100,10 @@ def _log_again(value: Any, records: list[logging.LogRecord]) -> Any:
     return value
 
 
-def _run_job(path: Path, *arguments: Any) -> _LoggedValue:
+def _run_job(path: Path, environment: _Environment, *arguments: Any) -> _LoggedValue:
     records: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
     logger = logging.getLogger("nnunet_unc")
     logger.handlers, logger.propagate = [QueueHandler(records)], False
     logger.setLevel(logging.DEBUG)
-    value = _load_job(path)(*arguments)
+    value = _load_job(path, environment)(*arguments)
     return _LoggedValue(value, [records.get() for _ in range(records.qsize())])

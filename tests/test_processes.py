@@ -66,6 +66,15 @@ def test_a_process_follows_its_callers_folder_and_environment(tmp_path, monkeypa
         assert os.getpid() not in [pid for pid, *_ in seen]
 
 
+def test_the_environment_is_not_written_to_disk(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setenv("A_PASSWORD", "open sesame")
+    with executor(Processes(2)) as pool:
+        assert run_all(os.getenv, ["A_PASSWORD"], pool) == ["open sesame"]
+        written = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
+    assert written and not any(b"open sesame" in content for content in written)
+
+
 def test_warnings_and_failures_come_back(caplog):
     def job(case):
         if case == "b":
