@@ -132,11 +132,11 @@ def radiomics(data: Path) -> None:
 def _regression(ours: bool) -> Work:
     import pandas as pd
 
-    from nnunet_unc.interpret.regression import regress
-    from nnunet_unc.interpret.sample import Sample
-    from nnunet_unc.interpret.search import SearchGrid
-    from nnunet_unc.interpret.size import size_terms
-    from nnunet_unc.parallel import default_workers
+    from nnunet_unc.interpret.regression.fit import regress
+    from nnunet_unc.interpret.regression.sample import Sample
+    from nnunet_unc.interpret.regression.search import SearchGrid
+    from nnunet_unc.interpret.regression.size import size_terms
+    from nnunet_unc.runtime.parallel import default_workers
 
     rng = np.random.default_rng(0)
     causes = rng.normal(size=(1200, 15))  # real features are few causes in many guises
@@ -162,7 +162,7 @@ def _regression(ours: bool) -> Work:
 
 def regression(data: Path) -> None:
     """Time the regression of `explain` against a literal grid search, which is scaled from a few fits."""
-    from nnunet_unc.parallel import default_workers
+    from nnunet_unc.runtime.parallel import default_workers
 
     literal = call(_regression, False) * (50 * 5 * 10 * 2 / default_workers())  # grid points, folds, seeds, sets; cores
     show("the regression, 1,200 x 130", call(_regression, True), "GridSearchCV, scaled", literal)

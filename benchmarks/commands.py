@@ -11,7 +11,7 @@ import cohorts
 import numpy as np
 from measure import Cost, apart, call, command, show, timed
 
-from nnunet_unc.parallel import default_workers
+from nnunet_unc.runtime.parallel import default_workers
 
 SMALL = (slice(60, 120), slice(60, 160), slice(40, 140))
 COHORTS = {  # cases, members, classes, the part of the 182x218x182 mask, and how often it is repeated along z
@@ -66,9 +66,10 @@ def _write_properties(mask: Path) -> None:
 
 def _only_files(read: list[Path], write: list[Path], scratch: Path) -> Callable[[], Any]:
     """Reading and writing alone, with the code and the threads that the commands use for it."""
-    from nnunet_unc.io import npz
-    from nnunet_unc.io.boxes import whole_box
-    from nnunet_unc.io.formats import Itk, nifti
+    from nnunet_unc.io.images import nifti
+    from nnunet_unc.io.images.grid import whole_box
+    from nnunet_unc.io.images.medical import Itk
+    from nnunet_unc.io.nnunet import npz
 
     shape = np.load(read[0])["probabilities"].shape if write else None  # of stock's .npz files
     distinct = {path.stat().st_size: path for path in write}

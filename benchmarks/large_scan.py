@@ -189,9 +189,9 @@ class _Stopwatch:
 
 def _ours(scenario: Scenario) -> Callable[[], _Stopwatch]:
     import nnunet_unc
-    from nnunet_unc.inference.case_job import CaseJob
     from nnunet_unc.inference.network import MemberNetwork
     from nnunet_unc.inference.sliding_window import SlidingWindowPredictor
+    from nnunet_unc.pipeline.case_job import CaseJob
     from nnunet_unc.uncertainty.prediction import Prediction
 
     folder, organs, watch = scenario.folder, _Organs(scenario), _Stopwatch(scenario.device)

@@ -65,9 +65,9 @@ def train(dataset: str, name: str, device: str) -> tuple[Path, np.ndarray]:
     import torch
     from nnunetv2.run.run_training import get_trainer_from_args
 
-    from nnunet_unc.io.dataset import Dataset
     from nnunet_unc.io.files import read_json, write_json
-    from nnunet_unc.io.nnunet import resolve_configuration
+    from nnunet_unc.io.nnunet.dataset import Dataset
+    from nnunet_unc.io.nnunet.folders import resolve_configuration
     from nnunet_unc.models.plans import apply_settings
     from nnunet_unc.settings import TrainingSettings
 

@@ -26,6 +26,10 @@ class DamagedFileError(UserError):
     """A file is truncated, fails its checksum or cannot be parsed. A whole file that does not fit is not damaged."""
 
 
+class NotFittedError(Exception):
+    """The cases do not support an optional part of a calibration. The message says what it would take."""
+
+
 class CasesFailedError(Exception):
     """Some cases failed, and the others were finished.
 

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from nnunet_unc.calibration.conformal import patients_needed
-from nnunet_unc.calibration.fitted import LabelCalibration
+from nnunet_unc.calibration.file import LabelCalibration
 from nnunet_unc.calibration.fitting import DEFAULT_LEVEL, FitOptions, ProbabilitySummary, fit_probabilities
 from nnunet_unc.calibration.recalibration import Histograms, Recalibration, log_loss_sums
 from nnunet_unc.calibration.reliability import Reliability

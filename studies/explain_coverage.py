@@ -16,13 +16,13 @@ from scipy.special import expit
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import cross_val_predict
 
-from nnunet_unc.interpret.location import by_structure
-from nnunet_unc.interpret.regression import MIN_ROWS
-from nnunet_unc.interpret.sample import Sample
-from nnunet_unc.interpret.scores import Predictions
-from nnunet_unc.interpret.search import ElasticNets, SearchGrid, patient_folds, r_squared, select_model
-from nnunet_unc.interpret.size import SizeAndFeatures, remove_size, size_model, size_terms
-from nnunet_unc.interpret.trends import estimate_trend
+from nnunet_unc.interpret.location.structures import by_structure
+from nnunet_unc.interpret.regression.fit import MIN_ROWS
+from nnunet_unc.interpret.regression.sample import Sample
+from nnunet_unc.interpret.regression.scores import Predictions
+from nnunet_unc.interpret.regression.search import ElasticNets, SearchGrid, patient_folds, r_squared, select_model
+from nnunet_unc.interpret.regression.size import SizeAndFeatures, remove_size, size_model, size_terms
+from nnunet_unc.interpret.regression.trends import estimate_trend
 
 FEATURES, CAUSES = 12, 6
 MIXING = np.random.default_rng(1).normal(size=(CAUSES, FEATURES)) / np.sqrt(CAUSES)

@@ -20,14 +20,10 @@ from scipy.special import expit, ndtr, ndtri
 
 from nnunet_unc.calibration.reliability import Reliability
 from nnunet_unc.calibration.scoring import ProbabilityScore
-from nnunet_unc.evaluation.case_pass import score_case
-from nnunet_unc.evaluation.case_score import CaseScore
-from nnunet_unc.evaluation.case_voxels import VoxelScores
-from nnunet_unc.evaluation.cohort_score import CohortScore
-from nnunet_unc.evaluation.cohort_voxels import error_estimates
-from nnunet_unc.evaluation.options import ScoringOptions
-from nnunet_unc.evaluation.reference import ReferenceFiles
-from nnunet_unc.evaluation.study import Study
+from nnunet_unc.evaluation.case import CaseScore, score_case
+from nnunet_unc.evaluation.cohort import CohortScore
+from nnunet_unc.evaluation.study import ReferenceFiles, ScoringOptions, Study
+from nnunet_unc.evaluation.voxels import VoxelScores, error_estimates
 from nnunet_unc.io.cohort import Cohort
 from nnunet_unc.metrics.intervals import Jackknife
 from nnunet_unc.metrics.measure import Need

@@ -12,11 +12,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from nnunet_unc.interpret.atlas import mni_atlas, mni_template
-from nnunet_unc.interpret.brain import Brain, open_template
-from nnunet_unc.interpret.location import location_table
-from nnunet_unc.interpret.registration import Fit, offset_between, register
-from nnunet_unc.io.volume import Volume
+from nnunet_unc.interpret.location.atlas import mni_atlas, mni_template
+from nnunet_unc.interpret.location.brain import Brain, open_template
+from nnunet_unc.interpret.location.registration import Fit, offset_between, register
+from nnunet_unc.interpret.location.structures import location_table
+from nnunet_unc.io.images.volume import Volume
 from nnunet_unc.lesions.components import Components
 
 

@@ -13,10 +13,10 @@ import pandas as pd
 
 from nnunet_unc import open_result
 from nnunet_unc.calibration.lesion_model import LesionModel, fit_lesion_model
-from nnunet_unc.evaluation.ranking import rank_findings
 from nnunet_unc.lesions.components import Components
 from nnunet_unc.metrics.detection import TRUE_POSITIVE, match_lesions
-from nnunet_unc.uncertainty.lesion_measures import Assessment
+from nnunet_unc.uncertainty.findings import Assessment
+from nnunet_unc.uncertainty.ranking import rank_findings
 
 RESAMPLES = 2000
 BASELINE = "falling LSU"

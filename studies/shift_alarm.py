@@ -15,13 +15,13 @@ import numpy as np
 import pandas as pd
 from scipy import fft, ndimage, stats
 
-from nnunet_unc.calibration.image_features import ImageFeatures, measure_image
-from nnunet_unc.calibration.shift import ShiftAlarm, aspect_distances, fit_aspects, fit_shift_alarm
-from nnunet_unc.io.dataset import Dataset
-from nnunet_unc.io.grid import Reorientation
-from nnunet_unc.io.input_checks import check_scan
-from nnunet_unc.io.readers import Reader, Scan
-from nnunet_unc.io.training_images import TrainingImages
+from nnunet_unc.image_checks.features import ImageFeatures, measure_image
+from nnunet_unc.image_checks.plausibility import check_scan
+from nnunet_unc.image_checks.shift_alarm import ShiftAlarm, aspect_distances, fit_aspects, fit_shift_alarm
+from nnunet_unc.image_checks.training_images import TrainingImages
+from nnunet_unc.io.images.grid import Reorientation
+from nnunet_unc.io.nnunet.dataset import Dataset
+from nnunet_unc.io.nnunet.readers import Reader, Scan
 
 Corruption = Callable[[np.ndarray, np.random.Generator], np.ndarray]
 READER = Reader("SimpleITKIO")

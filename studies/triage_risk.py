@@ -14,10 +14,10 @@ from paired import estimate, print_table, show
 from sklearn.metrics import roc_auc_score
 
 from nnunet_unc.calibration.case_model import ScoredCase, fit_case_model
-from nnunet_unc.calibration.selection import lowest_risks
 from nnunet_unc.evaluation.calibration_cases import CalibrationCases
 from nnunet_unc.evaluation.study import Study
 from nnunet_unc.io.cohort import Cohort
+from nnunet_unc.triaging.selection import lowest_risks
 
 LEVEL = 0.9
 RISKS = (0.05, 0.1, 0.2, 0.3)

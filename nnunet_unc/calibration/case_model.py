@@ -14,9 +14,9 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from scipy.special import expit, logit
 
 from nnunet_unc.calibration.conformal import MaskSize, conformal_quantile, total_doubt
-from nnunet_unc.calibration.part import Part, Share
-from nnunet_unc.uncertainty.boxed_map import BoxedMap
-from nnunet_unc.uncertainty.lesion_measures import Assessment
+from nnunet_unc.io.json_model import Part, Share
+from nnunet_unc.lesions.boxed_map import BoxedMap
+from nnunet_unc.uncertainty.findings import Assessment
 
 UnitInterval = Annotated[float, Field(ge=0, le=1)]
 _INVERSE_PENALTY = 3.0

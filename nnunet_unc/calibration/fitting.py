@@ -14,15 +14,13 @@ import numpy as np
 import pandas as pd
 
 from nnunet_unc.calibration.case_model import ScoredCase
-from nnunet_unc.calibration.conformal import SizeError, fit_limits, patients_needed
-from nnunet_unc.calibration.fitted import Bounds, LabelCalibration
-from nnunet_unc.calibration.generous_mask import RiskCurve, fit_generous_threshold
+from nnunet_unc.calibration.conformal import RiskCurve, SizeError, fit_generous_threshold, fit_limits, patients_needed
+from nnunet_unc.calibration.file import Bounds, LabelCalibration
 from nnunet_unc.calibration.lesion_model import fit_lesion_model
 from nnunet_unc.calibration.paired_test import MIN_PATIENTS
-from nnunet_unc.calibration.part import NotFittedError
 from nnunet_unc.calibration.recalibration import METHODS, Histograms, Method, choose_method, fit_recalibration
 from nnunet_unc.calibration.threshold_search import DEFAULT_THRESHOLD, Objective, best_threshold, choose_threshold
-from nnunet_unc.errors import UserError
+from nnunet_unc.errors import NotFittedError, UserError
 
 logger = logging.getLogger(__name__)
 DEFAULT_LEVEL = 0.9

@@ -7,7 +7,8 @@ import pandas as pd
 from scipy.special import expit
 
 from nnunet_unc.calibration.paired_test import FOLDS
-from nnunet_unc.calibration.part import NotFittedError, Part
+from nnunet_unc.errors import NotFittedError
+from nnunet_unc.io.json_model import Part
 from nnunet_unc.metrics.detection import IGNORED, TRUE_POSITIVE
 from nnunet_unc.metrics.intervals import patient_groups
 

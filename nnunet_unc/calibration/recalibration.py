@@ -9,9 +9,9 @@ from pydantic import PositiveFloat, model_validator
 from scipy.special import expit, log_expit, logit
 
 from nnunet_unc.calibration.paired_test import cross_validation_folds, shows_gain
-from nnunet_unc.calibration.part import Part
 from nnunet_unc.calibration.reliability import CANDIDATE_FLOOR, Reliability
 from nnunet_unc.calibration.scoring import EPSILON, ProbabilityScore, bin_logits, logistic_fit
+from nnunet_unc.io.json_model import Part
 from nnunet_unc.metrics.additive import Additive
 
 Method = Literal["none", "temperature", "platt", "isotonic"]

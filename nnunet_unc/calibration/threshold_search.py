@@ -8,8 +8,8 @@ import numpy as np
 from nnunet_unc.calibration.paired_test import cross_validation_folds, shows_gain
 from nnunet_unc.lesions.components import Components
 from nnunet_unc.lesions.masks import LesionOptions, remove_small_components
+from nnunet_unc.metrics.agreement import dice
 from nnunet_unc.metrics.detection import IGNORED, TRUE_POSITIVE, detection_scores, match_lesions
-from nnunet_unc.metrics.overlap import dice
 
 Objective = Literal["dice", "lesion_f1"]
 THRESHOLDS = [step / 20 for step in range(1, 20)]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nnunet_unc.calibration.fitted import Calibration
+from nnunet_unc.calibration.file import Calibration
 from nnunet_unc.calibration.threshold_search import DEFAULT_THRESHOLD
 from nnunet_unc.errors import UserError
 from nnunet_unc.io.labels import LabelScheme

@@ -7,7 +7,7 @@ from nnunet_unc.cli import options
 from nnunet_unc.cli.terminal import progress_bar
 
 if TYPE_CHECKING:
-    from nnunet_unc.calibration.fitted import LabelCalibration
+    from nnunet_unc.calibration.file import LabelCalibration
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

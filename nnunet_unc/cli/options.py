@@ -68,7 +68,7 @@ def add_result_options(parser: argparse.ArgumentParser) -> None:
 
 def result_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """Turn those flags, but for --average, into the keywords of the two workflows."""
-    from nnunet_unc.calibration.fitted import Calibration
+    from nnunet_unc.calibration.file import Calibration
     from nnunet_unc.lesions.masks import LesionOptions
 
     given = lesion_options(arguments)

@@ -86,7 +86,7 @@ def _add_running_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _model_folders(arguments: argparse.Namespace) -> list[Path]:
-    from nnunet_unc.io.nnunet import model_folders
+    from nnunet_unc.io.nnunet.folders import model_folders
 
     if arguments.m and not (arguments.d or arguments.c):
         return [Path(folder) for folder in arguments.m]
@@ -115,8 +115,8 @@ def _count_from_environment(variable: str) -> int:
 def run(arguments: argparse.Namespace) -> None:
     """Check what needs no torch, so that a mistake is reported at once. Then load the ensemble and predict."""
     from nnunet_unc.io.files import listing
+    from nnunet_unc.io.output_folder import OutputFolder
     from nnunet_unc.models.folders import locate_models
-    from nnunet_unc.results.output_folder import OutputFolder
     from nnunet_unc.settings import EnsembleOptions
 
     if arguments.continue_prediction and arguments.overwrite:

@@ -7,7 +7,8 @@ import numpy as np
 from scipy import ndimage
 
 from nnunet_unc.io.files import write_json
-from nnunet_unc.io.formats import Itk, itk_grid
+from nnunet_unc.io.images.itk import itk_grid
+from nnunet_unc.io.images.medical import Itk
 
 SHAPE, SPACING_MM = (32, 56, 48), 3.0
 _ENDING = ".nii.gz"

@@ -14,9 +14,9 @@ from pathlib import Path
 from nnunet_unc.demo.phantoms import write_dataset, write_new_scans
 from nnunet_unc.errors import UserError
 from nnunet_unc.io.files import write_json
-from nnunet_unc.parallel import default_workers
+from nnunet_unc.io.output_folder import OutputFolder, checksums_of
 from nnunet_unc.report.pages import render_page
-from nnunet_unc.results.output_folder import OutputFolder, checksums_of
+from nnunet_unc.runtime.parallel import default_workers
 
 _RAW, _CORRECTED = "nnUNet_raw/Dataset901_Phantoms", "nnUNet_raw/Dataset902_Corrected"
 _TRAINER = "-tr nnUNetTrainerCheckpointSampling"

@@ -8,19 +8,17 @@ from functools import partial
 import numpy as np
 
 from nnunet_unc.calibration.case_model import CaseModel, CaseSignals, ScoredCase, fit_case_model
-from nnunet_unc.calibration.conformal import SizeError
+from nnunet_unc.calibration.conformal import RiskCurve, SizeError
 from nnunet_unc.calibration.fitting import LabelFit, MaskSummary, ProbabilitySummary
-from nnunet_unc.calibration.generous_mask import RiskCurve
 from nnunet_unc.calibration.recalibration import Histograms
 from nnunet_unc.calibration.threshold_search import Objective, threshold_counts
 from nnunet_unc.calibration.thresholds import Thresholds
-from nnunet_unc.evaluation.reference import Reference, select
-from nnunet_unc.evaluation.study import Study
-from nnunet_unc.io.boxes import enclosing_box
+from nnunet_unc.evaluation.study import Reference, Study, select
+from nnunet_unc.io.images.grid import enclosing_box
+from nnunet_unc.metrics.agreement import dice
 from nnunet_unc.metrics.detection import match_lesions
-from nnunet_unc.metrics.overlap import dice
-from nnunet_unc.parallel import Workers, run_all
 from nnunet_unc.results.maps import MeanLogitProbability, assess_labels, make_mask
+from nnunet_unc.runtime.parallel import Workers, run_all
 from nnunet_unc.uncertainty.prediction import MEAN_LOGIT
 
 

@@ -8,11 +8,10 @@ from typing import Self
 import numpy as np
 from scipy.special import logit
 
-from nnunet_unc.calibration import perfect_model
-from nnunet_unc.evaluation.case_voxels import CANDIDATES
-from nnunet_unc.evaluation.cohort_score import CohortScore
-from nnunet_unc.evaluation.cohort_voxels import RegionCalibration
+from nnunet_unc.calibration import reliability
+from nnunet_unc.evaluation.cohort import CohortScore
 from nnunet_unc.evaluation.verdicts import ROUNDING, Reason
+from nnunet_unc.evaluation.voxels import CANDIDATES, RegionCalibration
 
 FEW_VOXELS = 100
 """A share of so few voxels is uncertain by about 0.1, even if they were independent."""
@@ -92,7 +91,7 @@ class CalibrationVerdict:
         """The outcome of the test, which is on the ECE. The ACE only keeps full bins from hiding the others."""
         if self.ece > self.chance_ece + ROUNDING:
             return Evidence.BEYOND_CHANCE
-        is_near = self.ece > self.chance_ece / perfect_model.RARE_PATIENT_MARGIN + ROUNDING
+        is_near = self.ece > self.chance_ece / reliability.RARE_PATIENT_MARGIN + ROUNDING
         if is_near or self.ace > self.chance_ace + ROUNDING:
             return Evidence.PROBABLE
         return Evidence.NONE_FOUND if self.chance_ace <= _LARGE_ACE else Evidence.INCONCLUSIVE
@@ -114,7 +113,7 @@ class CalibrationVerdict:
             return None
         if not math.isnan(self.chance_ece):
             return Reason.WITHIN_CHANCE
-        return Reason.FEW_PATIENTS if self.n_patients < perfect_model.MIN_PATIENTS else Reason.FEW_INFORMATIVE
+        return Reason.FEW_PATIENTS if self.n_patients < reliability.MIN_PATIENTS else Reason.FEW_INFORMATIVE
 
 
 def _excess(calibration: RegionCalibration, kind: Miscalibration) -> np.ndarray:

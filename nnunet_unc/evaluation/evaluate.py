@@ -6,15 +6,12 @@ from functools import partial
 
 from nnunet_unc.errors import all_failed
 from nnunet_unc.evaluation import notices
-from nnunet_unc.evaluation.case_pass import RunCase, score_case
-from nnunet_unc.evaluation.cohort_score import CohortScore
-from nnunet_unc.evaluation.comparison import Comparison
+from nnunet_unc.evaluation.case import RunCase, score_case
+from nnunet_unc.evaluation.cohort import CohortScore, Comparison
 from nnunet_unc.evaluation.notices import Notice
-from nnunet_unc.evaluation.options import ScoringOptions
-from nnunet_unc.evaluation.reference import ReferenceFiles
-from nnunet_unc.evaluation.study import Study
+from nnunet_unc.evaluation.study import ReferenceFiles, ScoringOptions, Study
 from nnunet_unc.io.cohort import Cohort
-from nnunet_unc.parallel import Progress, Workers, run_cases
+from nnunet_unc.runtime.parallel import Progress, Workers, run_cases
 
 
 @dataclass(frozen=True)

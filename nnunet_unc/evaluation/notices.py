@@ -4,11 +4,10 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nnunet_unc.evaluation.case_pass import RunCase
-from nnunet_unc.evaluation.cohort_score import CohortScore
-from nnunet_unc.evaluation.reference import MIN_RATERS, ReferenceFiles
-from nnunet_unc.evaluation.study import Study
-from nnunet_unc.results.provenance import Provenance
+from nnunet_unc.evaluation.case import RunCase
+from nnunet_unc.evaluation.cohort import CohortScore
+from nnunet_unc.evaluation.study import MIN_RATERS, ReferenceFiles, Study
+from nnunet_unc.results.records import Provenance
 from nnunet_unc.results.result import Result
 
 _NOT_COMPARED = {"maps", "labels", "save_probabilities", "calibration", "from_masks"}

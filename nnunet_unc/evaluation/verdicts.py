@@ -7,15 +7,14 @@ from enum import StrEnum, auto
 
 import numpy as np
 
-from nnunet_unc.calibration.fitted import Calibration
-from nnunet_unc.evaluation.case_voxels import CANDIDATES, UNION_OF
-from nnunet_unc.evaluation.cohort_score import CohortScore
-from nnunet_unc.evaluation.comparison import Comparison
+from nnunet_unc.calibration.file import Calibration
+from nnunet_unc.evaluation.cohort import CohortScore, Comparison
 from nnunet_unc.evaluation.evaluate import LabelEvaluation
+from nnunet_unc.evaluation.voxels import CANDIDATES, UNION_OF
 from nnunet_unc.metrics.additive import ratio
 from nnunet_unc.metrics.intervals import MIN_PATIENTS, Estimate, SkewedEstimate
 from nnunet_unc.metrics.measure import Direction, Need, Scale
-from nnunet_unc.metrics.measures import MEASURES, SIZE_BASELINES
+from nnunet_unc.metrics.table import MEASURES, SIZE_BASELINES
 
 _SMALL_DICE_GAIN, _SMALL_BRIER_GAIN = 0.01, 0.02
 """Smaller gains do not repay running several members. That of the Brier score is a share of one member's."""

@@ -8,15 +8,15 @@ import pandas as pd
 from nibabel.affines import apply_affine
 
 from nnunet_unc.errors import UserError
-from nnunet_unc.evaluation.ranking import rank_findings
 from nnunet_unc.exporters.colours import CANDIDATE_COLOUR, DOUBTFUL_COLOUR, IGNORE_COLOUR, label_colour
-from nnunet_unc.io.grid import Grid
+from nnunet_unc.io.images.grid import Grid
 from nnunet_unc.io.slicer import SEGMENTATION_ENDING, finding_name
 from nnunet_unc.io.slicer_writer import NewSegment, Point, write_points, write_segmentation
 from nnunet_unc.results.case import CaseResult
 from nnunet_unc.results.case_mask import CaseMask
 from nnunet_unc.results.result import Result
 from nnunet_unc.results.slicer_edits import ORIGIN_TAG, VOXELS_TAG, grid_in_slicer, origin_code
+from nnunet_unc.uncertainty.ranking import rank_findings
 
 MAX_DOUBTFUL = 200
 MIN_P_WRONG = 0.1

@@ -1,1 +1,1 @@
-"""Sources of ensemble members, the sliding window, and the devices that it runs on."""
+"""Running networks: the ensemble, the sliding window, and the devices."""

@@ -11,20 +11,20 @@ import torch
 from nnunet_unc.errors import UserError, cause_of
 from nnunet_unc.inference.device import (
     PRECISIONS,
+    REDUCED_BATCH_SHARE,
+    MemoryPlan,
     choose_device,
     choose_precision,
     is_out_of_memory,
     may_be_out_of_memory,
 )
-from nnunet_unc.inference.members import Member
-from nnunet_unc.inference.memory import REDUCED_BATCH_SHARE, MemoryPlan
+from nnunet_unc.inference.members import Member, count_passes
 from nnunet_unc.inference.network import MemberNetwork
-from nnunet_unc.inference.passes import count_passes
-from nnunet_unc.inference.prepared_case import PreparedCase
+from nnunet_unc.inference.preprocessing import PreparedCase
 from nnunet_unc.inference.process_settings import process_settings
 from nnunet_unc.inference.sliding_window import SlidingWindowPredictor
 from nnunet_unc.models.model import Model
-from nnunet_unc.parallel import Progress
+from nnunet_unc.runtime.parallel import Progress
 from nnunet_unc.settings import Average, EnsembleOptions
 from nnunet_unc.uncertainty.prediction import Prediction
 

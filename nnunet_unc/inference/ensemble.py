@@ -13,19 +13,18 @@ import torch
 
 from nnunet_unc.errors import UserError
 from nnunet_unc.inference.engine import Engine
-from nnunet_unc.inference.members import Member, fingerprint, list_members
-from nnunet_unc.inference.passes import deal_passes, fast_passes, mirrors_as_members
-from nnunet_unc.inference.prepared_case import PreparedCase, array_grid, array_scan
-from nnunet_unc.inference.training_cases import FoldCases, cases_of_folds
-from nnunet_unc.io.bias import BiasCorrection
+from nnunet_unc.inference.members import Member, deal_passes, fast_passes, fingerprint, list_members, mirrors_as_members
+from nnunet_unc.inference.preprocessing import PreparedCase, array_grid, array_scan
 from nnunet_unc.io.files import StrPath, as_list, sha256
-from nnunet_unc.io.grid import Grid
-from nnunet_unc.io.readers import Scan
+from nnunet_unc.io.images.bias import BiasCorrection
+from nnunet_unc.io.images.grid import Grid
+from nnunet_unc.io.nnunet.readers import Scan
 from nnunet_unc.models.building import has_foreign_trainer
 from nnunet_unc.models.folders import locate_models
 from nnunet_unc.models.model import Model
 from nnunet_unc.models.orientation import Orientation, axis_code
-from nnunet_unc.parallel import Progress, no_progress
+from nnunet_unc.models.training_cases import FoldCases, cases_of_folds
+from nnunet_unc.runtime.parallel import Progress, no_progress
 from nnunet_unc.settings import DEFAULT_SAMPLES, EnsembleOptions
 from nnunet_unc.uncertainty.prediction import Prediction
 

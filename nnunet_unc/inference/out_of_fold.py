@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from nnunet_unc.errors import UserError
-from nnunet_unc.inference.members import Member
-from nnunet_unc.inference.passes import mirrors_as_members
-from nnunet_unc.inference.training_cases import cases_of_folds
+from nnunet_unc.inference.members import Member, mirrors_as_members
+from nnunet_unc.models.training_cases import cases_of_folds
 
 
 class OutOfFold:

@@ -1,117 +1,140 @@
-"""A source of members, which is all that `predict`, `combine` and `apply` differ in."""
+"""Members that are the networks of an `Ensemble`, run on a folder of images."""
 
+import copy
 import logging
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+import pickle
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Self
 
-import numpy as np
-
-from nnunet_unc.io.dataset import Dataset
-from nnunet_unc.io.grid import Grid
-from nnunet_unc.parallel import Progress, Workers
-from nnunet_unc.results.case import CaseResult
-from nnunet_unc.results.case_review import CaseReview
-from nnunet_unc.results.provenance import Provenance
-from nnunet_unc.results.records import CaseInputs, MemberRecord
-from nnunet_unc.results.scan_record import ScanRecord
-from nnunet_unc.results.writer import ResultWriter
+from nnunet_unc.errors import UserError, name_some
+from nnunet_unc.inference.ensemble import Ensemble
+from nnunet_unc.inference.out_of_fold import OutOfFold
+from nnunet_unc.inference.preprocessing import PreparedCase
+from nnunet_unc.io.files import digest, sha256
+from nnunet_unc.io.nnunet import npz
+from nnunet_unc.io.nnunet.readers import Scan
+from nnunet_unc.pipeline.folder_writer import ResultWriter
+from nnunet_unc.pipeline.source import CaseInput, CaseOutput, MemberSource, SourceDescription, warn_if_alone
+from nnunet_unc.results.records import CaseInputs, MemberRecord, Provenance
+from nnunet_unc.runtime.parallel import Progress, Workers
 from nnunet_unc.uncertainty.prediction import Prediction
 
 logger = logging.getLogger(__name__)
-Loaded = TypeVar("Loaded")
 
 
 @dataclass(frozen=True)
-class SourceDescription:
-    """What a source tells a result about itself. Most of it goes into the `RunRecord` under the same name.
+class ImageFolder:
+    """The images to predict, and how they relate to the model.
 
     Attributes:
-        settings: the fields of `RunSettings` that the source decides.
-        inputs: the files and folders that it reads, which must not be written to.
+        images: the folder of files named CASE_0000 and so on.
+        previous_stage: the folder of a cascade's earlier masks.
+        out_of_fold: whether each case gets only the members that never saw it.
+        splits: a stock model's splits_final.json.
     """
 
-    command: str
-    dataset: Dataset
-    cases: list[str]
-    members: list[MemberRecord]
-    ensemble: str
-    settings: dict[str, Any]
-    inputs: list[Path]
-    images: Path | None = None
-    source: Path | None = None
+    images: Path
+    previous_stage: Path | None
+    out_of_fold: bool
+    splits: Path | None
 
 
-@dataclass(frozen=True)
-class CaseInput:
-    """What is known of a case before its voxels are read. `seconds` gathers the time that each step then takes."""
+class NetworkSource(MemberSource[PreparedCase]):
+    """An ensemble on a folder of images. With `save_probabilities`, each case also gets nnU-Net's .npz and .pkl."""
 
-    name: str
-    grid: Grid
-    inputs: CaseInputs
-    provenance: Provenance
-    seconds: dict[str, float] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class CaseOutput:
-    """What a source computed for a case.
-
-    Attributes:
-        maps: the members' moments and sparse probabilities.
-        is_calibrated: whether the run's calibration is in `maps` already.
-        mask: the label map (z, y, x), if it is not to be made from the probabilities.
-        edited: whether that mask was edited by hand.
-        review: what readers have said about the case, if anyone has reviewed it.
-        scan: what is known of the case's image.
-        device, precision: what the network ran on.
-        network: which form of it ran, as in `CaseRecord`.
-        write_more: a function that writes further files into the case's staging folder.
-    """
-
-    maps: Prediction | CaseResult
-    is_calibrated: bool = False
-    mask: np.ndarray | None = None
-    edited: bool = False
-    scan: ScanRecord | None = None
-    device: str | None = None
-    precision: str | None = None
-    network: str | None = None
-    review: CaseReview | None = None
-    write_more: Callable[[Path], None] | None = None
-
-
-class MemberSource(ABC, Generic[Loaded]):
-    """Where the members of each case come from. `pipeline.write_result` makes a result folder of any source."""
-
-    description: SourceDescription
-
-    @abstractmethod
-    def inspect(self, name: str) -> CaseInput:
-        """Check a case's files and headers. Raises `UserError` if the case cannot be done."""
-
-    def check_together(self, cases: Sequence[CaseInput]) -> None:
-        """Raise `UserError` for what should stop the whole run, before anything is written."""
-
-    @abstractmethod
-    def start(self, writer: ResultWriter, todo: Sequence[CaseInput], done: int, workers: Workers) -> None:
-        """Say what is about to happen, and do what must precede the cases. `done` cases were finished before."""
-
-    @abstractmethod
-    def read(self, case: CaseInput) -> Loaded:
-        """Read what `compute` needs. This may run in another thread, ahead of it."""
-
-    @abstractmethod
-    def compute(self, case: CaseInput, loaded: Loaded, scratch: Path, progress: Progress) -> CaseOutput:
-        """Run or read the members. Temporary files go to `scratch`, and `progress` counts the members."""
-
-
-def warn_if_alone(members: int) -> None:
-    """Say what a result lacks if it has only one member."""
-    if members == 1:
-        logger.warning(
-            "With one member there is no variance, mutual information or LSU, so those are left out. "
-            "Use several folds, snapshots or samples to get them."
+    def __init__(self, ensemble: Ensemble, folder: ImageFolder, *, save_probabilities: bool) -> None:
+        ensemble.check_previous_stage(given=folder.previous_stage is not None)
+        self._ensemble, self._folder, self._save_probabilities = ensemble, folder, save_probabilities
+        self._out_of_fold = OutOfFold(ensemble.members, folder.splits) if folder.out_of_fold else None
+        self._members = self._out_of_fold.members if self._out_of_fold else ensemble.members
+        dataset = ensemble.dataset
+        self._images, strays = dataset.images(folder.images)
+        if strays:
+            names = name_some(path.name for path in strays)
+            logger.warning("Left out, since their names have no channel number: %s.", names)
+        self._earlier_masks = dataset.masks(folder.previous_stage) if folder.previous_stage else None
+        models = dict.fromkeys(member.fold_folder.parent for member in ensemble.members)
+        self.description = SourceDescription(
+            command="predict",
+            dataset=dataset,
+            cases=list(self._images),
+            members=[MemberRecord(**member.describe()) for member in self._members],
+            ensemble=ensemble.fingerprint,
+            settings={**ensemble.settings, "out_of_fold": folder.out_of_fold, "save_probabilities": save_probabilities},
+            inputs=[path for path in (folder.images, folder.previous_stage, folder.splits, *models) if path],
+            images=folder.images,
         )
+
+    def on(self, device: str) -> Self:
+        """Return the same source with its members loaded again on another device."""
+        other = copy.copy(self)
+        other._ensemble = self._ensemble.on(device)
+        return other
+
+    def _files(self, name: str) -> tuple[list[Path], Path | None]:
+        """Return a case's images in channel order, and its mask from the previous stage if this is a cascade."""
+        dataset = self._ensemble.dataset
+        images = dataset.channel_files(name, self._images[name])
+        if self._earlier_masks is None:
+            return images, None
+        if name not in self._earlier_masks:
+            raise UserError(
+                f"{self._folder.previous_stage} has no mask {name}{dataset.ending}. Predict it with the previous stage."
+            )
+        return images, self._earlier_masks[name]
+
+    def inspect(self, name: str) -> CaseInput:
+        image_format, (images, earlier_mask) = self._ensemble.dataset.reader.format, self._files(name)
+        files, grid = [*images, earlier_mask] if earlier_mask else images, image_format.grid(images[0])
+        if self._out_of_fold:
+            members, provenance = self._out_of_fold.unseen_by(name), Provenance.OUT_OF_FOLD
+        else:
+            members = self._members
+            provenance = Provenance.from_training(self._ensemble.was_trained_on(name, members, self._folder.splits))
+        numbers = {member: number for number, member in enumerate(self._members)}
+        context = [sha256(other) for path in files for other in image_format.companions(path)]
+        if orientation := self._ensemble.input_orientation(grid):
+            context.append(orientation)
+        inputs = CaseInputs(
+            files=[sha256(path) for path in files],
+            members=[numbers[member] for member in members],
+            context=digest(context),
+        )
+        return CaseInput(name, grid, inputs, provenance)
+
+    def start(self, writer: ResultWriter, todo: Sequence[CaseInput], done: int, workers: Workers) -> None:
+        ensemble = self._ensemble
+        where = f"{ensemble.device} in {ensemble.precision}" if isinstance(workers, int) else "the cluster's workers"
+        logger.info("%d member(s) on %s:", len(self._members), where)
+        for fold, count in Counter(member.fold_folder for member in self._members).items():
+            names = list(dict.fromkeys(m.checkpoint.path.name for m in self._members if m.fold_folder == fold))
+            span = names[0] if len(names) == 1 else f"{names[0]} to {names[-1]}"
+            logger.info("  %s/%s: %d (%s)", fold.parent.name, fold.name, count, span)
+        logger.info("%d case(s) to predict, %d done before.", len(todo), done)
+        warn_if_alone(min((len(case.inputs.members) for case in todo), default=0))
+
+    def read(self, case: CaseInput) -> PreparedCase:
+        return self._ensemble.prepare(*self._files(case.name), check=True)
+
+    def compute(self, case: CaseInput, loaded: PreparedCase, scratch: Path, progress: Progress) -> CaseOutput:
+        ensemble, members = self._ensemble, [self._members[number] for number in case.inputs.members]
+        prediction = ensemble.run(loaded, members, scratch=scratch, progress=progress)
+        save = partial(_save_as_stock, case.name, loaded.scan, prediction) if self._save_probabilities else None
+        return CaseOutput(
+            prediction,
+            scan=loaded.scan_record,
+            device=str(ensemble.device),
+            precision=ensemble.precision,
+            network=ensemble.network,
+            write_more=save,
+        )
+
+
+def _save_as_stock(case: str, scan: Scan, prediction: Prediction, folder: Path) -> None:
+    heads = (scan.frame.view(head) for head in prediction.heads())
+    npz.write_heads(folder / f"{case}.npz", heads, (prediction.labels.heads, *scan.frame.shape))
+    (folder / f"{case}.pkl").write_bytes(pickle.dumps(scan.properties))

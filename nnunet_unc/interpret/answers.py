@@ -7,8 +7,8 @@ from typing import Literal
 import pandas as pd
 
 from nnunet_unc.interpret.glossary import describe, short_name
-from nnunet_unc.interpret.regression import SIZE, SIZE_AND_FEATURES, Regression
-from nnunet_unc.interpret.sample import IOU
+from nnunet_unc.interpret.regression.fit import SIZE, SIZE_AND_FEATURES, Regression
+from nnunet_unc.interpret.regression.sample import IOU
 from nnunet_unc.metrics.intervals import MIN_PATIENTS
 
 NEGLIGIBLE = 0.05

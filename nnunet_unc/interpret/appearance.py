@@ -13,14 +13,14 @@ import pandas as pd
 from nnunet_unc.errors import UserError
 from nnunet_unc.interpret.cache import Cache, grid_key, image_checksums
 from nnunet_unc.interpret.foreground import z_scored
-from nnunet_unc.interpret.input_files import InputFiles
+from nnunet_unc.interpret.inputs import InputFiles
 from nnunet_unc.interpret.options import AppearanceOptions
 from nnunet_unc.interpret.radiomics.library import library_table, library_version
 from nnunet_unc.interpret.radiomics.table import radiomics_table
 from nnunet_unc.interpret.surroundings import surroundings_table
 from nnunet_unc.io.files import sha256
-from nnunet_unc.io.grid import Grid, Reorientation, alignment, to_canonical
-from nnunet_unc.io.volume import Volume
+from nnunet_unc.io.images.grid import Grid, Reorientation, alignment, to_canonical
+from nnunet_unc.io.images.volume import Volume
 from nnunet_unc.lesions.components import Components
 
 

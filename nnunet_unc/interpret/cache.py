@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nnunet_unc.code_version import code_version
 from nnunet_unc.errors import DamagedFileError
 from nnunet_unc.io.files import StrPath, digest, read_json, sha256, write_json
-from nnunet_unc.io.formats import ImageFormat
-from nnunet_unc.io.grid import Grid
-from nnunet_unc.results.output_folder import OutputFolder
+from nnunet_unc.io.images.base import ImageFormat
+from nnunet_unc.io.images.grid import Grid
+from nnunet_unc.io.output_folder import OutputFolder
+from nnunet_unc.runtime.code_version import code_version
 
 
 @dataclass(frozen=True)

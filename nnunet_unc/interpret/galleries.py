@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from nnunet_unc.interpret.design_matrix import DesignMatrix
 from nnunet_unc.interpret.glossary import describe
-from nnunet_unc.io.planes import Plane, grey_window
-from nnunet_unc.io.volume import Volume
-from nnunet_unc.parallel import run_all
+from nnunet_unc.interpret.regression.design_matrix import DesignMatrix
+from nnunet_unc.io.images.planes import Plane, grey_window
+from nnunet_unc.io.images.volume import Volume
+from nnunet_unc.runtime.parallel import run_all
 
 VOXELS = "voxels"
 """The name of the gallery along size."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from nnunet_unc.errors import UserError
-from nnunet_unc.interpret.atlas_names import names_beside
+from nnunet_unc.interpret.location.atlas_names import names_beside
 
 MAX_SEEDS = 100
 Z_BIN_WIDTH, RAW_BIN_WIDTH = 0.1, 25

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from nnunet_unc.errors import UserError
-from nnunet_unc.io.dataset import Dataset
-from nnunet_unc.io.grid import Grid
+from nnunet_unc.io.images.grid import Grid
+from nnunet_unc.io.nnunet.dataset import Dataset
 from nnunet_unc.results.opening import open_runs
-from nnunet_unc.results.provenance import Provenance
+from nnunet_unc.results.records import Provenance
 from nnunet_unc.results.result import Result
 
 Files = TypeVar("Files")

@@ -1,1 +1,1 @@
-"""Images with their geometry, label schemes, nnU-Net's folders, and tables."""
+"""Files: images with their geometry, label schemes, nnU-Net's folders, tables, and output folders."""

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nnunet_unc.errors import UserError, name_some
-from nnunet_unc.io.formats import Itk, Picture
+from nnunet_unc.io.images.medical import Itk
+from nnunet_unc.io.images.pictures import Picture
 from nnunet_unc.io.tables import MissingColumnsError, NameMatcher, is_missing, normalize_name, read_table
 
 logger = logging.getLogger(__name__)

@@ -15,9 +15,9 @@ import numpy as np
 from nibabel.affines import apply_affine
 
 from nnunet_unc.errors import UserError, wrap_read_errors
-from nnunet_unc.io.formats import itk
-from nnunet_unc.io.formats.base import DAMAGED, require_finite
-from nnunet_unc.io.grid import Grid, alignment, check_size, lattice_indices
+from nnunet_unc.io.images import itk
+from nnunet_unc.io.images.base import DAMAGED, require_finite
+from nnunet_unc.io.images.grid import Grid, alignment, check_size, lattice_indices
 from nnunet_unc.io.labels import LabelScheme
 
 logger = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ import numpy as np
 from isal import igzip
 
 from nnunet_unc.io.files import to_json
-from nnunet_unc.io.grid import LPS_TO_RAS, Grid, check_size, reverse_axes
+from nnunet_unc.io.images.grid import LPS_TO_RAS, Grid, check_size, reverse_axes
 
 _MARKUPS_SCHEMA = (
     "https://raw.githubusercontent.com/slicer/slicer/master/Modules/Loadable/Markups/Resources/Schema/"

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from nnunet_unc.io.grid import Grid
+from nnunet_unc.io.images.grid import Grid
 from nnunet_unc.lesions.labelling import number_runs
 from nnunet_unc.lesions.runs import Runs, find_changes
 

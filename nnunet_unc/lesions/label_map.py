@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from nnunet_unc.io.boxes import Box, enclosing_box
+from nnunet_unc.io.images.grid import Box, enclosing_box
 from nnunet_unc.io.labels import LabelScheme
 from nnunet_unc.lesions.components import Components
 from nnunet_unc.lesions.runs import Runs

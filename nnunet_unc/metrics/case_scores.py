@@ -11,8 +11,8 @@ from functools import cached_property
 
 import numpy as np
 
-from nnunet_unc.io.grid import Grid
-from nnunet_unc.metrics import overlap, raters
+from nnunet_unc.io.images.grid import Grid
+from nnunet_unc.metrics import agreement, raters
 from nnunet_unc.metrics.surface import SurfaceScores, surface_scores
 
 
@@ -104,12 +104,12 @@ class CaseComparison:
 
 def dice(case: CaseComparison) -> float:
     """Return the Dice, or NaN if both masks are empty."""
-    return overlap.dice(case.predicted_voxels, case.reference_voxels, case.shared_voxels)
+    return agreement.dice(case.predicted_voxels, case.reference_voxels, case.shared_voxels)
 
 
 def normalised_dice(case: CaseComparison) -> float:
     """Return the Dice that the case would get at a standard lesion load."""
-    return overlap.normalised_dice(
+    return agreement.normalised_dice(
         case.predicted_voxels, case.reference_voxels, case.shared_voxels, case.annotated_voxels
     )
 

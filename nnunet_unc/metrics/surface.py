@@ -13,7 +13,7 @@ from functools import cache
 import numpy as np
 
 from nnunet_unc.errors import UserError
-from nnunet_unc.io.boxes import bounding_box, enclosing_box
+from nnunet_unc.io.images.grid import bounding_box, enclosing_box
 
 HAUSDORFF_QUANTILE = 0.95
 _REACH = 3

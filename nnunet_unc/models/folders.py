@@ -7,7 +7,7 @@ from pathlib import Path
 
 from nnunet_unc.errors import UserError
 from nnunet_unc.io.files import StrPath, listing
-from nnunet_unc.io.nnunet import fold_name
+from nnunet_unc.io.nnunet.folders import fold_name
 
 logger = logging.getLogger(__name__)
 _USUAL_FOLDS = 5

@@ -9,7 +9,7 @@ from nnunet_unc.errors import UserError, wrap_read_errors
 from nnunet_unc.io.files import listing, sha256
 from nnunet_unc.models.checkpoints import Checkpoint
 from nnunet_unc.models.record import FINAL, snapshot_name, snapshots_in
-from nnunet_unc.parallel import default_workers, prefetch_map
+from nnunet_unc.runtime.parallel import default_workers, prefetch_map
 
 logger = logging.getLogger(__name__)
 

@@ -14,12 +14,12 @@ from nnunetv2.utilities.label_handling.label_handling import convert_labelmap_to
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
 from nnunet_unc.errors import UserError, wrap_read_errors
-from nnunet_unc.io.dataset import Dataset
+from nnunet_unc.image_checks.training_images import TrainingImages
 from nnunet_unc.io.files import digest
-from nnunet_unc.io.grid import Grid, Reorientation, check_size
-from nnunet_unc.io.nnunet import resolve_configuration
-from nnunet_unc.io.readers import Scan
-from nnunet_unc.io.training_images import TrainingImages
+from nnunet_unc.io.images.grid import Grid, Reorientation, check_size
+from nnunet_unc.io.nnunet.dataset import Dataset
+from nnunet_unc.io.nnunet.folders import resolve_configuration
+from nnunet_unc.io.nnunet.readers import Scan
 from nnunet_unc.models import guard
 from nnunet_unc.models.checkpoints import Checkpoint
 from nnunet_unc.models.orientation import Orientation, find_training_orientation, reorient, thick_axis

@@ -18,8 +18,8 @@ from nibabel.nifti1 import Nifti1Header
 from nibabel.orientations import aff2axcodes, io_orientation
 
 from nnunet_unc.errors import UserError
-from nnunet_unc.io.grid import Grid, Reorientation
-from nnunet_unc.io.readers import Reader, Scan
+from nnunet_unc.io.images.grid import Grid, Reorientation
+from nnunet_unc.io.nnunet.readers import Reader, Scan
 
 Vector = tuple[float, float, float]
 

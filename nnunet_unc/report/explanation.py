@@ -6,10 +6,11 @@ from functools import partial
 
 from matplotlib.figure import Figure
 
-from nnunet_unc.interpret import answers, location, scores, trends
-from nnunet_unc.interpret.analyses import Analysis
-from nnunet_unc.interpret.explanation import Explanation
+from nnunet_unc.interpret import answers
+from nnunet_unc.interpret.analysis import Analysis, Explanation
 from nnunet_unc.interpret.glossary import describe, describe_target, short_name
+from nnunet_unc.interpret.location import structures
+from nnunet_unc.interpret.regression import scores, trends
 from nnunet_unc.io.tables import to_csv
 from nnunet_unc.metrics.intervals import MIN_PATIENTS
 from nnunet_unc.report import explanation_figures as figures
@@ -38,13 +39,13 @@ def explanation_files(explanation: Explanation) -> dict[str, bytes]:
         describe=describe,
         describe_target=describe_target,
         short_name=short_name,
-        structure_name=location.structure_name,
+        structure_name=structures.structure_name,
         limits={
             "interval": MIN_PATIENTS,
             "per_patient": scores.MIN_ROWS_PER_PATIENT,
             "near_copy": trends.NEAR_COPY,
             "significant": answers.SIGNIFICANT,
-            "ranked_lesions": location.MIN_LESIONS_TO_RANK,
+            "ranked_lesions": structures.MIN_LESIONS_TO_RANK,
         },
     )
     return files

@@ -11,11 +11,11 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import StrMethodFormatter
 
-from nnunet_unc.interpret.analyses import Analysis
+from nnunet_unc.interpret.analysis import Analysis
 from nnunet_unc.interpret.galleries import VOXELS, Exhibit
 from nnunet_unc.interpret.glossary import short_name
-from nnunet_unc.interpret.location import structure_name
-from nnunet_unc.interpret.trends import NEAR_COPY
+from nnunet_unc.interpret.location.structures import structure_name
+from nnunet_unc.interpret.regression.trends import NEAR_COPY
 from nnunet_unc.io.tables import printable
 from nnunet_unc.report.figures import COLOURS, legend
 

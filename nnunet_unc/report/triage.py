@@ -1,8 +1,9 @@
-"""The page and the table of `triage`, as files."""
+"""The page and the table of `triage`, with a thumbnail of each scan."""
 
 import math
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass
 from datetime import date
 from functools import partial
 from typing import Any
@@ -13,13 +14,43 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 from scipy import ndimage
 
-from nnunet_unc.evaluation.thumbnails import Slice
-from nnunet_unc.evaluation.triage import Triage
-from nnunet_unc.io.planes import outlined_png
+from nnunet_unc.io.images.planes import Plane, grey_window, outlined_png
 from nnunet_unc.io.tables import printable, to_csv
 from nnunet_unc.report.figures import COLOURS, figure_files, legend, picture
 from nnunet_unc.report.pages import render_page
-from nnunet_unc.results.verdicts import ACCEPT, VERDICTS
+from nnunet_unc.results.images import ResultImages
+from nnunet_unc.triaging.rules import Triage
+from nnunet_unc.triaging.table import ACCEPT, VERDICTS
+
+
+@dataclass(frozen=True)
+class Slice:
+    """The slice of a case that holds most of its mask, or the middle one.
+
+    Attributes:
+        image: (rows, columns) grey values from 0 to 1, which are 0 if the image is not at hand.
+        mask: (rows, columns) whether a pixel has any label.
+        pixel_size: its height and its width.
+    """
+
+    image: np.ndarray
+    mask: np.ndarray
+    pixel_size: tuple[float, float]
+
+    @classmethod
+    def read(cls, images: ResultImages, name: str) -> "Slice":
+        """Cut it from the case `name` of the result that `images` belongs to."""
+        result = images.result
+        grid = result.grid(name)
+        plane = Plane.sharpest(grid)
+        masks = plane.stack(result.dataset.read_mask(result.mask_path(name), grid) > 0)
+        index = int(masks.sum(axis=(1, 2)).argmax()) if masks.any() else len(masks) // 2
+        grey = np.zeros(masks.shape[1:], np.float32)
+        if (image := images.first_channel(name, result.record(name), grid)) is not None:
+            low, high = grey_window(image)
+            grey = ((plane.stack(image)[index].astype(np.float32) - low) / (high - low)).clip(0, 1)
+        return cls(grey, masks[index].copy(), plane.pixel_size)
+
 
 _THUMBNAIL_PIXELS = 112
 _MAX_LABELS_OF_A_SCAN = 4

@@ -1,1 +1,1 @@
-"""The result folder: its typed records, reading and writing it, and the one owner of all output folders."""
+"""The stored format of a result, and its readers."""

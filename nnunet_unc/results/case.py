@@ -13,15 +13,13 @@ import pandas as pd
 from nnunet_unc.calibration.case_model import CaseSignals
 from nnunet_unc.calibration.thresholds import Thresholds
 from nnunet_unc.errors import UserError, wrap_read_errors
-from nnunet_unc.io.grid import Grid, Reorientation, alignment
+from nnunet_unc.io.images.grid import Grid, Reorientation, alignment
+from nnunet_unc.lesions.boxed_map import BoxedMap
 from nnunet_unc.lesions.label_map import LabelMap
-from nnunet_unc.results.layout import RAW_PROBABILITY, Layout
-from nnunet_unc.results.map_files import read_map, require_as_written, share_file
+from nnunet_unc.results.layout import RAW_PROBABILITY, Layout, read_map, require_as_written, share_file
 from nnunet_unc.results.maps import DICE_COLUMNS, INTERVAL_COLUMNS, assess_labels, most_probable_class
-from nnunet_unc.results.provenance import Provenance
-from nnunet_unc.results.records import REPAIR, CaseRecord, MaskRecord, RunRecord
-from nnunet_unc.uncertainty.boxed_map import BoxedMap
-from nnunet_unc.uncertainty.lesion_measures import Assessment, Findings
+from nnunet_unc.results.records import REPAIR, CaseRecord, MaskRecord, Provenance, RunRecord
+from nnunet_unc.uncertainty.findings import Assessment, Findings
 from nnunet_unc.uncertainty.prediction import MAPS, Prediction
 from nnunet_unc.uncertainty.sparse_members import MemberReader
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nnunet_unc.io.grid import Grid
+from nnunet_unc.io.images.grid import Grid
 from nnunet_unc.io.labels import LabelScheme
 from nnunet_unc.results.result import Result
 

@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from nnunet_unc.errors import UserError
+from nnunet_unc.image_checks.record import ScanRecord
+from nnunet_unc.image_checks.training_images import TrainingImages
 from nnunet_unc.io.files import StrPath, sha256
-from nnunet_unc.io.grid import Grid, alignment
-from nnunet_unc.io.training_images import TrainingImages
+from nnunet_unc.io.images.grid import Grid, alignment
 from nnunet_unc.results.records import CaseRecord
 from nnunet_unc.results.result import Result
-from nnunet_unc.results.scan_record import ScanRecord
 
 
 @dataclass(frozen=True)

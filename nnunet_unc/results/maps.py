@@ -10,14 +10,14 @@ import numpy as np
 from scipy.special import expit
 
 from nnunet_unc.calibration.thresholds import Thresholds
-from nnunet_unc.io.grid import Grid
+from nnunet_unc.io.images.grid import Grid
 from nnunet_unc.io.labels import LabelScheme
+from nnunet_unc.lesions.boxed_map import BoxedMap
 from nnunet_unc.lesions.components import Components
 from nnunet_unc.lesions.label_map import LabelMap
 from nnunet_unc.lesions.masks import lesions_of, to_label_map
 from nnunet_unc.results.layout import RAW_PROBABILITY
-from nnunet_unc.uncertainty.boxed_map import BoxedMap
-from nnunet_unc.uncertainty.lesion_measures import Assessment, assess
+from nnunet_unc.uncertainty.findings import Assessment, assess
 from nnunet_unc.uncertainty.prediction import MEAN_LOGIT
 from nnunet_unc.uncertainty.sparse_members import MemberReader
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from nnunet_unc.errors import UserError
-from nnunet_unc.io.dataset import Dataset
 from nnunet_unc.io.files import StrPath, as_list, listing
-from nnunet_unc.io.nnunet import fold_name
-from nnunet_unc.results.records import RUN_FILE
+from nnunet_unc.io.nnunet.dataset import Dataset
+from nnunet_unc.io.nnunet.folders import fold_name
+from nnunet_unc.io.output_folder import RUN_FILE
 from nnunet_unc.results.result import Result, ResultFolder
 from nnunet_unc.results.stock import StockResult, is_validation_folder
 

@@ -1,7 +1,8 @@
 """The typed content of a result folder's run.json, and of each case's members/CASE.json."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from enum import StrEnum
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -10,20 +11,85 @@ import pandas as pd
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError, field_validator
 
 from nnunet_unc.calibration.case_model import CaseSignals
-from nnunet_unc.calibration.fitted import Calibration, MemberCount, ensemble_id
+from nnunet_unc.calibration.file import Calibration, MemberCount, ensemble_id
 from nnunet_unc.errors import DamagedFileError, UserError, later_format
-from nnunet_unc.io.boxes import Box
+from nnunet_unc.image_checks.record import ScanRecord
 from nnunet_unc.io.files import digest, read_json
+from nnunet_unc.io.images.grid import Box
+from nnunet_unc.io.ledger import FileName
+from nnunet_unc.io.output_folder import RUN_FILE
+from nnunet_unc.lesions.boxed_map import BoxedMap
 from nnunet_unc.lesions.masks import LesionOptions
-from nnunet_unc.results.case_review import CaseReview
-from nnunet_unc.results.ledger import FileName
-from nnunet_unc.results.provenance import Provenance
-from nnunet_unc.results.scan_record import ScanRecord
 from nnunet_unc.settings import Average
-from nnunet_unc.uncertainty.boxed_map import BoxedMap
+
+
+class Provenance(StrEnum):
+    """Whether the members that predicted a case had seen it. Cases are recognised by their names.
+
+    Attributes:
+        HELD_OUT: no member was trained on the case.
+        UNKNOWN: for some member that could not be checked.
+        OUT_OF_FOLD: the case is a training case, predicted only by the folds that did not see it. That is fair, but
+            those members are not the ensemble that predicts new cases.
+        TRAINED_ON: some member was trained on the case, so its scores are too good.
+    """
+
+    HELD_OUT = "held_out"
+    UNKNOWN = "unknown"
+    OUT_OF_FOLD = "out_of_fold"
+    TRAINED_ON = "trained_on"
+
+    @classmethod
+    def merge(cls, provenances: Iterable["Provenance"]) -> "Provenance":
+        """Return the provenance of several members, or of several cases, together: the one that allows the least.
+
+        >>> Provenance.merge([Provenance.HELD_OUT, Provenance.TRAINED_ON, Provenance.UNKNOWN]).value
+        'trained_on'
+        """
+        return max(provenances, key=list(cls).index)
+
+    @classmethod
+    def from_training(cls, was_trained_on: bool | None) -> "Provenance":
+        """Translate whether any member was trained on a case, with None for unknown."""
+        if was_trained_on is None:
+            return cls.UNKNOWN
+        return cls.TRAINED_ON if was_trained_on else cls.HELD_OUT
+
+
+Mark = Literal["checked", "unusable", ""]
+
+
+class CaseReview(BaseModel):
+    """The outcome of all reviews of one case.
+
+    Attributes:
+        mark: whether a reader marked the case as checked or as unusable. It is empty if she only decided on findings.
+        missed: the number of points at which a reader saw a lesion that the mask lacks.
+        conflicts: the findings on which readers disagreed, in words. They stay as the model had them.
+        notes: the readers' notes on the case, on its findings and on those points.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    mark: Mark = ""
+    missed: int = 0
+    conflicts: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+def review_columns(review: CaseReview | None) -> dict[str, str | int]:
+    """Return the columns of cases.csv that describe a case's review. `review` is None if nobody reviewed the case."""
+    shown = review or CaseReview()
+    return {
+        "reviewed": "false" if review is None else "true",
+        "review_mark": shown.mark,
+        "review_missed": shown.missed,
+        "review_conflicts": "; ".join(shown.conflicts),
+        "review_notes": "; ".join(shown.notes),
+    }
+
 
 FORMAT = 3
-RUN_FILE = "run.json"
 REPAIR = "Run the command that made this folder again, which repairs it."
 TableName = Literal["lesions", "candidates", "cases"]
 StoredTable = dict[str, list[int | float | None]]

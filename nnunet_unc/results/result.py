@@ -6,9 +6,9 @@ from pathlib import Path
 
 from nnunet_unc.calibration.thresholds import Thresholds
 from nnunet_unc.errors import DamagedFileError, UserError
-from nnunet_unc.io.dataset import Dataset
 from nnunet_unc.io.files import sha256
-from nnunet_unc.io.grid import Grid
+from nnunet_unc.io.images.grid import Grid
+from nnunet_unc.io.nnunet.dataset import Dataset
 from nnunet_unc.results.case import CaseResult, stored_grid
 from nnunet_unc.results.layout import Layout
 from nnunet_unc.results.records import REPAIR, CaseRecord, RunRecord

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
+from nnunet_unc.lesions.boxed_map import BoxedMap
 from nnunet_unc.results.layout import RAW_PROBABILITY
 from nnunet_unc.results.maps import CaseMaps, MapSource
-from nnunet_unc.uncertainty.block_maps import BlockMaps
-from nnunet_unc.uncertainty.boxed_map import BoxedMap
-from nnunet_unc.uncertainty.levels import levels_of
+from nnunet_unc.uncertainty.blocks.maps import BlockMaps
 from nnunet_unc.uncertainty.moments import argmax_labels, background_probability
 from nnunet_unc.uncertainty.prediction import MAPS, MEAN_LOGIT, Prediction
+from nnunet_unc.uncertainty.quantization import levels_of
 from nnunet_unc.uncertainty.sparse_members import MemberReader
 
 

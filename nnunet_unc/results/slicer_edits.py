@@ -7,8 +7,9 @@ import numpy as np
 
 from nnunet_unc.errors import UserError
 from nnunet_unc.io.files import digest, listing
-from nnunet_unc.io.formats import Picture, TiffStack, itk, nifti
-from nnunet_unc.io.grid import LPS_TO_RAS, Grid
+from nnunet_unc.io.images import itk, nifti
+from nnunet_unc.io.images.grid import LPS_TO_RAS, Grid
+from nnunet_unc.io.images.pictures import Picture, TiffStack
 from nnunet_unc.io.slicer import SEGMENTATION_ENDING, Segmentation
 from nnunet_unc.results.case import CaseResult, describe_mask
 from nnunet_unc.results.case_mask import CaseMask

@@ -8,8 +8,8 @@ from typing import Any
 
 from nnunet_unc.errors import UserError
 from nnunet_unc.io.files import read_json
-from nnunet_unc.io.nnunet import resolve_configuration
-from nnunet_unc.models.loading import load_checkpoint
+from nnunet_unc.io.nnunet.folders import resolve_configuration
+from nnunet_unc.models.checkpoints import load_checkpoint
 from nnunet_unc.models.record import FINAL, snapshots_in
 from nnunet_unc.settings import KEY, TrainingSettings
 

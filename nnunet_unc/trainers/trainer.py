@@ -19,9 +19,9 @@ from torch import nn
 from nnunet_unc.errors import UserError
 from nnunet_unc.io.files import atomic
 from nnunet_unc.io.labels import LabelScheme
-from nnunet_unc.io.nnunet import resolve_configuration
+from nnunet_unc.io.nnunet.folders import resolve_configuration
+from nnunet_unc.models.checkpoints import load_checkpoint
 from nnunet_unc.models.dropout import add_dropout
-from nnunet_unc.models.loading import load_checkpoint
 from nnunet_unc.models.orientation import Orientation, find_training_orientation
 from nnunet_unc.models.plans import apply_settings
 from nnunet_unc.models.record import FINAL, TrainingRecord, snapshot_name

@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 
 from nnunet_unc.errors import UserError
-from nnunet_unc.io.grid import Grid
+from nnunet_unc.io.images.grid import Grid
 from nnunet_unc.io.labels import LabelScheme
 from nnunet_unc.lesions.components import Components
 from nnunet_unc.lesions.masks import LesionOptions, remove_small_components
 from nnunet_unc.metrics.detection import match_lesions
-from nnunet_unc.uncertainty.lesion_measures import assess
+from nnunet_unc.uncertainty.findings import assess
 from nnunet_unc.uncertainty.moments import ensemble_moments
 
 

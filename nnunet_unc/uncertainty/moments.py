@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nnunet_unc.errors import UserError
-from nnunet_unc.uncertainty.storage import Array, Workspace
+from nnunet_unc.uncertainty.workspace import Array, Workspace
 
 _TINY = 1e-30
 SHARE_FLOOR = 0.01

@@ -8,21 +8,19 @@ from pathlib import Path
 import numpy as np
 
 from nnunet_unc.errors import UserError
-from nnunet_unc.io.grid import Reorientation
+from nnunet_unc.io.images.grid import Reorientation
 from nnunet_unc.io.labels import LabelScheme
+from nnunet_unc.lesions.boxed_map import BoxedMap
 from nnunet_unc.lesions.masks import LesionOptions, to_label_map
 from nnunet_unc.lesions.runs import Runs
 from nnunet_unc.settings import Average, check_average
-from nnunet_unc.uncertainty.active_blocks import ActiveBand, BlockSelector
-from nnunet_unc.uncertainty.block_maps import BlockMaps
-from nnunet_unc.uncertainty.blocks import BlockGrid
-from nnunet_unc.uncertainty.boxed_map import BoxedMap
-from nnunet_unc.uncertainty.interpolation import CoarseSlabs, Interpolation
-from nnunet_unc.uncertainty.member_maps import MemberMaps, Winners, certain_blocks
+from nnunet_unc.uncertainty.blocks.grid import BlockGrid, CoarseSlabs, Interpolation
+from nnunet_unc.uncertainty.blocks.maps import BlockMaps, MemberMaps, Winners, certain_blocks
+from nnunet_unc.uncertainty.blocks.running_moments import RunningMoments
+from nnunet_unc.uncertainty.blocks.selection import ActiveBand, BlockSelector
 from nnunet_unc.uncertainty.moments import activate, background_probability, recover_logits
-from nnunet_unc.uncertainty.running_moments import RunningMoments
 from nnunet_unc.uncertainty.sparse_members import MemberReader, MemberWriter
-from nnunet_unc.uncertainty.storage import Array, Shelf, Workspace
+from nnunet_unc.uncertainty.workspace import Array, Shelf, Workspace
 
 MAPS = ("probability", "variance", "entropy", "mutual_information")
 """The kinds of map that a user can choose from."""

@@ -21,10 +21,10 @@ from typing import IO, Any, Self
 import numpy as np
 
 from nnunet_unc.errors import wrap_read_errors
-from nnunet_unc.io.npz import read_npy_header
+from nnunet_unc.io.nnunet.npz import read_npy_header
 from nnunet_unc.lesions.masks import FIRST_STEP, STEPS
 from nnunet_unc.lesions.runs import Runs
-from nnunet_unc.uncertainty.storage import Array, discard, temporary_file
+from nnunet_unc.uncertainty.workspace import Array, discard, temporary_file
 
 FLOOR = float(np.float32(FIRST_STEP / STEPS))
 """Probabilities up to this are not stored."""

@@ -6,17 +6,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from nnunet_unc.calibration.fitted import Calibration
+from nnunet_unc.calibration.file import Calibration
 from nnunet_unc.errors import UserError
-from nnunet_unc.inference.edited_source import EditedSource
-from nnunet_unc.inference.pipeline import write_result
-from nnunet_unc.inference.result_source import ResultSource
 from nnunet_unc.io.files import StrPath, as_list
-from nnunet_unc.parallel import Progress, no_progress
-from nnunet_unc.results.decisions_file import read_decisions
+from nnunet_unc.pipeline.from_result import EditedSource, ResultSource
+from nnunet_unc.pipeline.outputs import Outputs
+from nnunet_unc.pipeline.recalibrated import as_applicable_to
+from nnunet_unc.pipeline.run import write_result
+from nnunet_unc.results.decisions import read_decisions
 from nnunet_unc.results.opening import open_result
-from nnunet_unc.results.outputs import Outputs
-from nnunet_unc.results.recalibrated import as_applicable_to
+from nnunet_unc.runtime.parallel import Progress, no_progress
 
 
 def apply(

@@ -8,25 +8,24 @@ from pathlib import Path
 from typing import Literal
 
 from nnunet_unc import __version__
-from nnunet_unc.calibration import shift
 from nnunet_unc.calibration.conformal import patients_needed
-from nnunet_unc.calibration.fitted import Calibration, LabelCalibration, case_marks
+from nnunet_unc.calibration.file import Calibration, LabelCalibration, case_marks
 from nnunet_unc.calibration.fitting import FitOptions, fit_masks, fit_probabilities
 from nnunet_unc.calibration.paired_test import MIN_PATIENTS
 from nnunet_unc.calibration.recalibration import Method
-from nnunet_unc.calibration.shift import ShiftAlarm
 from nnunet_unc.calibration.threshold_search import Objective
 from nnunet_unc.calibration.thresholds import Thresholds
 from nnunet_unc.errors import UserError, name_some
 from nnunet_unc.evaluation.calibration_cases import CalibrationCases
 from nnunet_unc.evaluation.study import Study
+from nnunet_unc.image_checks import shift_alarm
+from nnunet_unc.image_checks.shift_alarm import ShiftAlarm
 from nnunet_unc.io.cohort import Cohort
 from nnunet_unc.io.files import StrPath, as_list, write_json
-from nnunet_unc.parallel import Progress, Workers, default_workers, executor, no_progress, run_all, workers_for
 from nnunet_unc.results.images import ResultImages
-from nnunet_unc.results.provenance import Provenance
-from nnunet_unc.results.records import CaseRecord
+from nnunet_unc.results.records import CaseRecord, Provenance
 from nnunet_unc.results.result import Result
+from nnunet_unc.runtime.parallel import Progress, Workers, default_workers, executor, no_progress, run_all, workers_for
 
 logger = logging.getLogger(__name__)
 
@@ -203,16 +202,18 @@ def _fit_alarm(
     images: ResultImages, records: Mapping[str, CaseRecord], patients: Mapping[str, str], workers: Workers
 ) -> ShiftAlarm | None:
     """Fit the shift alarm on the images that are known and usable, or say why there is none."""
-    if (count := len(set(patients.values()))) < shift.MIN_PATIENTS:
-        logger.info("The shift alarm is left out: it needs %d patients, and there are %d.", shift.MIN_PATIENTS, count)
+    if (count := len(set(patients.values()))) < shift_alarm.MIN_PATIENTS:
+        logger.info(
+            "The shift alarm is left out: it needs %d patients, and there are %d.", shift_alarm.MIN_PATIENTS, count
+        )
         return None
     scans = run_all(lambda case: images.scan_record(case, records[case]), records, workers)
     features = [scan.features if scan and not scan.is_unusable else None for scan in scans]
-    alarm = shift.fit_shift_alarm(features, [patients[case] for case in records])
+    alarm = shift_alarm.fit_shift_alarm(features, [patients[case] for case in records])
     if alarm is None:
         logger.warning(
             "The shift alarm is left out: it needs usable images of %d patients. Name their folder with --images.",
-            shift.MIN_PATIENTS,
+            shift_alarm.MIN_PATIENTS,
         )
     return alarm
 

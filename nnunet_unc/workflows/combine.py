@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from nnunet_unc.errors import UserError
-from nnunet_unc.inference.pipeline import write_result
-from nnunet_unc.inference.stock_source import StockSource
 from nnunet_unc.io.files import StrPath, as_list
 from nnunet_unc.lesions.masks import LesionOptions
-from nnunet_unc.parallel import Progress, no_progress, shared
+from nnunet_unc.pipeline.from_stock import StockSource
+from nnunet_unc.pipeline.outputs import Outputs
+from nnunet_unc.pipeline.run import write_result
 from nnunet_unc.results.opening import open_members
-from nnunet_unc.results.outputs import Outputs
+from nnunet_unc.runtime.parallel import Progress, no_progress, shared
 from nnunet_unc.settings import Average
 
 

@@ -8,10 +8,10 @@ from typing import Any
 from filelock import FileLock
 
 from nnunet_unc.errors import UserError
-from nnunet_unc.io.dataset import Dataset
 from nnunet_unc.io.files import read_json, write_json
 from nnunet_unc.io.labels import LabelScheme
-from nnunet_unc.io.nnunet import dataset_folder, resolve_configuration, seed_name, seed_of
+from nnunet_unc.io.nnunet.dataset import Dataset
+from nnunet_unc.io.nnunet.folders import dataset_folder, resolve_configuration, seed_name, seed_of
 from nnunet_unc.models.plans import apply_settings
 from nnunet_unc.settings import KEY, TRAINERS, resolve_settings
 

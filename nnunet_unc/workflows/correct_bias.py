@@ -8,14 +8,15 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from nnunet_unc.code_version import code_version
 from nnunet_unc.errors import CasesFailedError, UserError
-from nnunet_unc.io.bias import BiasCorrection
-from nnunet_unc.io.dataset import Dataset
 from nnunet_unc.io.files import StrPath, listing, sha256, to_json
-from nnunet_unc.io.formats import NOTED_ENDINGS, ImageFormat, Itk
-from nnunet_unc.parallel import Progress, default_workers, no_progress, run_all, run_cases
-from nnunet_unc.results.output_folder import OutputFolder, checksums_of, loses_nothing
+from nnunet_unc.io.images.base import ImageFormat
+from nnunet_unc.io.images.bias import BiasCorrection
+from nnunet_unc.io.images.medical import NOTED_ENDINGS, Itk
+from nnunet_unc.io.nnunet.dataset import Dataset
+from nnunet_unc.io.output_folder import OutputFolder, checksums_of, loses_nothing
+from nnunet_unc.runtime.code_version import code_version
+from nnunet_unc.runtime.parallel import Progress, default_workers, no_progress, run_all, run_cases
 from nnunet_unc.settings import KEY
 
 logger = logging.getLogger(__name__)

@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Literal
 
 from nnunet_unc.errors import CasesFailedError, UserError, all_failed, name_some
-from nnunet_unc.interpret.analyses import Analyser
+from nnunet_unc.interpret.analysis import Analyser, Explanation, case_notices, registrations_of
 from nnunet_unc.interpret.appearance import CohortAxes
 from nnunet_unc.interpret.cache import Cache
-from nnunet_unc.interpret.explanation import Explanation, case_notices, registrations_of
-from nnunet_unc.interpret.features import Extractor
-from nnunet_unc.interpret.input_files import InputFiles
-from nnunet_unc.interpret.locating import Locator
+from nnunet_unc.interpret.extraction import Extractor
+from nnunet_unc.interpret.inputs import InputFiles
+from nnunet_unc.interpret.location.locator import Locator
 from nnunet_unc.interpret.options import AppearanceOptions, LocationOptions, RegressionConfig
 from nnunet_unc.interpret.radiomics.library import check_parameters
 from nnunet_unc.interpret.radiomics.table import HUGE_VOXELS
@@ -21,8 +20,10 @@ from nnunet_unc.interpret.train_test import TrainTestRuns
 from nnunet_unc.io.cohort import Cohort
 from nnunet_unc.io.covariates import covariates
 from nnunet_unc.io.files import StrPath, as_list
-from nnunet_unc.io.grid import Grid
-from nnunet_unc.parallel import (
+from nnunet_unc.io.images.grid import Grid
+from nnunet_unc.io.output_folder import OutputFolder
+from nnunet_unc.report.explanation import PAGE, explanation_files
+from nnunet_unc.runtime.parallel import (
     Processes,
     Progress,
     default_workers,
@@ -32,8 +33,6 @@ from nnunet_unc.parallel import (
     shared,
     workers_for,
 )
-from nnunet_unc.report.explanation import PAGE, explanation_files
-from nnunet_unc.results.output_folder import OutputFolder
 
 logger = logging.getLogger(__name__)
 Folders = StrPath | Sequence[StrPath]

@@ -11,14 +11,22 @@ from typing import TYPE_CHECKING, Literal
 from nnunet_unc.errors import CasesFailedError, UserError, all_failed
 from nnunet_unc.exporters.slicer import MAX_DOUBTFUL, file_names, write_slicer_files
 from nnunet_unc.io.files import StrPath
-from nnunet_unc.parallel import Processes, Progress, default_workers, executor, no_progress, run_cases, workers_for
+from nnunet_unc.io.output_folder import OutputFolder, checksums_of
 from nnunet_unc.results.images import ResultImages
 from nnunet_unc.results.opening import open_result
-from nnunet_unc.results.output_folder import OutputFolder, checksums_of
 from nnunet_unc.results.result import Result
+from nnunet_unc.runtime.parallel import (
+    Processes,
+    Progress,
+    default_workers,
+    executor,
+    no_progress,
+    run_cases,
+    workers_for,
+)
 
 if TYPE_CHECKING:
-    from nnunet_unc.exporters.dicom import DicomExporter
+    from nnunet_unc.exporters.dicom.export import DicomExporter
 
 logger = logging.getLogger(__name__)
 DEFAULT_DOUBTFUL = 20
@@ -108,7 +116,7 @@ class _Job:
             raise UserError("A DICOM SEG refers to the series that the image came from. Name its folder with --source.")
         if probability and not self.result.probability_labels:
             self.result.require_probabilities()
-        from nnunet_unc.exporters.dicom import DicomExporter
+        from nnunet_unc.exporters.dicom.export import DicomExporter
 
         scans = ResultImages.find(self.result, images)
         with warnings.catch_warnings():

@@ -6,13 +6,13 @@ from functools import partial
 from nnunet_unc.errors import UserError
 from nnunet_unc.inference.device import choose_device
 from nnunet_unc.inference.ensemble import Ensemble
-from nnunet_unc.inference.network_source import ImageFolder, NetworkSource
-from nnunet_unc.inference.pipeline import write_result
-from nnunet_unc.inference.schedules import Overlapped
+from nnunet_unc.inference.source import ImageFolder, NetworkSource
 from nnunet_unc.io.files import StrPath
 from nnunet_unc.lesions.masks import LesionOptions
-from nnunet_unc.parallel import Progress, no_progress, shared
-from nnunet_unc.results.outputs import Outputs
+from nnunet_unc.pipeline.outputs import Outputs
+from nnunet_unc.pipeline.run import write_result
+from nnunet_unc.pipeline.schedules import Overlapped
+from nnunet_unc.runtime.parallel import Progress, no_progress, shared
 
 
 def predict(

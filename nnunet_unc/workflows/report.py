@@ -7,17 +7,16 @@ from pathlib import Path
 from typing import Literal
 
 from nnunet_unc.errors import CasesFailedError, UserError
-from nnunet_unc.evaluation import examples, verdicts
+from nnunet_unc.evaluation import verdicts
 from nnunet_unc.evaluation.evaluate import evaluate
-from nnunet_unc.evaluation.options import DEFAULT_TOLERANCE_MM, ScoringOptions
-from nnunet_unc.evaluation.reference import ReferenceFiles
-from nnunet_unc.evaluation.study import Study
+from nnunet_unc.evaluation.study import DEFAULT_TOLERANCE_MM, ReferenceFiles, ScoringOptions, Study
 from nnunet_unc.io.cohort import Cohort
 from nnunet_unc.io.files import StrPath, as_list
-from nnunet_unc.parallel import Progress, default_workers, executor, no_progress, run_all, shared, workers_for
-from nnunet_unc.report.document import page_files
-from nnunet_unc.report.tables import report_tables
-from nnunet_unc.results.output_folder import OutputFolder
+from nnunet_unc.io.output_folder import OutputFolder
+from nnunet_unc.report.scores import examples
+from nnunet_unc.report.scores.csv import report_tables
+from nnunet_unc.report.scores.page import page_files
+from nnunet_unc.runtime.parallel import Progress, default_workers, executor, no_progress, run_all, shared, workers_for
 
 logger = logging.getLogger(__name__)
 _DETAILED_LABELS = 4

@@ -4,12 +4,12 @@ from pathlib import Path
 
 from nnunet_unc.errors import CasesFailedError, UserError, all_failed
 from nnunet_unc.io.files import StrPath
-from nnunet_unc.parallel import Progress, default_workers, executor, no_progress, run_cases, shared, workers_for
-from nnunet_unc.report.review import PAGE, PICTURES, review_files
-from nnunet_unc.report.review_case import ReviewCase, prepare_case
+from nnunet_unc.io.output_folder import OutputFolder, checksums_of
+from nnunet_unc.report.review.case import ReviewCase, prepare_case
+from nnunet_unc.report.review.page import PAGE, PICTURES, review_files
 from nnunet_unc.results.opening import open_result
-from nnunet_unc.results.output_folder import OutputFolder, checksums_of
-from nnunet_unc.results.verdicts import read_verdicts
+from nnunet_unc.runtime.parallel import Progress, default_workers, executor, no_progress, run_cases, shared, workers_for
+from nnunet_unc.triaging.table import read_verdicts
 
 
 def write_review(

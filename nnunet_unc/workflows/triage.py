@@ -7,19 +7,26 @@ from pathlib import Path
 
 import pandas as pd
 
-from nnunet_unc.calibration.fitted import Calibration
+from nnunet_unc.calibration.file import Calibration
 from nnunet_unc.errors import CasesFailedError, UserError, all_failed
-from nnunet_unc.evaluation.thumbnails import Slice
-from nnunet_unc.evaluation.triage import Limit, triage_cohort
-from nnunet_unc.evaluation.triage_cases import TriageCase
 from nnunet_unc.io.cohort import Cohort
 from nnunet_unc.io.files import StrPath, as_typed
-from nnunet_unc.parallel import Progress, default_workers, executor, no_progress, run_all, run_cases, workers_for
-from nnunet_unc.report.triage import thumbnail, triage_files
+from nnunet_unc.io.output_folder import OutputFolder
+from nnunet_unc.report.triage import Slice, thumbnail, triage_files
 from nnunet_unc.results.images import ResultImages
 from nnunet_unc.results.opening import open_result
-from nnunet_unc.results.output_folder import OutputFolder
-from nnunet_unc.results.verdicts import ACCEPT, REVIEW, UNUSABLE
+from nnunet_unc.runtime.parallel import (
+    Progress,
+    default_workers,
+    executor,
+    no_progress,
+    run_all,
+    run_cases,
+    workers_for,
+)
+from nnunet_unc.triaging.cases import TriageCase
+from nnunet_unc.triaging.rules import Limit, triage_cohort
+from nnunet_unc.triaging.table import ACCEPT, REVIEW, UNUSABLE
 
 logger = logging.getLogger(__name__)
 MAX_THUMBNAILS = 500

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from nnunet_unc.interpret.groups import Features, Groups
+from nnunet_unc.interpret.radiomics.groups import Features, Groups
 from nnunet_unc.metrics.additive import ratio
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nnunet_unc.interpret.groups import Features, Groups
+from nnunet_unc.interpret.radiomics.groups import Features, Groups
 from nnunet_unc.interpret.radiomics.voxels import GreyLevels
 from nnunet_unc.metrics.additive import ratio
 

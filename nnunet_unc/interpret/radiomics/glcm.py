@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from nnunet_unc.interpret.groups import Features, Groups, Histogram
+from nnunet_unc.interpret.radiomics.groups import Features, Groups, Histogram
 from nnunet_unc.interpret.radiomics.voxels import GreyLevels, Pairs
 from nnunet_unc.metrics.additive import ratio
 

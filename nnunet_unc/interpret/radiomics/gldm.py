@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from nnunet_unc.interpret.groups import Features
 from nnunet_unc.interpret.radiomics.emphasis import emphases
+from nnunet_unc.interpret.radiomics.groups import Features
 from nnunet_unc.interpret.radiomics.voxels import GreyLevels
 
 NAMES = {

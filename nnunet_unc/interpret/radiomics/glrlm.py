@@ -4,8 +4,8 @@ from functools import partial
 
 import numpy as np
 
-from nnunet_unc.interpret.groups import Features
 from nnunet_unc.interpret.radiomics.emphasis import emphases
+from nnunet_unc.interpret.radiomics.groups import Features
 from nnunet_unc.interpret.radiomics.voxels import GreyLevels, Pairs, Voxels
 
 NAMES = {

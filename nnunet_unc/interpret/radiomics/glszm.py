@@ -4,8 +4,8 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from nnunet_unc.interpret.groups import Features, Groups
 from nnunet_unc.interpret.radiomics.emphasis import emphases
+from nnunet_unc.interpret.radiomics.groups import Features, Groups
 from nnunet_unc.interpret.radiomics.voxels import GreyLevels
 
 NAMES = {

@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 
 from nnunet_unc.errors import UserError
-from nnunet_unc.interpret.groups import Features
 from nnunet_unc.interpret.radiomics.firstorder import firstorder
 from nnunet_unc.interpret.radiomics.glcm import glcm
 from nnunet_unc.interpret.radiomics.gldm import gldm
 from nnunet_unc.interpret.radiomics.glrlm import glrlm
 from nnunet_unc.interpret.radiomics.glszm import glszm
+from nnunet_unc.interpret.radiomics.groups import Features
 from nnunet_unc.interpret.radiomics.ngtdm import ngtdm
 from nnunet_unc.interpret.radiomics.shape import shape, shape2d
 from nnunet_unc.interpret.radiomics.voxels import BATCH_VOXELS, GreyLevels, Voxels

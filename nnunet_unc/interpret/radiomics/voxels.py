@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from nnunet_unc.errors import UserError
-from nnunet_unc.interpret.groups import Features, Groups, Histogram
+from nnunet_unc.interpret.radiomics.groups import Features, Groups, Histogram
 from nnunet_unc.lesions.components import Components
 
 DIRECTIONS = np.array([step for step in itertools.product((-1, 0, 1), repeat=3) if step > (0, 0, 0)])

@@ -1,0 +1,1 @@
+"""Where lesions lie: the registration to a template, and the structures of an atlas."""

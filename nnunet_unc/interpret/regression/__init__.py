@@ -1,0 +1,1 @@
+"""The regression of uncertainty on size and on features, and its scores."""

@@ -1,0 +1,1 @@
+"""The write path: from any source of members to a result folder."""

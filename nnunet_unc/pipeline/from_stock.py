@@ -1,0 +1,106 @@
+"""Members that are output folders of stock nnU-Net. This needs no network, and no torch."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from nnunet_unc.errors import UserError, name_some
+from nnunet_unc.image_checks.record import ScanRecord
+from nnunet_unc.io.files import digest
+from nnunet_unc.io.images.grid import Grid, alignment
+from nnunet_unc.pipeline.folder_writer import ResultWriter
+from nnunet_unc.pipeline.source import CaseInput, CaseOutput, MemberSource, SourceDescription, warn_if_alone
+from nnunet_unc.results.images import ResultImages
+from nnunet_unc.results.records import CaseInputs, CaseRecord, MemberRecord, Provenance
+from nnunet_unc.results.stock import StockResult, combine_members
+from nnunet_unc.runtime.parallel import Progress, Workers
+from nnunet_unc.settings import Average
+
+logger = logging.getLogger(__name__)
+
+
+class StockSource(MemberSource[None]):
+    """One member for each stock result. They must have the same cases and labels, and all or none probabilities.
+
+    With `check_images`, images that were never checked are checked now, as a calibration's bounds require.
+
+    Attributes:
+        from_masks: whether the members are plain masks, which vote.
+    """
+
+    def __init__(self, members: Sequence[StockResult], average: Average, *, check_images: bool) -> None:
+        self._members, self._average, first = members, average, members[0]
+        self._images = ResultImages.find(first, None) if check_images else None
+        self._grids: dict[str, list[Grid]] = {}
+        self._scans: dict[str, ScanRecord | None] = {}
+        self._first_records: dict[str, CaseRecord] = {}
+        self.from_masks = all(member.run.settings.from_masks for member in members)
+        if self.from_masks and average != "probabilities":
+            raise UserError("These folders hold only masks, which have no logits. Leave --average out.")
+        cases = sorted({case for member in members for case in member.cases})
+        for member in members:
+            first.dataset.require_same_labels(member.dataset, first.folder, member.folder)
+            self._require_cases(member, cases)
+        self.description = SourceDescription(
+            command="combine",
+            dataset=first.dataset,
+            cases=cases,
+            members=[MemberRecord(name=str(member.folder.absolute())) for member in members],
+            ensemble=digest([member.dataset.plans for member in members]),
+            settings={
+                "average": average,
+                "out_of_fold": any(member.run.settings.out_of_fold for member in members),
+                "from_masks": self.from_masks,
+            },
+            inputs=[folder for member in members for folder in member.input_folders],
+            images=first.image_folder(),
+        )
+
+    def _require_cases(self, member: StockResult, cases: Sequence[str]) -> None:
+        if self.from_masks:
+            missing, what, flag = sorted(set(cases) - set(member.cases)), "mask", ""
+        else:
+            missing = [case for case in cases if not member.has_probabilities(case)]
+            what, flag = ".npz", ", with --save_probabilities"
+        if missing:
+            raise UserError(
+                f"{member.folder} lacks the {what} of {len(missing)} case(s): {name_some(missing)}. "
+                f"Predict the same cases with every member{flag}."
+            )
+
+    def inspect(self, name: str) -> CaseInput:
+        self._grids[name] = [member.grid(name) for member in self._members]
+        records = [member.record(name) for member in self._members]
+        self._scans[name] = next((record.scan for record in records if record.scan), None)
+        self._first_records[name] = records[0]
+        inputs = CaseInputs(
+            files=[checksum for record in records for checksum in record.inputs.files],
+            members=list(range(len(records))),
+            context=digest([record.inputs.context for record in records]),
+        )
+        return CaseInput(name, self._grids[name][0], inputs, Provenance.merge(record.provenance for record in records))
+
+    def check_together(self, cases: Sequence[CaseInput]) -> None:
+        """The members must share each case's grid, up to the order of its axes."""
+        for case in cases:
+            for grid in self._grids.pop(case.name):
+                alignment(grid, case.grid)
+
+    def start(self, writer: ResultWriter, todo: Sequence[CaseInput], done: int, workers: Workers) -> None:
+        logger.info("%d member(s); %d case(s) to combine, %d done before.", len(self._members), len(todo), done)
+        warn_if_alone(len(self._members))
+        if self.from_masks:
+            logger.info(
+                "These folders hold only masks, so the members vote, and there are lesion and case tables but no "
+                "probability or uncertainty maps."
+            )
+
+    def read(self, case: CaseInput) -> None:
+        """Nothing is read ahead: `compute` streams one member at a time."""
+
+    def compute(self, case: CaseInput, loaded: None, scratch: Path, progress: Progress) -> CaseOutput:
+        prediction = combine_members(self._members, case.name, case.grid, self._average, scratch)
+        scan = self._scans[case.name]
+        if scan is None and self._images:
+            scan = self._images.scan_record(case.name, self._first_records[case.name])
+        return CaseOutput(prediction, scan=scan)

@@ -1,0 +1,146 @@
+"""What the review page knows of one case: its geometry, its images, and the findings and maps of each label."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import PIL.Image
+
+from nnunet_unc.errors import UserError
+from nnunet_unc.io.images.grid import Grid, enclosing_box, to_canonical
+from nnunet_unc.io.images.planes import slice_axis
+from nnunet_unc.io.tables import printable
+from nnunet_unc.lesions.boxed_map import BoxedMap
+from nnunet_unc.report.review.pictures import PictureWriter
+from nnunet_unc.results.case import CaseResult
+from nnunet_unc.results.decisions import KINDS, case_check_code, check_code
+from nnunet_unc.results.result import Result
+from nnunet_unc.uncertainty.findings import Assessment
+from nnunet_unc.uncertainty.ranking import chance_of_being_wrong
+
+MAX_VOXELS = 2**29
+"""The largest image that a browser is asked to hold."""
+
+
+@dataclass(frozen=True)
+class ReviewCase:
+    """One case whose pictures are written.
+
+    Attributes:
+        content: the JSON data that the page reads.
+        objections: the ways in which `predict` found its image to be unlike those that the model knows, in sentences.
+        confidence: the soft Dice confidence of its least sure label.
+    """
+
+    name: str
+    content: dict[str, Any]
+    objections: list[str]
+    confidence: float
+
+
+def prepare_case(result: Result, name: str, images: Mapping[int, Path], pictures: Path) -> ReviewCase:
+    """Describe a case of `result` for the page, and write its volumes into the folder `pictures`.
+
+    Args:
+        images: the case's image files by channel number.
+    """
+    case = result.case(name)
+    if math.prod(case.grid.shape) > MAX_VOXELS:
+        raise UserError(f"{name} has more than {MAX_VOXELS:,} voxels, which is too much for a browser. Use `export`.")
+    writer = PictureWriter(pictures, name, to_canonical(case.grid))
+    channels = [_channel(result, case.grid, number, path, writer) for number, path in sorted(images.items())]
+    labels, confidences = [], []
+    for label in result.probability_labels:
+        assessment = case.assessment(label)
+        labels.append(_label(case, label, assessment, writer))
+        confidences.append(case.signals(label, assessment).confidence)
+    content = {
+        "name": printable(name),
+        "check": case_check_code(case),
+        "members": case.members,
+        "geometry": _geometry(case.grid),
+        "channels": channels,
+        "labels": labels,
+        "mask": writer.numbers(BoxedMap.whole(case.mask)) if len(case.labels.names) > 1 else None,
+    }
+    objections = case.record.scan.objections(result.run.settings.calibration) if case.record.scan else []
+    if case.edited:
+        objections.append("The mask was edited by hand.")
+    return ReviewCase(name, content, objections, min(confidences))
+
+
+def _geometry(grid: Grid) -> dict[str, Any]:
+    """`shape` and `spacing` are as shown. `axes` and `flips` lead back to the stored voxels, and `affine` on to RAS."""
+    frame = to_canonical(grid)
+    spacing = grid.spacing[list(frame.axes)]
+    if not grid.physical and isinstance(grid.native, list):  # a TIFF stack has a spacing, but no unit
+        spacing = np.array(grid.native, float)
+    return {
+        "shape": frame.shape,
+        "spacing": spacing.tolist(),
+        "axes": frame.axes,
+        "flips": frame.flips,
+        "affine": grid.affine[:3].tolist() if grid.physical else None,
+        "voxelMl": grid.voxel_ml if grid.physical else None,
+        "acquiredAxis": slice_axis(frame.shape, spacing),
+    }
+
+
+def _channel(result: Result, grid: Grid, number: int, path: Path, writer: PictureWriter) -> dict[str, Any]:
+    """A channel has one plane of grey values, or three if it is a colour picture."""
+    image_format, names = result.dataset.reader.format, result.dataset.channels
+    planes = [image_format.read_grey(path, grid)]
+    name = names[number] if number < len(names) else f"channel {number}"
+    if image_format.colour:
+        with PIL.Image.open(path) as picture:
+            if picture.mode in ("RGB", "RGBA"):
+                name, planes = "colour", [np.asarray(picture.getchannel(band))[None] for band in "RGB"]
+    return {"number": number, "name": name, "planes": [writer.image(plane) for plane in planes]}
+
+
+def _label(case: CaseResult, label: str, assessment: Assessment, writer: PictureWriter) -> dict[str, Any]:
+    findings = {}
+    for kind, of_kind in zip(KINDS, (assessment.lesions, assessment.candidates), strict=True):
+        table = of_kind.table
+        findings[kind] = {
+            "check": check_code(case.name, label, kind, of_kind.components),
+            "p_wrong": _json_numbers(chance_of_being_wrong(table, kind)),
+            **{name: _json_numbers(table[name].to_numpy(float)) for name in ("voxels", "lsu", "votes")},
+        }
+    maps = {
+        kind: writer.map(case.boxed_map(kind, label), case.labels.largest(kind)) for kind in case.kinds_to_show(label)
+    }
+    return {
+        "name": label,
+        "values": case.labels.values[case.labels.index(label)],
+        "calibrated": "p_real" in assessment.lesions.table,
+        "scores": {name: float(value) for name, value in assessment.case.items() if not math.isnan(value)},
+        "findings": findings,
+        "numbers": writer.numbers(_number_findings(assessment)),
+        "maps": [{"kind": kind, **volume} for kind, volume in maps.items()],
+    }
+
+
+def _number_findings(assessment: Assessment) -> BoxedMap:
+    """Number the voxels of the lesions from 1, and those of the candidates on from the last lesion."""
+    lesions, candidates = assessment.lesions.components, assessment.candidates.components
+    dtype = np.min_scalar_type(len(lesions) + len(candidates))
+    of_lesions, of_candidates = BoxedMap.of_components(lesions), BoxedMap.of_components(candidates)
+    box = enclosing_box([of_lesions.box, of_candidates.box])
+    numbers, later = of_lesions.within(box).astype(dtype), of_candidates.within(box).astype(dtype)
+    numbers[later > 0] = later[later > 0] + len(lesions)
+    return BoxedMap(lesions.shape, box, numbers)
+
+
+def _json_numbers(values: np.ndarray) -> list[int | float | None]:
+    return [_json_number(value) for value in values.tolist()]
+
+
+def _json_number(value: float) -> int | float | None:
+    """Keep a whole number, and four significant digits of any other. NaN becomes None."""
+    if math.isnan(value):
+        return None
+    return int(value) if value.is_integer() else float(f"{value:.4g}")

@@ -1,0 +1,1 @@
+"""Which scans can be used unseen. This needs no reference."""

@@ -1,0 +1,171 @@
+"""The verdicts of `report`, on simulated cohorts whose truth is known."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+from scipy.special import expit, ndtr
+
+from nnunet_unc.calibration.scoring import ProbabilityScore
+from nnunet_unc.evaluation.calibration_verdict import CalibrationVerdict, Evidence, Miscalibration
+from nnunet_unc.evaluation.study import ScoringOptions
+from nnunet_unc.evaluation.verdicts import (
+    BoundsVerdict,
+    Difference,
+    EnsembleVerdict,
+    Gain,
+    GuideVerdict,
+    Outcome,
+    Reason,
+)
+from nnunet_unc.evaluation.voxels import RegionCalibration
+from nnunet_unc.metrics.intervals import Jackknife
+from nnunet_unc.metrics.table import MEASURES
+
+
+def jackknife(patients):
+    return Jackknife([str(patient) for patient in range(patients)])
+
+
+def judged(voxels, binning="width"):
+    """The verdict on a probability and a reference for each patient."""
+    scores = [ProbabilityScore.of(np.asarray(p, float), np.asarray(truth, bool), 10) for p, truth in voxels]
+    samples = ProbabilityScore.stack(scores).apply(jackknife(len(scores)).sums)
+    return CalibrationVerdict.of(RegionCalibration(samples, ScoringOptions(binning=binning)), len(scores))
+
+
+def simulated(rng, patients, distort=lambda logits: logits, *, shared=0.2, binning="width"):
+    """Patients of very different sizes, whose voxels have a `shared` part of their noise. The true logits are known."""
+    voxels = []
+    for size in 5 + rng.lognormal(6, 1, patients).astype(int):
+        logits = rng.normal(0, 3, size)
+        noise = np.sqrt(shared) * rng.normal() + np.sqrt(1 - shared) * rng.normal(size=size)
+        probability = expit(distort(logits))
+        voxels.append((probability[probability >= 0.01], (ndtr(noise) < expit(logits))[probability >= 0.01]))
+    return judged(voxels, binning)
+
+
+def mean_difference(values, measure="dice"):
+    """The verdict on each patient's paired difference."""
+    samples, row = jackknife(len(values)), MEASURES[measure]
+    baseline = np.linspace(0.4, 0.6, len(values))
+    estimate = row.estimate(samples.means(baseline + values)) - row.estimate(samples.means(baseline))
+    return Difference(measure, estimate, len(values))
+
+
+@pytest.mark.parametrize("patients", [3, 10])
+def test_a_perfect_model_is_seldom_called_miscalibrated(patients):
+    rng = np.random.default_rng(patients)
+    assert Counter(simulated(rng, patients).evidence for _ in range(100))[Evidence.BEYOND_CHANCE] <= 5
+
+
+@pytest.mark.parametrize("binning", ["width", "count"])
+@pytest.mark.parametrize(
+    ("distort", "kind"),
+    [
+        (lambda logits: 4 * logits, Miscalibration.OVERCONFIDENT),
+        (lambda logits: logits / 3, Miscalibration.UNDERCONFIDENT),
+        (lambda logits: logits + 2, Miscalibration.TOO_HIGH),
+        (lambda logits: logits - 2, Miscalibration.TOO_LOW),
+    ],
+)
+def test_a_miscalibration_is_found_and_named(distort, kind, binning):
+    rng = np.random.default_rng(0)
+    for _ in range(3):
+        verdict = simulated(rng, 20, distort, shared=0.05, binning=binning)
+        assert (verdict.evidence, verdict.tendency, verdict.is_slight) == (Evidence.BEYOND_CHANCE, kind, False)
+        predicted, observed = verdict.example.predicted, verdict.example.observed
+        promises_too_much = {
+            Miscalibration.OVERCONFIDENT: predicted >= 0.5,
+            Miscalibration.UNDERCONFIDENT: predicted < 0.5,
+            Miscalibration.TOO_HIGH: True,
+            Miscalibration.TOO_LOW: False,
+        }
+        assert (predicted > observed) == promises_too_much[kind] and abs(predicted - observed) > 0.1
+
+
+def test_only_enough_patients_clear_a_model():
+    rng = np.random.default_rng(1)
+    assert simulated(rng, 60, shared=0.05).evidence == Evidence.NONE_FOUND
+    assert simulated(rng, 3).reason == Reason.WITHIN_CHANCE
+    two = simulated(rng, 2, lambda logits: 4 * logits)
+    assert (two.evidence, two.reason) == (Evidence.INCONCLUSIVE, Reason.FEW_PATIENTS)
+    assert judged([([0.9, 0.9], [0, 1])] * 2 + [([], [])] * 10).reason == Reason.FEW_INFORMATIVE
+
+
+def test_the_example_passes_over_a_nearly_empty_bin():
+    patient = ([0.95] * 100 + [0.75], [1] * 60 + [0] * 41)
+    verdict = judged([patient] * 4)
+    assert (verdict.example.voxels, verdict.example.observed) == (400, 0.6)
+    assert verdict.example.predicted == pytest.approx(0.95)
+    assert verdict.tendency == Miscalibration.OVERCONFIDENT
+
+
+def test_equally_good_runs_are_seldom_told_apart():
+    rng = np.random.default_rng(0)
+    outcomes = Counter(mean_difference(rng.normal(0, 0.05, 12)).outcome for _ in range(200))
+    assert outcomes[Outcome.CANNOT_TELL] >= 190
+
+
+def test_the_better_side_comes_from_the_table_of_measures():
+    gains = np.random.default_rng(0).normal(0.1, 0.01, 60)
+    assert [mean_difference(gains, name).outcome for name in ("dice", "nll", "intercept")] == [
+        Outcome.BETTER,
+        Outcome.WORSE,
+        Outcome.DIFFERENT,
+    ]
+    assert [mean_difference(-gains, name).outcome for name in ("dice", "nll")] == [Outcome.WORSE, Outcome.BETTER]
+
+
+@pytest.mark.parametrize(
+    ("values", "reason"),
+    [
+        (np.zeros(12), Reason.IDENTICAL),
+        (np.zeros(3), Reason.IDENTICAL),
+        (np.linspace(0.1, 0.2, 4), Reason.FEW_PATIENTS),
+        (np.append(np.linspace(0.1, 0.2, 4), np.full(20, np.nan)), Reason.FEW_INFORMATIVE),
+        (np.full(12, np.nan), Reason.UNDEFINED),
+        (np.linspace(-0.1, 0.11, 12), Reason.WITHIN_CHANCE),
+    ],
+)
+def test_the_true_reason_is_given(values, reason):
+    estimate = MEASURES["model_minus_rater_dice"].estimate(jackknife(len(values)).means(values))
+    difference = Difference("dice", estimate, len(values))
+    assert (difference.outcome, difference.reason) == (Outcome.CANNOT_TELL, reason)
+
+
+def test_masks_and_probabilities_are_weighed_together():
+    noise = np.random.default_rng(0).normal(0, 0.002, 60)
+    same, higher = noise - noise.mean(), noise + 0.1
+
+    def outcome(dice, log_loss):
+        return Gain(mean_difference(dice), mean_difference(log_loss, "nll")).outcome
+
+    assert [outcome(same, same), outcome(higher, same)] == [Outcome.CANNOT_TELL, Outcome.BETTER]
+    assert [outcome(same, higher), outcome(higher, higher)] == [Outcome.WORSE, Outcome.DIFFERENT]
+
+    def is_negligible(dice, brier_gain):
+        return EnsembleVerdict(mean_difference(dice), None, 5, brier_gain).is_negligible
+
+    assert is_negligible(same, 0.005) and is_negligible(same, np.nan)
+    assert not is_negligible(same, 0.1) and not is_negligible(50 * same, 0.005)
+
+
+def test_a_narrow_interval_around_0_shows_that_size_does_as_well():
+    noise = np.random.default_rng(0).normal(0, 0.002, 60)
+    same = noise - noise.mean()
+    narrow, wide = (GuideVerdict("lsu", "voxels", mean_difference(scale * same)) for scale in (1, 50))
+    assert narrow.is_no_better and not wide.is_no_better
+
+
+def test_bounds_are_called_broken_only_if_they_are():
+    rng, samples = np.random.default_rng(0), jackknife(40)
+
+    def is_broken(coverage):
+        share = MEASURES["volume_coverage"].estimate_share(
+            samples.means(rng.random(40) < coverage), samples.sums(np.ones(40))
+        )
+        return bool(BoundsVerdict(0.9, {"volume_coverage": share}).broken)
+
+    assert sum(is_broken(0.9) for _ in range(100)) <= 5
+    assert sum(is_broken(0.5) for _ in range(20)) == 20

@@ -1,0 +1,60 @@
+"""What earlier releases stored still opens. Never remake these files: add a folder for each new format."""
+
+import shutil
+from pathlib import Path
+
+import fakes
+import numpy as np
+import pandas as pd
+import pytest
+
+import nnunet_unc
+
+pytestmark = pytest.mark.parametrize(
+    "stored", sorted((Path(__file__).parents[1] / "stored").glob("format*")), ids=lambda p: p.name
+)
+
+
+def inputs_of(stored):
+    """The ensemble and the images of a sample. Checkpoints still have format 2, so format 3 has no model of its own."""
+    home, passes = (stored.with_name("format2"), 4) if stored.name == "format3" else (stored, None)
+    return nnunet_unc.Ensemble(home / "model", precision="fp32", device="cpu", passes=passes), home / "images"
+
+
+def test_snapshots_and_settings(stored):
+    ensemble, images = inputs_of(stored)
+    trainings = [member.describe()["training"] for member in ensemble.members]
+    assert [training["settings"]["epochs"] for training in trainings] == [8] * (4 if stored.name == "format3" else 2)
+    probability = ensemble.predict_files(images / "s0_0000.nii.gz").probability()
+    expected = fakes.load(stored / "result/probability/lesion/s0.nii.gz")
+    np.testing.assert_allclose(probability, expected, atol=6e-4 if stored.name == "format3" else 1e-4)
+
+
+def test_result_folder_and_calibration(stored, tmp_path):
+    nnunet_unc.apply(stored / "result", tmp_path / "again", threshold=0.5)
+    nnunet_unc.apply(stored / "result", tmp_path / "calibrated", calibration=stored / "calibration.json")
+    pairs = {f"again/{name}.csv": f"result/{name}.csv" for name in ("lesions", "candidates", "cases")}
+    for new, old in (pairs | {"calibrated/cases.csv": "calibrated_cases.csv"}).items():
+        expected = fakes.table(stored / old)
+        pd.testing.assert_frame_equal(fakes.table(tmp_path / new)[list(expected)], expected)
+    assert len(fakes.table(stored / "result/lesions.csv")) > 3
+
+
+def test_triage(stored, tmp_path):
+    nnunet_unc.triage(stored / "result", tmp_path, calibration=stored / "calibration.json", min_dice=0.5, risk=0.2)
+    table = fakes.table(tmp_path / "triage.csv")
+    if stored.name == "format1":  # its calibration has no estimate of Dice
+        assert table["verdict"].tolist() == ["review"] * 3
+    else:
+        expected = fakes.table(stored / "triage.csv")
+        pd.testing.assert_frame_equal(table[list(expected)], expected)
+
+
+def test_a_rerun_keeps_an_edited_mask(stored, tmp_path):
+    out = shutil.copytree(stored / "result", tmp_path / "out")
+    fakes.save(out / "s1.nii.gz", 1 - fakes.load(out / "s1.nii.gz"))
+    nnunet_unc.predict(*inputs_of(stored), out)
+    masks = {
+        case: [fakes.load(folder / f"{case}.nii.gz") for folder in (out, stored / "result")] for case in ("s0", "s1")
+    }
+    assert np.mean(np.equal(*masks["s0"])) > 0.99 and not np.equal(*masks["s1"]).any()
