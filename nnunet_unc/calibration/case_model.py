@@ -43,8 +43,10 @@ class CaseSignals(Part):
     @classmethod
     def of(cls, probability: BoxedMap, assessment: Assessment) -> "CaseSignals":
         """Compute them from the label's raw probability and the assessment of its mask."""
-        lesions, pairwise_dice = assessment.lesions.components, assessment.case["pairwise_dice"]
-        highest, voxels = min(float(probability.values.max(initial=0)), 1), int(lesions.sizes.sum())
+        lesions = assessment.lesions.components
+        pairwise_dice = assessment.case["pairwise_dice"]
+        highest = min(float(probability.values.max(initial=0)), 1)
+        voxels = int(lesions.sizes.sum())
         confidence = 1 - highest
         if voxels:
             inside = (assessment.lesions.means(probability) * lesions.sizes).sum()
@@ -133,7 +135,8 @@ def fit_case_model(cases: Sequence[ScoredCase], threshold: float | None, level: 
     from sklearn.linear_model import LogisticRegression
     from sklearn.preprocessing import StandardScaler
 
-    dice, patients = np.array([case.dice for case in cases]), [case.patient for case in cases]
+    dice = np.array([case.dice for case in cases])
+    patients = [case.patient for case in cases]
     scaler = StandardScaler()
     features = scaler.fit_transform([case.signals.features() for case in cases])
     # A case with a Dice of d enters as a success with the weight d, and as a failure with the weight 1 - d.

@@ -143,7 +143,8 @@ def format_1_volume_interval(probability: np.ndarray, voxels: int, factor: float
 
     It lies around the volume above 0.5, whatever the threshold, and is widened to include the mask's own `voxels`.
     """
-    centre, margin = int(np.count_nonzero(probability > 0.5)), factor * total_doubt(probability)
+    centre = int(np.count_nonzero(probability > 0.5))
+    margin = factor * total_doubt(probability)
     low, high = _whole_numbers(max(centre - margin, 0), centre + margin)
     return min(low, voxels), max(high, voxels)
 
@@ -205,7 +206,8 @@ def fit_generous_threshold(curves: Sequence[RiskCurve], patients: Sequence[str],
     Raises:
         NotFittedError: if there is none, or its mask says nothing. The message gives the number of patients needed.
     """
-    count, risk = len(set(patients)), 1 - level
+    count = len(set(patients))
+    risk = 1 - level
     if count < patients_needed(level):
         raise NotFittedError(f"it needs {patients_needed(level)} patients who have the label, and there are {count}")
     mean_loss = pd.DataFrame([curve.missed for curve in curves]).groupby(np.array(patients)).mean().mean().to_numpy()

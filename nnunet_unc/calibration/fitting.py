@@ -123,7 +123,8 @@ def fit_probabilities(label: str, cases: Sequence[ProbabilitySummary], options: 
 
     counts = _sum_by_patient([case.threshold_counts for case in cases], patients)
     better, threshold_scores = choose_threshold(np.array(list(counts.values())), options.objective)
-    threshold, tuning_patients = DEFAULT_THRESHOLD, []
+    threshold = DEFAULT_THRESHOLD
+    tuning_patients = []
     if better != DEFAULT_THRESHOLD and options.out_of_fold:
         logger.info(
             "Single folds do better on %s at a threshold of %s. That does not carry over to their ensemble, so it "

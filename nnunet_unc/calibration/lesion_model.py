@@ -72,7 +72,8 @@ def fit_lesion_model(lesions: pd.DataFrame) -> tuple[LesionModel, dict[str, floa
     if lesions[doubt].isna().any():
         raise NotFittedError("it needs several members, or the entropy map")
 
-    features, pipeline = _features(lesions, doubt, size), make_pipeline(StandardScaler(), LogisticRegression())
+    features = _features(lesions, doubt, size)
+    pipeline = make_pipeline(StandardScaler(), LogisticRegression())
     held_out = cross_val_predict(pipeline, features, real, cv=PredefinedSplit(folds), method="predict_proba")[:, 1]
     scores = {
         "p_real_auroc": float(roc_auc_score(real, held_out)),

@@ -32,11 +32,13 @@ def shows_gain(score: Callable[[np.ndarray], float], before: np.ndarray, after: 
         after: the same with the change, which must have been fitted without the patient in question.
     """
     informative = before.any(axis=1) | after.any(axis=1)
-    before, after = before[informative], after[informative]
+    before = before[informative]
+    after = after[informative]
     patients = len(before)
     if patients < MIN_PATIENTS:
         return False
-    total_before, total_after = before.sum(axis=0), after.sum(axis=0)
+    total_before = before.sum(axis=0)
+    total_after = after.sum(axis=0)
     gain = score(total_after) - score(total_before)
     replicates = [score(total_after - new) - score(total_before - old) for old, new in zip(before, after, strict=True)]
     standard_error = math.sqrt(jackknife_variance(np.array(replicates)))

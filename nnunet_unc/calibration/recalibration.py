@@ -184,7 +184,8 @@ def _cross_validated_losses(method: Method, patients: Histograms) -> dict[str, n
     count = len(patients.raw.all.counts)
     losses = {region: np.zeros((count, 2)) for region in _REGIONS}
     for held_out in cross_validation_folds(count):
-        fitted, unseen = fit_recalibration(method, patients.select(~held_out)), patients.select(held_out)
+        fitted = fit_recalibration(method, patients.select(~held_out))
+        unseen = patients.select(held_out)
         histograms = unseen.raw if fitted.method == "none" else unseen.source
         for region, fine in (("all", histograms.all), ("candidates", histograms.candidates)):
             losses[region][held_out] = np.column_stack([log_loss_sums(fitted, fine), fine.counts.sum(axis=1)])

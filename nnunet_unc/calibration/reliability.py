@@ -105,13 +105,15 @@ def reliability(
         >>> round(reliability(np.array([0.95, 1.0]), np.array([1, 0])).ece, 3)
         0.475
     """
-    probability, reference = np.asarray(probability), np.asarray(reference)
+    probability = np.asarray(probability)
+    reference = np.asarray(reference)
     shapes = [np.shape(array) for array in (probability, reference, mask) if array is not None]
     if len(set(shapes)) > 1 or bins < 1:
         raise UserError(f"The probability, reference and mask need one shape, not {shapes}, and at least one bin.")
     if mask is not None:
         counted = np.asarray(mask, bool)
-        probability, reference = probability[counted], reference[counted]
+        probability = probability[counted]
+        reference = reference[counted]
     if probability.size and not 0 <= probability.min() <= probability.max() <= 1:
         raise UserError("Probabilities must lie in [0, 1]. Pass probabilities, not logits or per cent.")
     if reference.dtype != bool and not ((reference == 0) | (reference == 1)).all():
@@ -136,7 +138,8 @@ MIN_PATIENTS = 3
 """With fewer, nothing can be said about how patients differ."""
 RARE_PATIENT_MARGIN = 1.5
 """The factor on the simulated 95th percentile, since the patients at hand may lack the rare one with a huge error."""
-_COHORT_DRAWS, _CASE_DRAWS = 1000, 200
+_COHORT_DRAWS = 1000
+_CASE_DRAWS = 200
 
 
 def _binomial_variance(histogram: Reliability) -> np.ndarray:

@@ -95,7 +95,8 @@ def logistic_fits(fine: Reliability, *, intercept: bool = True) -> tuple[np.ndar
 def _classes_overlap(logits: np.ndarray, rows: Reliability) -> np.ndarray:
     """Say for each histogram whether no threshold parts label from background. If one does, the slope is infinite."""
     overlap = np.ones(len(logits), bool)
-    has_label, has_background = rows.positives > 0, rows.positives < rows.counts
+    has_label = rows.positives > 0
+    has_background = rows.positives < rows.counts
     for lower, upper in ((has_label, has_background), (has_background, has_label)):
         overlap &= logits.max(axis=1, where=lower, initial=-np.inf) > logits.min(axis=1, where=upper, initial=np.inf)
     return overlap
@@ -154,9 +155,12 @@ class ProbabilityScore(Additive):
         """
         probability = probability.astype(np.float32, copy=False)
         equal_width = reliability(probability, reference, bins=bins)
-        fine, squared_error, log_loss = [], 0.0, 0.0
+        fine = []
+        squared_error = 0.0
+        log_loss = 0.0
         for start in range(0, max(len(probability), 1), _BLOCK):  # a block's temporaries stay in the cache
-            p, y = probability[start : start + _BLOCK], reference[start : start + _BLOCK]
+            p = probability[start : start + _BLOCK]
+            y = reference[start : start + _BLOCK]
             fine.append(fine_reliability(p, y))
             error = np.abs(p - y)
             squared_error += float(np.square(error).sum(dtype=np.float64))
@@ -176,7 +180,8 @@ class ProbabilityScore(Additive):
 
     def metrics(self, starts: np.ndarray | None) -> dict[str, np.ndarray]:
         """Return the measures of calibration by name. For stacked scores, each is an array with an entry for each."""
-        histogram, voxels = self.histogram(starts), self.bins.counts.sum(axis=-1)
+        histogram = self.histogram(starts)
+        voxels = self.bins.counts.sum(axis=-1)
         slope, intercept = logistic_fits(self.fine)
         return {
             **calibration_errors(histogram.gaps, histogram.counts),

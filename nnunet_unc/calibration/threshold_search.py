@@ -46,7 +46,8 @@ def threshold_counts(
         for mask in masks:
             matches = match_lesions(remove_small_components(mask, truth.shape, options), reference, annotated)
             outcomes = matches.predicted["outcome"]
-            hits, predicted = (outcomes == TRUE_POSITIVE).sum(), (outcomes != IGNORED).sum()
+            hits = (outcomes == TRUE_POSITIVE).sum()
+            predicted = (outcomes != IGNORED).sum()
             rows.append([hits, predicted, matches.found.sum(), len(reference)])
         return np.array(rows, float)
 

@@ -99,9 +99,11 @@ def _read_and_write_workers(arguments: argparse.Namespace) -> tuple[int, int]:
     """Return how many cases are read ahead of the networks, and how many are written behind them."""
     if arguments.np:  # each device has one case, and reading and writing share the rest
         spare = max(arguments.np - len(arguments.devices), 0)
-        read, write = spare - spare // 2, spare // 2
+        read = spare - spare // 2
+        write = spare // 2
     else:
-        read, write = _count_from_environment("nnUNet_npp"), _count_from_environment("nnUNet_nps")
+        read = _count_from_environment("nnUNet_npp")
+        write = _count_from_environment("nnUNet_nps")
     return read if arguments.npp is None else arguments.npp, write if arguments.nps is None else arguments.nps
 
 
@@ -124,7 +126,8 @@ def run(arguments: argparse.Namespace) -> None:
     names = {option.name for option in dataclasses.fields(EnsembleOptions)}
     given = {name: value for name, value in vars(arguments).items() if name in names and value is not None}
     ensemble_options = EnsembleOptions(**given, device=arguments.devices[0], tune_process=True)
-    folders, result_options = _model_folders(arguments), options.result_options(arguments)
+    folders = _model_folders(arguments)
+    result_options = options.result_options(arguments)
     read_workers, write_workers = _read_and_write_workers(arguments)
     listing(Path(arguments.i))
     locate_models(folders, ensemble_options.folds)

@@ -20,7 +20,8 @@ class _Printer(logging.Handler):
 @contextmanager
 def showing_log(*, verbose: bool) -> Iterator[None]:
     """Print the package's log messages on stderr while the block runs."""
-    logger, handler = logging.getLogger("nnunet_unc"), _Printer()
+    logger = logging.getLogger("nnunet_unc")
+    handler = _Printer()
     logger.setLevel(logging.DEBUG if verbose else logging.INFO)
     logger.addHandler(handler)
     try:
@@ -40,7 +41,8 @@ class _ProgressLines:
     def __call__(self, done: float, total: float) -> None:
         now = time.monotonic()
         if self._first is None:
-            self._first, self._next_line = (now, done), now + _LINE_SECONDS
+            self._first = (now, done)
+            self._next_line = now + _LINE_SECONDS
         start, done_at_start = self._first
         if now > self._next_line and done > done_at_start:
             left = timedelta(seconds=round((now - start) * (total - done) / (done - done_at_start)))

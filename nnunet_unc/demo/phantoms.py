@@ -10,7 +10,8 @@ from nnunet_unc.io.files import write_json
 from nnunet_unc.io.images.itk import itk_grid
 from nnunet_unc.io.images.medical import Itk
 
-SHAPE, SPACING_MM = (32, 56, 48), 3.0
+SHAPE = (32, 56, 48)
+SPACING_MM = 3.0
 _ENDING = ".nii.gz"
 
 

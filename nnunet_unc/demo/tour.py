@@ -18,7 +18,8 @@ from nnunet_unc.io.output_folder import OutputFolder, checksums_of
 from nnunet_unc.report.pages import render_page
 from nnunet_unc.runtime.parallel import default_workers
 
-_RAW, _CORRECTED = "nnUNet_raw/Dataset901_Phantoms", "nnUNet_raw/Dataset902_Corrected"
+_RAW = "nnUNet_raw/Dataset901_Phantoms"
+_CORRECTED = "nnUNet_raw/Dataset902_Corrected"
 _TRAINER = "-tr nnUNetTrainerCheckpointSampling"
 _FOLDS = (0, 1)
 _SETTINGS = (
@@ -73,7 +74,8 @@ def _run_steps(folder: Path, destination: Path) -> None:
         *(f"nnUNetv2_train 902 quick {fold} {_TRAINER} -device cpu" for fold in _FOLDS),
         nnUNet_n_proc_DA="0",
     )
-    model, note = f"-d 902 -c quick {_TRAINER} -step_size 1 --disable_tta", f"--note '{_NOTE}'"
+    model = f"-d 902 -c quick {_TRAINER} -step_size 1 --disable_tta"
+    note = f"--note '{_NOTE}'"
     step(
         "Predicting with their six snapshots. The raw images are corrected as the training images were.",
         f"nnunet-unc predict -i {_RAW}/imagesCal -o results/held_out {model}",
@@ -117,7 +119,8 @@ def _write_splits(folder: Path) -> None:
 
 def _run_together(commands: Sequence[list[str]], folder: Path, environment: Mapping[str, str]) -> None:
     """Run console scripts side by side in this interpreter, whether or not they are on the PATH."""
-    start, running = time.monotonic(), {}
+    start = time.monotonic()
+    running = {}
     threads = str(max(1, default_workers() // len(commands)))
     with ExitStack() as stack:
         for command in commands:

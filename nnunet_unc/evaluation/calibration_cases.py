@@ -39,7 +39,8 @@ class CalibrationCases:
     def summarise_probabilities(self, name: str, objective: Objective) -> dict[str, ProbabilitySummary]:
         """Compare a case's probabilities with its reference."""
         case = self.study.first.case(name)
-        reference, summaries = Reference.of_study(self.study, name, case.grid), {}
+        reference = Reference.of_study(self.study, name, case.grid)
+        summaries = {}
         from_mean_logits = MeanLogitProbability(case)
         for label in case.labels.names:
             maps = {"raw": case.boxed_map("probability", label)}
@@ -47,7 +48,8 @@ class CalibrationCases:
                 maps["source"] = from_mean_logits(label)
             box = enclosing_box([reference.label_map.box(label), *(boxed.box for boxed in maps.values())])
             values = {key: boxed.within(box) for key, boxed in maps.items()}
-            truth, annotated = reference.label_map.mask(label, box), reference.annotated.within(box)
+            truth = reference.label_map.mask(label, box)
+            annotated = reference.annotated.within(box)
             counts = None
             if not case.labels.several_classes:
                 counts = threshold_counts(values["raw"], truth, annotated, case.thresholds.options, objective)
@@ -63,16 +65,19 @@ class CalibrationCases:
 
     def summarise_masks(self, name: str, thresholds: Thresholds) -> dict[str, MaskSummary]:
         """Compare the masks that a case gets at these thresholds with its reference."""
-        case, patient = self.study.first.case(name), self.patients[name]
+        case = self.study.first.case(name)
+        patient = self.patients[name]
         reference = Reference.of_study(self.study, name, case.grid)
-        mask, summaries = make_mask(case, case.grid, thresholds), {}
+        mask = make_mask(case, case.grid, thresholds)
+        summaries = {}
         for label, assessment in assess_labels(case, mask, case.labels.names, case.grid, thresholds).items():
             probability = case.boxed_map("probability", label)
             if case.has("entropy", label):
                 assessment.measure("entropy", case.boxed_map("entropy", label))
             true_lesions = reference.label_map.components(label, thresholds.options.connectivity)
             matches = match_lesions(assessment.lesions.components, true_lesions, reference.annotated.mask)
-            signals, true_voxels = CaseSignals.of(probability, assessment), int(true_lesions.sizes.sum())
+            signals = CaseSignals.of(probability, assessment)
+            true_voxels = int(true_lesions.sizes.sum())
             box = enclosing_box([reference.label_map.box(label), probability.box])
             truth = reference.label_map.mask(label, box)
             overlap = dice(signals.voxels, true_voxels, int(np.count_nonzero(truth & mask.mask(label, box))))
@@ -92,7 +97,8 @@ class CalibrationCases:
 
         Where the calibration moves the threshold, the cases are read again for a second estimate, of the raw masks.
         """
-        run, models = self.study.first, {}
+        run = self.study.first
+        models = {}
         raw_thresholds = {label: run.thresholds.raw(label, run.dataset.labels) for label in fits}
         moved = [label for label, fit in fits.items() if fit.calibration.threshold != raw_thresholds[label]]
         read_raw = partial(self.summarise_masks, thresholds=run.thresholds)

@@ -15,7 +15,8 @@ from nnunet_unc.evaluation.voxels import CANDIDATES, RegionCalibration
 
 FEW_VOXELS = 100
 """A share of so few voxels is uncertain by about 0.1, even if they were independent."""
-_SMALL_GAP, _LARGE_ACE = 0.05, 0.15
+_SMALL_GAP = 0.05
+_LARGE_ACE = 0.15
 
 
 class Miscalibration(StrEnum):
@@ -75,7 +76,8 @@ class CalibrationVerdict:
     @classmethod
     def of(cls, calibration: RegionCalibration, n_patients: int) -> Self:
         """Judge the calibration of a region that has voxels."""
-        estimates, tendency = calibration.estimates, _tendency(calibration)
+        estimates = calibration.estimates
+        tendency = _tendency(calibration)
         return cls(
             ece=estimates["ece"].value,
             chance_ece=estimates["ece_perfect_high"].value,
@@ -141,7 +143,8 @@ def _tendency(calibration: RegionCalibration) -> Miscalibration:
 
 def _example_bin(calibration: RegionCalibration, tendency: Miscalibration) -> ExampleBin:
     """Choose the bin that shows the tendency most. A nearly empty bin is taken only if no other shows it."""
-    histogram, excess = calibration.histogram, _excess(calibration, tendency)
+    histogram = calibration.histogram
+    excess = _excess(calibration, tendency)
     telling = (histogram.counts >= FEW_VOXELS) & (excess > 0)
     index = np.nanargmax(np.where(telling, excess, np.nan) if telling.any() else excess)
     return ExampleBin(int(histogram.counts[index]), float(histogram.predicted[index]), float(histogram.observed[index]))

@@ -252,7 +252,8 @@ def score_case(files: ReferenceFiles, options: ScoringOptions, name: str) -> tup
 
 
 def _score(result: Result, case: CaseResult, label: str, reference: Reference, options: ScoringOptions) -> _ScoredLabel:
-    candidates, voxels = None, VoxelScores()
+    candidates = None
+    voxels = VoxelScores()
     if case.has("probability", label):
         candidates = find_candidates(case, label)
         voxels = score_voxels(case, label, reference, candidates, options.bins)

@@ -35,7 +35,8 @@ def summarise(measure: Measure, values: np.ndarray, jackknife: Jackknife) -> dic
     Args:
         values: (cases,) with NaN where it is undefined. An infinite value counts for the quantiles, but not the mean.
     """
-    name, finite = measure.name, np.isfinite(values)
+    name = measure.name
+    finite = np.isfinite(values)
     n_cases = Estimate.exact(np.count_nonzero(finite))
     if measure.summary == Summary.MEDIAN:
         return {name: MedianEstimate.of(values, jackknife)}
@@ -58,8 +59,10 @@ def summarise(measure: Measure, values: np.ndarray, jackknife: Jackknife) -> dic
 
 def volume_agreement(cases: Mapping[str, np.ndarray], unit: str, jackknife: Jackknife) -> dict[str, Estimate]:
     """Estimate Bland and Altman's limits of agreement and the ICC, from the cases' volumes in `unit`."""
-    predicted, reference = cases[f"volume_{unit}"], cases[f"reference_{unit}"]
-    bias, spread = (predicted - reference).mean(), _AGREEMENT_SDS * _sd(predicted - reference)
+    predicted = cases[f"volume_{unit}"]
+    reference = cases[f"reference_{unit}"]
+    bias = (predicted - reference).mean()
+    spread = _AGREEMENT_SDS * _sd(predicted - reference)
     icc = np.array([volume_icc(predicted[kept], reference[kept]) for kept in jackknife.kept])
     return {
         f"agreement_low_{unit}": Estimate.exact(bias - spread),
@@ -70,7 +73,8 @@ def volume_agreement(cases: Mapping[str, np.ndarray], unit: str, jackknife: Jack
 
 def scan_detection(cases: Mapping[str, np.ndarray], jackknife: Jackknife) -> dict[str, Estimate]:
     """Estimate the sensitivity and the specificity for scans that hold the label."""
-    predicted, reference = cases["volume_voxels"], cases["reference_voxels"]
+    predicted = cases["volume_voxels"]
+    reference = cases["reference_voxels"]
     samples = [scan_detection_scores(predicted[kept], reference[kept]) for kept in jackknife.kept]
     scans = {"scan_sensitivity": reference > 0, "scan_specificity": reference == 0}
     return {
@@ -98,7 +102,10 @@ class CohortScore:
     def __init__(
         self, run: str, label: str, cases: Mapping[str, CaseScore], patients: Mapping[str, str], options: ScoringOptions
     ) -> None:
-        self.run, self.label, self.cases, self._options = run, label, cases, options
+        self.run = run
+        self.label = label
+        self.cases = cases
+        self._options = options
         self._scores = list(cases.values())
         self.n_patients = len({patients[case] for case in cases})
         self.available = frozenset().union(*(case.available for case in self._scores))
@@ -155,8 +162,10 @@ class CohortScore:
 
     @cached_property
     def _rankings(self) -> dict[Scale, dict[str, Ranking]]:
-        lesions, jackknife = self._lesions.predicted, self._jackknife
-        case_errors, positions = 1 - self._columns["dice"], np.arange(len(self.cases))
+        lesions = self._lesions.predicted
+        jackknife = self._jackknife
+        case_errors = 1 - self._columns["dice"]
+        positions = np.arange(len(self.cases))
         return {
             Scale.VOXEL: rank_voxels([case.voxels for case in self._scores], jackknife),
             Scale.LESION: rank_items(Scale.LESION, lesions, self._lesions.errors, lesions["case"], jackknife),
@@ -249,10 +258,14 @@ class Comparison:
         patients: Mapping[str, str],
         options: ScoringOptions,
     ) -> None:
-        self.baseline, self.run, self.label = baseline, run, label
+        self.baseline = baseline
+        self.run = run
+        self.label = label
         before = CohortScore(baseline, label, {case: pair[0] for case, pair in pairs.items()}, patients, options)
         after = CohortScore(run, label, {case: pair[1] for case, pair in pairs.items()}, patients, options)
-        self.n_cases, self.n_patients, self.unit = len(pairs), after.n_patients, after.unit
+        self.n_cases = len(pairs)
+        self.n_patients = after.n_patients
+        self.unit = after.unit
         self.metrics = {
             key: estimate - before.metrics[key]
             for key, estimate in after.metrics.items()

@@ -74,9 +74,11 @@ class CohortLesions:
         self.reference = join_tables([case.reference_lesions for case in cases])
         self.is_true = self.predicted["outcome"] == TRUE_POSITIVE
         self.errors = np.where(self.is_true, 0.0, 1.0)
-        self._jackknife, self._n_cases = jackknife, len(cases)
+        self._jackknife = jackknife
+        self._n_cases = len(cases)
         self._n_scans = jackknife.kept.sum(axis=1)
-        self._n_predicted, self._n_reference = self._sums(self.predicted), self._sums(self.reference)
+        self._n_predicted = self._sums(self.predicted)
+        self._n_reference = self._sums(self.reference)
 
     def _sums(self, table: Columns, values: np.ndarray | None = None) -> np.ndarray:
         """Sum a column (rows,) of one of the tables over each sample, or else count its rows. Returns (samples,)."""
@@ -85,7 +87,8 @@ class CohortLesions:
     def detection(self, size: str = "voxels", low: float = 0, high: float = math.inf) -> dict[str, Estimate]:
         """Estimate precision, recall and F1 among the lesions whose column `size` is from `low` to below `high`."""
         predicted, reference = ((low <= t[size]) & (t[size] < high) for t in (self.predicted, self.reference))
-        n_predicted, n_reference = self._sums(self.predicted, predicted), self._sums(self.reference, reference)
+        n_predicted = self._sums(self.predicted, predicted)
+        n_reference = self._sums(self.reference, reference)
         hits = self._sums(self.predicted, predicted & self.is_true)
         found = self._sums(self.reference, reference & self.reference["found"])
         samples = list(map(detection_scores, hits, n_predicted, found, n_reference))
@@ -125,7 +128,8 @@ class CohortLesions:
         if not rankings or not self._n_predicted[0] or not self._n_reference[0]:
             return None
         confidence = -MEASURES[rankings[0]].doubt[Scale.LESION] * self.predicted[rankings[0]]
-        matched, n_scans = self.predicted["matched"], self._n_scans.clip(1)
+        matched = self.predicted["matched"]
+        n_scans = self._n_scans.clip(1)
         samples = np.empty((len(n_scans), len(FALSE_LESION_RATES)))
         for row, kept in enumerate(self._jackknife.samples(self.predicted["case"])):
             curve = froc_curve(
@@ -144,7 +148,8 @@ class CohortLesions:
     def p_real_scores(self) -> dict[str, Estimate]:
         """Score `p_real` as a forecast of which lesions are true positives. Those of an edited mask have none."""
         known = ~np.isnan(self.predicted["p_real"])
-        p_real, is_false = self.predicted["p_real"][known], self.errors[known]
+        p_real = self.predicted["p_real"][known]
+        is_false = self.errors[known]
         table = {"case": self.predicted["case"][known]}
         excess = p_real - (1 - is_false)
         rankings = Retention.of_samples(-p_real, is_false, self._jackknife.samples(table["case"]))

@@ -66,7 +66,8 @@ class MemberScores:
 
 def member_mask(case: CaseResult, stored: MemberReader, member: int, label: str) -> Runs:
     """Return a member's mask of a label, made by the same rule as the ensemble's."""
-    voxels_of, options = stored.binarize(member, case.thresholds.members), case.thresholds.options
+    voxels_of = stored.binarize(member, case.thresholds.members)
+    options = case.thresholds.options
     if options.min_lesion_voxels == 1 and not case.labels.regions:  # no components need to be found
         return voxels_of(case.labels.index(label))
     return lesions_of(voxels_of, label, case.grid.shape, case.labels, options).runs
@@ -107,8 +108,10 @@ def _score_single_members(
     def masks() -> Iterator[Runs]:
         return (member_mask(case, stored, member, label) for member in range(case.members))
 
-    support, reference_voxels = Runs.union(masks()), reference.label_map.runs(label).voxels
-    scores, packed = [], []
+    support = Runs.union(masks())
+    reference_voxels = reference.label_map.runs(label).voxels
+    scores = []
+    packed = []
     for mask in masks():
         counted = reference.annotated.keep(mask.indices())
         shared_voxels = int(np.count_nonzero(reference.label_map.has_at(label, counted)))
@@ -121,7 +124,8 @@ def _score_subsets(
     case: CaseResult, stored: MemberReader, label: str, reference: Reference
 ) -> dict[Subset, SubsetScore]:
     """Score each subset's mean probability."""
-    index, subsets = case.labels.index(label), choose_subsets(case.training_runs())
+    index = case.labels.index(label)
+    subsets = choose_subsets(case.training_runs())
     stored_voxels = (stored.read(member, index).indices for member in range(case.members))
     voxels = union_of(itertools.chain([reference.label_map.runs(label).indices()], stored_voxels), case.mask.size)
     half_steps = {subset: np.zeros(len(voxels), np.uint32) for subset in subsets}

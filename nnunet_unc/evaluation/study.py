@@ -228,7 +228,8 @@ class ReferenceFiles:
             region = reference.annotated.narrowed(
                 np.ascontiguousarray(dataset.read_binary_mask(self.regions[case], grid))
             )
-        raters, rated = [], reference.annotated
+        raters = []
+        rated = reference.annotated
         if len(self.rater_files(case)) >= MIN_RATERS:
             for path in self.rater_files(case):
                 values, annotated = read_reference(dataset, path, grid)

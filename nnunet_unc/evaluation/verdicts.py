@@ -74,7 +74,8 @@ class Difference:
     @property
     def outcome(self) -> Outcome:
         """Whether it is better or worse than 0, beyond chance."""
-        is_above, is_below = self.estimate.low > 0, self.estimate.high < 0
+        is_above = self.estimate.low > 0
+        is_below = self.estimate.high < 0
         if not is_above and not is_below:
             return Outcome.CANNOT_TELL
         direction = MEASURES[self.measure].direction
@@ -121,7 +122,8 @@ class Gain:
 
 def judge_comparison(comparison: Comparison) -> Gain:
     """Judge a run against its baseline: the masks by Dice, and the probabilities by log loss among the candidates."""
-    region, probabilities = UNION_OF[CANDIDATES], None
+    region = UNION_OF[CANDIDATES]
+    probabilities = None
     if (region, "nll") in comparison.metrics:
         probabilities = Difference("nll", comparison("nll", region), comparison.n_patients)
     return Gain(Difference("dice", comparison("dice"), comparison.n_patients), probabilities)
@@ -155,7 +157,8 @@ def judge_ensemble(score: CohortScore) -> EnsembleVerdict | None:
     n_members = max(score.members, default=1)
     if n_members == 1:
         return None
-    whole, single = score.members[n_members], score.members[1]
+    whole = score.members[n_members]
+    single = score.members[1]
     gains = {name: Difference(name, whole[name] - single[name], score.n_patients) for name in whole}
     brier_gain = 1 - float(ratio(whole["brier"].value, single["brier"].value)) if "brier" in whole else math.nan
     return EnsembleVerdict(gains["dice"], gains.get("brier"), n_members, brier_gain)

@@ -24,7 +24,10 @@ from nnunet_unc.metrics.table import MEASURES, doubt_measures
 from nnunet_unc.results.case import CaseResult
 from nnunet_unc.results.layout import RAW_PROBABILITY
 
-ALL, CANDIDATES, MASK, RATERS = "all", "candidates", "mask", "raters"
+ALL = "all"
+CANDIDATES = "candidates"
+MASK = "mask"
+RATERS = "raters"
 UNION_OF = {CANDIDATES: "candidates_union", RATERS: "raters_union"}
 """The names of the two regions that rest on candidates, when those are the candidates of either of two runs."""
 REGIONS = {
@@ -61,7 +64,8 @@ def score_voxels(case: CaseResult, label: str, reference: Reference, candidates:
     """Score a label in all regions. `candidates` are the run's own, as `find_candidates` gives them."""
     probability = case.boxed_map("probability", label)
     box = enclosing_box([probability.box, reference.label_map.box(label)])
-    values, truth = probability.within(box), reference.label_map.mask(label, box)
+    values = probability.within(box)
+    truth = reference.label_map.mask(label, box)
 
     def score(region: VoxelSet) -> ProbabilityScore:
         counted = select(values, region.within(box))
@@ -86,7 +90,8 @@ def with_union(
 def _score_candidates(
     case: CaseResult, label: str, reference: Reference, candidates: np.ndarray, bins: int
 ) -> VoxelScores:
-    probability, voxels = case.boxed_map("probability", label), reference.annotated.keep(candidates)
+    probability = case.boxed_map("probability", label)
+    voxels = reference.annotated.keep(candidates)
     truth = reference.label_map.has_at(label, voxels)
     regions = {CANDIDATES: ProbabilityScore.of(probability.at(voxels), truth, bins)}
     if reference.raters:
@@ -96,7 +101,8 @@ def _score_candidates(
         first, *others = (ProbabilityScore.of(values, rater.has_at(label, rated), bins) for rater in reference.raters)
         regions[RATERS] = sum(others, first).apply(lambda total: total / len(reference.raters))
 
-    wrong, retention = case.label_map.has_at(label, voxels) != truth, {}
+    wrong = case.label_map.has_at(label, voxels) != truth
+    retention = {}
     for kind in (measure.name for measure in doubt_measures(Scale.VOXEL)):
         if case.has(kind, label):
             uncertainty = case.boxed_map(kind, label).at(voxels)
@@ -147,7 +153,8 @@ def error_estimates(histograms: Reliability) -> dict[str, Estimate]:
 
     On average, noise moves each error by at most that of the perfect model, so the interval is wider by as much.
     """
-    errors, estimates = calibration_errors(histograms.gaps, histograms.counts), dict[str, Estimate]()
+    errors = calibration_errors(histograms.gaps, histograms.counts)
+    estimates = dict[str, Estimate]()
     for name, (mean, high) in perfect_cohort_errors(histograms).items():
         estimates[name] = MEASURES[name].estimate(errors[name], noise=mean)
         estimates[f"{name}_perfect"] = Estimate.exact(mean)
@@ -157,7 +164,8 @@ def error_estimates(histograms: Reliability) -> dict[str, Estimate]:
 
 def reference_outside(candidates: ProbabilityScore, everywhere: ProbabilityScore) -> Estimate:
     """Estimate the share of the reference's voxels that are no candidates, from each sample's sums."""
-    inside, total = candidates.bins.positives.sum(axis=1), everywhere.bins.positives.sum(axis=1)
+    inside = candidates.bins.positives.sum(axis=1)
+    total = everywhere.bins.positives.sum(axis=1)
     return MEASURES["reference_outside"].estimate(1 - ratio(inside, total))
 
 

@@ -7,7 +7,8 @@ DOUBTFUL_COLOUR = (1.0, 0.6, 0.0)
 CANDIDATE_COLOUR = (1.0, 0.2, 0.8)
 IGNORE_COLOUR = (0.5, 0.5, 0.5)
 _GOLDEN_RATIO = 0.618034
-_GREEN, _VIOLET = 0.28, 0.72
+_GREEN = 0.28
+_VIOLET = 0.72
 
 
 def label_colour(index: int) -> Colour:

@@ -79,7 +79,8 @@ def _most_doubtful(case: CaseResult, labels: list[str], count: int) -> list[_Fin
 def _segments(case: CaseMask, findings: list[_Finding]) -> list[NewSegment]:
     """Split the mask into a segment for each label and one for each doubtful lesion, and add the candidates."""
     tags = {ORIGIN_TAG: origin_code(case)}
-    segments, label_voxels = [], _voxels_by_label(case)
+    segments = []
+    label_voxels = _voxels_by_label(case)
     for index, (label, voxels) in enumerate(label_voxels.items()):
         for finding in findings:
             if finding.label == label and not finding.is_candidate:
@@ -99,7 +100,8 @@ def _segments(case: CaseMask, findings: list[_Finding]) -> list[NewSegment]:
 
 def _voxels_by_label(case: CaseMask) -> dict[str, np.ndarray]:
     """Find each label's voxels as flat indices, such that painting the labels in order gives the mask again."""
-    labels, foreground = case.labels, np.flatnonzero(case.mask)
+    labels = case.labels
+    foreground = np.flatnonzero(case.mask)
     values = case.mask.ravel()[foreground]
     if unpainted := set(np.flatnonzero(np.bincount(values)).tolist()) - {*labels.painted, labels.ignore}:
         raise UserError(

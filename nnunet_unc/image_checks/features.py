@@ -119,7 +119,8 @@ class _Lattice:
     """Evenly spread voxels of a channel of shape (slices, rows, columns), with their neighbours and their lines."""
 
     def __init__(self, voxels: np.ndarray, channel: TrainingChannel) -> None:
-        self._voxels, self._channel = voxels, channel
+        self._voxels = voxels
+        self._channel = channel
         slices = spread_indices(max(len(voxels) - 1, 1), _MAX_SLICES)  # each has a next one
         count = math.isqrt(_MAX_POINTS // len(slices))
         rows, columns = (_REACH + spread_indices(max(size - 2 * _REACH, 1), count) for size in voxels.shape[1:])
@@ -165,7 +166,8 @@ def _channel_features(voxels: np.ndarray, channel: TrainingChannel) -> dict[str,
     }
     is_flat = (neighbours[1] == centre).all(axis=(0, 1))
     is_used = np.ones_like(is_flat) if is_flat.all() else ~is_flat
-    mean, deviation = centre[is_used].mean(), centre[is_used].std() or 1.0
+    mean = centre[is_used].mean()
+    deviation = centre[is_used].std() or 1.0
 
     def standardize(values: np.ndarray) -> np.ndarray:
         return (values.compress(is_used, axis=-1) - mean) / deviation

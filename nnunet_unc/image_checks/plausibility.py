@@ -90,7 +90,8 @@ def check_scan(scan: Scan, training: TrainingImages) -> list[ImageProblem]:
     """
     cropped = CroppedScan.of(scan)
     lattice = np.ix_(*(spread_indices(size, _SAMPLES_PER_AXIS) for size in cropped.channels.shape[1:]))
-    constant, varying = [], []
+    constant = []
+    varying = []
     for index, voxels in enumerate(cropped.channels):
         channel = _Channel(index, voxels[lattice].ravel().astype(float), training.channel(index))
         if np.ptp(channel.sample) == 0 and np.ptp(scan.channels[index]) == 0:
@@ -137,7 +138,8 @@ def _fits_ct_units(sample: np.ndarray, foreground: ForegroundIntensities) -> boo
     Each rule asks the training's own values too, since nnU-Net's CT normalisation is also used for PET and for CT that
     was windowed before training.
     """
-    lowest, highest = sample.min(), sample.max()
+    lowest = sample.min()
+    highest = sample.max()
     if lowest == highest:  # the sample missed the few voxels that differ
         return True
     low, upper_quartile, high = np.percentile(sample[sample > lowest], [1, 75, 99])  # the lowest may be padding
@@ -163,9 +165,11 @@ def _check_copy(first: _Channel, second: _Channel) -> ImageProblem | None:
 
 def _check_swap(first: _Channel, second: _Channel) -> ImageProblem | None:
     """Report two channels of which each has the level of intensity that the other had in the training."""
-    levels, expected_levels = [], []
+    levels = []
+    expected_levels = []
     for channel in (first, second):
-        foreground, positive = channel.training.foreground, channel.sample[channel.sample > 0]
+        foreground = channel.training.foreground
+        positive = channel.sample[channel.sample > 0]
         if foreground is None or len(positive) == 0:
             return None
         if not 0 < foreground.percentile_99_5 <= _MAX_LEVEL_SPREAD * foreground.median:

@@ -73,7 +73,8 @@ class AspectModel(Part):
         low, median, high = np.quantile(values, [0.1, 0.5, 0.9], axis=0)
         reach = _MAX_ROBUST_Z * np.maximum((high - low) / _NORMAL_INTERDECILE_RANGE, min_scale)
         values = values.clip(median - reach, median + reach)
-        mean, scale = values.mean(axis=0), np.maximum(values.std(axis=0), min_scale)
+        mean = values.mean(axis=0)
+        scale = np.maximum(values.std(axis=0), min_scale)
         z_scores = (values - mean) / scale
         shrinkage = 0.01 + len(names) / (len(images) + len(names)) / 2
         correlation = (1 - shrinkage) * z_scores.T @ z_scores / len(images)
@@ -222,7 +223,8 @@ def fit_shift_alarm(images: Sequence[ImageFeatures | None], patients: Sequence[s
         return None
     shuffled = [scans[index] for index in np.random.default_rng(0).permutation(len(scans))]
     count = max(_MIN_HELD_OUT_PATIENTS, len(scans) // 2)
-    held_out, fitting = shuffled[:count], shuffled[count:]
+    held_out = shuffled[:count]
+    fitting = shuffled[count:]
     aspects = fit_aspects([image for patient_scans in fitting for image in patient_scans])
 
     histogram: defaultdict[int, float] = defaultdict(float)

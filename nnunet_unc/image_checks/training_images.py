@@ -116,7 +116,8 @@ class TrainingImages:
             folder: The folder that holds fold_N.
             configuration: The name of the model's configuration in the plans, such as "3d_fullres".
         """
-        plans, plans_path = dataset.plans or {}, folder / "plans.json"
+        plans = dataset.plans or {}
+        plans_path = folder / "plans.json"
         settings = resolve_configuration(plans, configuration, plans_path) if "configurations" in plans else {}
         with wrap_read_errors(plans_path, COPY_FROM_MODEL):
             schemes = dict(enumerate(settings.get("normalization_schemes", ())))

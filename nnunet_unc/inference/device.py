@@ -130,7 +130,8 @@ class MemoryPlan:
     def workspace(self, device: torch.device, scratch: Path | None) -> "TorchWorkspace":
         """Return the workspace for one case. What fits neither the device nor main memory goes to `scratch`."""
         home = device if self.volumes else _HOST
-        free, slab_values = free_bytes(home), _SLAB_VALUES[home.type]
+        free = free_bytes(home)
+        slab_values = _SLAB_VALUES[home.type]
         if home.type != "cpu":
             slab_values = min(slab_values, max(free // _FREE_BYTES_PER_SLAB_VALUE, _SLAB_VALUES["cpu"]))
         room = free // 3 if self.moments else 0

@@ -68,7 +68,8 @@ class Engine:
         progress: Progress,
     ) -> Prediction:
         """Run members on a case, as `Ensemble.run` describes."""
-        labels, folds = members[0].model.dataset.labels, [member.fold_folder for member in members]
+        labels = members[0].model.dataset.labels
+        folds = [member.fold_folder for member in members]
         average = self._average_for(members)
 
         def attempt(memory: MemoryPlan) -> Prediction:
@@ -113,7 +114,8 @@ class Engine:
             except RuntimeError as error:
                 if not may_be_out_of_memory(error):
                     raise
-                cause, lighter = cause_of(error), memory.lighter()
+                cause = cause_of(error)
+                lighter = memory.lighter()
                 if lighter is None and not is_out_of_memory(error):
                     raise UserError(
                         f"cuDNN cannot run this network on {self.device} ({cause}). If the device has free memory, "

@@ -72,7 +72,8 @@ class Ensemble:
             if self.options.reorient:
                 model.orientation = model.training_orientation()
         self.dataset = self._models[0].dataset
-        self.device, self.precision = self._engine.device, self._engine.precision
+        self.device = self._engine.device
+        self.precision = self._engine.precision
         self.cascade = any(model.cascade for model in self._models)
         self.fingerprint = fingerprint(in_full)
         self._token = uuid.uuid4().hex

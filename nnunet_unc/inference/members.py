@@ -54,7 +54,8 @@ class Member:
 
     def describe(self) -> dict[str, Any]:
         """Return the member's entry in run.json. Its view is worth naming if that is not the mean of all mirrors."""
-        checkpoint, record = self.checkpoint, self.checkpoint.record
+        checkpoint = self.checkpoint
+        record = self.checkpoint.record
         training = {"run_id": record.run_id, "settings": record.settings.model_dump(mode="json")} if record else None
         return {
             "name": "/".join(checkpoint.path.parts[-3:]),
@@ -99,7 +100,8 @@ def _members_of(model: Model, checkpoint: Checkpoint, options: EnsembleOptions) 
 
 def _require_compatible(first: Model, other: Model) -> None:
     first.dataset.require_same_labels(other.dataset, first.folder, other.folder)
-    channels, other_channels = first.dataset.channels, other.dataset.channels
+    channels = first.dataset.channels
+    other_channels = other.dataset.channels
     reordered = channels != other_channels and sorted(channels) == sorted(other_channels)
     if len(channels) != len(other_channels) or reordered:
         raise UserError(
@@ -153,7 +155,8 @@ def deal_passes(members: Sequence[Member], passes: int) -> list[Member]:
     variations only once it has had every mirror, and no variation is used twice.
     """
     folds = [list(fold) for _, fold in itertools.groupby(members, lambda member: member.fold_folder)]
-    turns, variations = itertools.count(), itertools.count(1)
+    turns = itertools.count()
+    variations = itertools.count(1)
     dealt = []
     for fold, fold_passes in zip(folds, _shares(passes, len(folds)), strict=True):
         for member, member_passes in zip(fold, _shares_within_fold(fold_passes, fold), strict=True):

@@ -39,7 +39,9 @@ class SwappableNetwork:
     def __init__(
         self, model: Model, device: torch.device, dtype: torch.dtype, options: EnsembleOptions, *, optimize: bool
     ) -> None:
-        self._device, self._dtype, self._seed = device, dtype, options.seed
+        self._device = device
+        self._dtype = dtype
+        self._seed = options.seed
         self._trainer_passed_over = options.network_from_plans and has_foreign_trainer(model)
         with _building_lock, torch.random.fork_rng(devices=[]):
             self._module = build_network(model, options.trust, from_plans=options.network_from_plans)
@@ -148,13 +150,16 @@ class MemberNetwork:
     """
 
     def __init__(self, model: Model, device: torch.device, dtype: torch.dtype, options: EnsembleOptions) -> None:
-        self.device, self.dtype = device, dtype
-        self.patch, self.heads = model.patch, model.dataset.labels.heads
+        self.device = device
+        self.dtype = dtype
+        self.patch = model.patch
+        self.heads = model.dataset.labels.heads
         self.choice: str | None = None
         self._build = partial(SwappableNetwork, model, device, dtype, options)
         self._tile_bytes: int | None = None
         if options.plain_network or device.type == "mps":  # nothing is known to be faster on MPS
-            self._network, self.choice = self._build(optimize=False), "plain"
+            self._network = self._build(optimize=False)
+            self.choice = "plain"
             return
         try:
             self._network = self._build(optimize=True)
@@ -200,7 +205,9 @@ class MemberNetwork:
 
     def _fall_back(self, plain: SwappableNetwork, objection: str) -> None:
         logger.warning("On %s the optimised network %s, so the untouched one is used.", self.device, objection)
-        self._network, self.choice, self._tile_bytes = plain, f"plain, since the optimised one {objection}", None
+        self._network = plain
+        self.choice = f"plain, since the optimised one {objection}"
+        self._tile_bytes = None
 
     def batch_size(self, channels: int, share: float) -> int:
         """Return how many tiles with so many channels go into one batch, as a `share` of those that fit.

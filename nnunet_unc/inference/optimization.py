@@ -22,7 +22,9 @@ class ChannelsLastInstanceNorm(nn.Module):
 
     def __init__(self, norm: nn.InstanceNorm2d | nn.InstanceNorm3d) -> None:
         super().__init__()
-        self.weight, self.bias, self.eps = norm.weight, norm.bias, norm.eps
+        self.weight = norm.weight
+        self.bias = norm.bias
+        self.eps = norm.eps
 
     def forward(self, batch: Tensor) -> Tensor:
         if len(batch) > 1 and batch[0, 0].numel() <= _SMALL_VOXELS:
@@ -70,7 +72,8 @@ class OneDnnConv3d(nn.Conv3d):
     def __init__(self, conv: nn.Conv3d) -> None:
         geometry = {name: getattr(conv, name) for name in ("kernel_size", "stride", "padding", "dilation", "groups")}
         super().__init__(conv.in_channels, conv.out_channels, **geometry, device="meta")
-        self.weight, self.bias = conv.weight, conv.bias
+        self.weight = conv.weight
+        self.bias = conv.bias
 
     @staticmethod
     def can_replace(layer: nn.Module) -> bool:
@@ -143,7 +146,8 @@ def objection_to(
     if device.type == "cpu" and not _is_slower(best_optimized, best_plain, device):
         return None
     best_optimized = best_plain = math.inf  # the first calls have paid for tuning and compiling
-    timings, start = 0, time.perf_counter()
+    timings = 0
+    start = time.perf_counter()
     while timings < _MIN_TIMINGS or time.perf_counter() - start < _MIN_TIMING_SECONDS:
         timings += 1
         best_optimized = min(best_optimized, _timed(optimized, tiles)[1])
@@ -168,7 +172,8 @@ def relative_difference(logits: Tensor, expected: Tensor) -> float:
     """Return the root mean square of the difference over that of `expected`, for the worst tile of a batch."""
     if logits.shape != expected.shape:
         return math.inf
-    logits, expected = logits.float(), expected.float()
+    logits = logits.float()
+    expected = expected.float()
     difference, size = (values.flatten(1).square().mean(1).sqrt() for values in (logits - expected, expected))
     return float((difference / size.clamp_min(1)).max())  # an error in logits near 0 matters only by its own size
 

@@ -34,7 +34,8 @@ def resample(slabs: Iterable[Tensor], model: Model, case: Preprocessed, slab_row
     Yields:
         Consecutive slabs (heads, z, y, x) that fill `case.frame`.
     """
-    source, target = tuple(case.data.shape[1:]), case.frame.shape
+    source = tuple(case.data.shape[1:])
+    target = case.frame.shape
     if source == target:
         yield from slabs
     elif interpolation := linear_interpolation(model, case):
@@ -67,7 +68,9 @@ def linear_interpolation(model: Model, case: Preprocessed) -> Interpolation | No
 
 def _resample_linearly(slabs: Iterable[Tensor], interpolation: Interpolation, slab_rows: int) -> Iterator[Tensor]:
     """Interpolate every voxel of every head, and hold only the rows along z that are still needed."""
-    source, target, nearest_axis = interpolation.source, interpolation.target, interpolation.nearest_axis
+    source = interpolation.source
+    target = interpolation.target
+    nearest_axis = interpolation.nearest_axis
     low, high, weight = interpolation.neighbours(0)
     held: Tensor | None = None  # the source rows from `first_held` on
     first_held = rows_done = 0
@@ -89,7 +92,8 @@ def _resample_linearly(slabs: Iterable[Tensor], interpolation: Interpolation, sl
         rows_done = rows_ready
         first_needed = int(low[rows_done]) if rows_done < target[0] else source[0]
         unneeded = min(first_needed - first_held, held.shape[1])
-        held, first_held = held[:, unneeded:], first_held + unneeded
+        held = held[:, unneeded:]
+        first_held = first_held + unneeded
 
 
 def reorder_axes(
@@ -98,7 +102,8 @@ def reorder_axes(
     """Turn consecutive slabs (heads, z, y, x) on `source` into slabs on `target`, the same box in another order."""
     if source.extent != target.extent:
         raise UserError("The models crop the image differently. Predict with each, then use `nnunet-unc combine`.")
-    shelf, count = Shelf(workspace), 0
+    shelf = Shelf(workspace)
+    count = 0
     for count, slab in enumerate(slabs, 1):
         shelf.put_on_host(count, workspace.to_host(slab))
 
@@ -163,7 +168,8 @@ class PreparedCase:
         A large scan that is finer than the only network's grid is left to the prediction, which interpolates each class
         only where it matters.
         """
-        source, heads = self.inputs[model.input_key], model.dataset.labels.heads
+        source = self.inputs[model.input_key]
+        heads = model.dataset.labels.heads
         is_finer = math.prod(source.data.shape[1:]) < math.prod(self.frame.shape)
         if len(self.inputs) == 1 and is_finer and not is_small(heads, self.frame.shape):
             interpolation = linear_interpolation(model, source)

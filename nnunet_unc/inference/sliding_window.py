@@ -111,7 +111,8 @@ class TiledImage:
         """Yield a tile's position and logits (heads, z, y, x) for each of its mirrors. A batch may span tiles."""
         first_axis = 2 if self._is_2d else 1  # of the patch, within a tile (channels, z, y, x)
         mirrors = [tuple(first_axis + axis for axis in mirror) for mirror in view.mirrors]
-        image, shifts = view.with_intensities(self._image), view.shifts(self._patch[first_axis - 1 :])
+        image = view.with_intensities(self._image)
+        shifts = view.shifts(self._patch[first_axis - 1 :])
         shifts_back = [-voxels for voxels in shifts]
         passes = itertools.product(self._positions, mirrors)
         for size in batch_sizes(len(self._positions) * len(mirrors), batch_size):
@@ -150,7 +151,8 @@ class TiledImage:
                     top, bottom = edges[slab : slab + 2]
                     if slab not in open_slabs:
                         open_slabs[slab] = _zeros_for(logits, (bottom - top, *self._image.shape[2:]))
-                    start, stop = max(top, z.start), min(bottom, z.stop)
+                    start = max(top, z.start)
+                    stop = min(bottom, z.stop)
                     in_tile = slice(start - z.start, stop - z.start)
                     open_slabs[slab][:, start - top : stop - top, y, x].addcmul_(logits[:, in_tile], weights[in_tile])
             on_tile(1 / len(self._positions))
@@ -183,14 +185,17 @@ class SlidingWindowPredictor:
         memory: MemoryPlan,
         on_passes: Callable[[float], None],
     ) -> None:
-        self._network, self._memory = network, memory
+        self._network = network
+        self._memory = memory
         slab_rows = workspace.rows_per_slab((network.heads, *image.shape[1:]))
         self._image = TiledImage(image.to(workspace.device), network.patch, step_size, slab_rows)
-        self._channels, self._on_passes = len(image), on_passes
+        self._channels = len(image)
+        self._on_passes = on_passes
 
     def logits(self, member: Member) -> Iterator[Tensor]:
         """Yield a member's logits, averaged over the mirrors of its view."""
-        network, view = self._network, member.view
+        network = self._network
+        view = member.view
         network.load(member, keep=self._memory.keep_weights)
         if network.choice is None:  # a corner tile is often empty, and would show no fault
             network.choose(member, lambda: self._image.central_tiles(view, self._batch_size()))

@@ -48,7 +48,9 @@ class NetworkSource(MemberSource[PreparedCase]):
 
     def __init__(self, ensemble: Ensemble, folder: ImageFolder, *, save_probabilities: bool) -> None:
         ensemble.check_previous_stage(given=folder.previous_stage is not None)
-        self._ensemble, self._folder, self._save_probabilities = ensemble, folder, save_probabilities
+        self._ensemble = ensemble
+        self._folder = folder
+        self._save_probabilities = save_probabilities
         self._out_of_fold = OutOfFold(ensemble.members, folder.splits) if folder.out_of_fold else None
         self._members = self._out_of_fold.members if self._out_of_fold else ensemble.members
         dataset = ensemble.dataset
@@ -88,10 +90,13 @@ class NetworkSource(MemberSource[PreparedCase]):
         return images, self._earlier_masks[name]
 
     def inspect(self, name: str) -> CaseInput:
-        image_format, (images, earlier_mask) = self._ensemble.dataset.reader.format, self._files(name)
-        files, grid = [*images, earlier_mask] if earlier_mask else images, image_format.grid(images[0])
+        image_format = self._ensemble.dataset.reader.format
+        (images, earlier_mask) = self._files(name)
+        files = [*images, earlier_mask] if earlier_mask else images
+        grid = image_format.grid(images[0])
         if self._out_of_fold:
-            members, provenance = self._out_of_fold.unseen_by(name), Provenance.OUT_OF_FOLD
+            members = self._out_of_fold.unseen_by(name)
+            provenance = Provenance.OUT_OF_FOLD
         else:
             members = self._members
             provenance = Provenance.from_training(self._ensemble.was_trained_on(name, members, self._folder.splits))
@@ -121,7 +126,8 @@ class NetworkSource(MemberSource[PreparedCase]):
         return self._ensemble.prepare(*self._files(case.name), check=True)
 
     def compute(self, case: CaseInput, loaded: PreparedCase, scratch: Path, progress: Progress) -> CaseOutput:
-        ensemble, members = self._ensemble, [self._members[number] for number in case.inputs.members]
+        ensemble = self._ensemble
+        members = [self._members[number] for number in case.inputs.members]
         prediction = ensemble.run(loaded, members, scratch=scratch, progress=progress)
         save = partial(_save_as_stock, case.name, loaded.scan, prediction) if self._save_probabilities else None
         return CaseOutput(

@@ -141,7 +141,8 @@ class Analyser:
             if problem := test.shortfall(rows_name, MIN_TEST_ROWS):
                 test = None
                 messages.append(f"No test score: in the test cases {problem}.")
-        train, regression = rows.sample(target, "train"), None
+        train = rows.sample(target, "train")
+        regression = None
         try:
             regression = regress(
                 train, test, rows_name, seeds=self.config.seeds, workers=self.workers, progress=progress

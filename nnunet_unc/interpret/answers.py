@@ -39,7 +39,8 @@ class Answer:
 def answer(regression: Regression, target: str, scale: str) -> Answer:
     """Put a regression into words. `target` is a name such as "LSU", and `scale` is "lesion" or "case"."""
     scores = regression.scores[regression.scores["split"] == _leading_split(regression.scores)].set_index("feature_set")
-    size, both = scores.loc[SIZE], scores.loc[SIZE_AND_FEATURES]
+    size = scores.loc[SIZE]
+    both = scores.loc[SIZE_AND_FEATURES]
     size_matters = size["low"] > 0 if size["patients"] >= MIN_PATIENTS else size["r2"] >= 2 * NEGLIGIBLE
     verdict = _verdict(both)
     confirmed = _confirmed_trends(regression)

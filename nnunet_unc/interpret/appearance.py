@@ -66,11 +66,15 @@ class CaseImages:
     def __init__(
         self, name: str, grid: Grid, *, files: InputFiles, options: AppearanceOptions, axes: CohortAxes, cache: Cache
     ) -> None:
-        self._files, self._options, self._cache = files, options, cache
-        self._name, self._grid = name, grid
+        self._files = files
+        self._options = options
+        self._cache = cache
+        self._name = name
+        self._grid = grid
         self._paths = self._files.image_files(name)
         self._format = self._files.dataset.reader.format
-        self._planar, self._frame = axes.planar, axes.frame(grid)
+        self._planar = axes.planar
+        self._frame = axes.frame(grid)
         alignment(self._format.grid(self._paths[0]), grid)  # refuses an image on another grid than its result's
         if self._options.masked and name not in self._files.masks:
             raise UserError(f"--mask has no mask for {name}. Add it, or name its folder too.")
@@ -95,7 +99,8 @@ class CaseImages:
     @cached_property
     def _intensities(self) -> dict[str, np.ndarray]:
         """Each channel as the features see it, by the prefix of its columns."""
-        dataset, images = self._files.dataset, [channel.voxels for channel in self.channels]
+        dataset = self._files.dataset
+        images = [channel.voxels for channel in self.channels]
         if self._options.z_scores:
             within = None
             if self._options.masked:
@@ -124,7 +129,8 @@ class CaseImages:
     def appearance(self, numbers: np.ndarray) -> pd.DataFrame:
         """Describe the lesions in a (z, y, x) image of their numbers on the result's grid, with a row for each."""
         lesions = Components.of_numbers(self._frame.view(numbers))
-        spacing, options = self._grid.spacing[list(self._frame.axes)], self._options
+        spacing = self._grid.spacing[list(self._frame.axes)]
+        options = self._options
 
         def compute() -> list[tuple[str, list[float]]]:
             if options.parameters:

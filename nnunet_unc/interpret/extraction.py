@@ -80,18 +80,22 @@ class Extractor:
         if self.locator:
             head_key = [scan.key, self.channel]
             registration = self.locator.locate(name, lambda: scan.channels[self.channel], head_key, self.cache)
-        dataset, reference, annotated = self.files.dataset, None, None
+        dataset = self.files.dataset
+        reference = None
+        annotated = None
         if name in self.files.references:
             reference, annotated = read_reference(dataset, self.files.references[name], grid)
 
-        described, edited_in = {}, []
+        described = {}
+        edited_in = []
         for run, result in results.items():
             case = result.case(name)
             if case.edited:
                 edited_in.append(run)
             for label in self.labels:
                 assessment = case.assessment(label)
-                lesions, measures = assessment.lesions.components, assessment.lesions.table
+                lesions = assessment.lesions.components
+                measures = assessment.lesions.table
                 numbers = Volume(lesions.volume(), case.grid).aligned_to(grid).voxels
                 features = scan.appearance(numbers)
                 if self.locator and registration:

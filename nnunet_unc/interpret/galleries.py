@@ -14,7 +14,9 @@ from nnunet_unc.runtime.parallel import run_all
 
 VOXELS = "voxels"
 """The name of the gallery along size."""
-_FEATURES, _LESIONS, _FIELD_VOXELS = 4, 6, 32
+_FEATURES = 4
+_LESIONS = 6
+_FIELD_VOXELS = 32
 _SIMILAR_SIZE = (0.5, 0.8)
 """The quantiles of size between which a feature's lesions lie. Smaller ones would show too few pixels."""
 
@@ -77,7 +79,8 @@ def galleries(
 
     def crop_case(case: str) -> dict[int, Crop]:
         image, numbers = read_case(case)
-        plane, (black, white) = Plane.sharpest(image.grid), grey_window(image.voxels)
+        plane = Plane.sharpest(image.grid)
+        (black, white) = grey_window(image.voxels)
         crops = {}
         for number in [number for name, number in wanted if name == case]:
             mask = plane.stack(numbers) == number
@@ -106,7 +109,8 @@ def _window(mask: np.ndarray, pixel_size: np.ndarray) -> tuple[int | slice, ...]
     """Index a square around the largest slice of a lesion's `mask` (slices, rows, columns)."""
     largest = int(np.count_nonzero(mask, axis=(1, 2)).argmax())
     pixels = np.argwhere(mask[largest])
-    first, last = pixels.min(axis=0), pixels.max(axis=0)
+    first = pixels.min(axis=0)
+    last = pixels.max(axis=0)
     field_mm = max(_FIELD_VOXELS * pixel_size.min(), 1.3 * ((last - first + 1) * pixel_size).max())
     spans = np.minimum(np.ceil(field_mm / pixel_size), mask.shape[1:]).astype(int)
     starts = ((first + last + 1 - spans) // 2).clip(0, mask.shape[1:] - spans)

@@ -9,7 +9,8 @@ from nnunet_unc.errors import UserError
 from nnunet_unc.interpret.location.atlas_names import names_beside
 
 MAX_SEEDS = 100
-Z_BIN_WIDTH, RAW_BIN_WIDTH = 0.1, 25
+Z_BIN_WIDTH = 0.1
+RAW_BIN_WIDTH = 25
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -60,7 +60,8 @@ def _distance_to_nearest_other(lesions: Components, spacing: np.ndarray) -> np.n
     for stride in strides[np.array(lesions.shape) > 1]:
         for step in (stride, -stride):
             is_edge |= ~np.isin(lesions.indices + step, lesions.indices)
-    points, owners = lesions.coordinates().T[is_edge] * spacing, lesions.numbers[is_edge].astype(int) - 1
+    points = lesions.coordinates().T[is_edge] * spacing
+    owners = lesions.numbers[is_edge].astype(int) - 1
 
     # Any two lesions differ in some bit of their index, so one search across each bit compares all pairs.
     nearest = np.full(len(lesions), np.inf)

@@ -109,7 +109,8 @@ class TrainTestRuns:
                     continue
                 if case in files:
                     raise UserError(f"{case} is in both {folder_of[case]} and {folder}. Name only the right folder.")
-                files[case], folder_of[case] = case_files, folder
+                files[case] = case_files
+                folder_of[case] = folder
         return files
 
     def notices(self, cases: Collection[str]) -> Iterator[str]:

@@ -54,7 +54,8 @@ class OutputFolder:
     """
 
     def __init__(self, path: StrPath, command: str, inputs: Iterable[StrPath | None] = (), task: Any = None) -> None:
-        self.path, self.command = Path(path), command
+        self.path = Path(path)
+        self.command = command
         self._state = self.path / _STATE
         self._ledger = Ledger(self._state / "written")
         self._work = self._state / "work" / f"{digest(task)[:16]}-{uuid.uuid4().hex[:16]}"

@@ -70,7 +70,8 @@ class Segmentation:
         """Read a file that covers `like` or a part of it. What the file does not cover is background."""
         with wrap_read_errors(path, DAMAGED):
             header = itk.read_header(path)
-            grid, segments = header.grid, list(_segments(header.metadata))
+            grid = header.grid
+            segments = list(_segments(header.metadata))
             from_slicer = any(key.startswith("Segmentation_") for key in header.metadata) or bool(segments)
             if header.values_per_voxel > 1 and not segments:
                 raise UserError(f"{path} holds several volumes or colours. Save the mask as one label map.")

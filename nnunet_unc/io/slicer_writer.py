@@ -91,9 +91,12 @@ def _geometry_lines(layers: np.ndarray, grid: Grid) -> list[str]:
     *directions, origin = (
         "({!r},{!r},{!r})".format(*column) for column in (LPS_TO_RAS @ reverse_axes(grid.affine))[:3].T.tolist()
     )
-    sizes, kinds = list(grid.shape[::-1]), ["domain"] * 3
+    sizes = list(grid.shape[::-1])
+    kinds = ["domain"] * 3
     if layers.shape[-1] > 1:
-        sizes, kinds, directions = [layers.shape[-1], *sizes], ["list", *kinds], ["none", *directions]
+        sizes = [layers.shape[-1], *sizes]
+        kinds = ["list", *kinds]
+        directions = ["none", *directions]
     return [
         "NRRD0004",
         f"type: {layers.dtype.name}",

@@ -34,11 +34,13 @@ class BoxedMap:
     @classmethod
     def of_components(cls, components: Components) -> "BoxedMap":
         """Return `components.volume()`, the image of their numbers, within their bounding box."""
-        runs, shape = components.runs, components.shape
+        runs = components.runs
+        shape = components.shape
         if not len(runs):
             return cls(shape, enclosing_box([]), np.zeros((0, 0, 0), components.dtype))
         firsts, lasts = (np.array(np.unravel_index(indices, shape)) for indices in (runs.starts, runs.stops - 1))
-        low, high = firsts.min(axis=1), lasts.max(axis=1) + 1
+        low = firsts.min(axis=1)
+        high = lasts.max(axis=1) + 1
         box = tuple(map(slice, low.tolist(), high.tolist()))
         starts = np.ravel_multi_index(tuple(firsts - low[:, None]), box_shape(box))
         numbers = components.run_numbers.astype(components.dtype)
@@ -106,12 +108,14 @@ class BoxedMap:
         """Sum the image over each run, which must lie within one line along x. Returns float64 (runs,)."""
         z, y, x = np.array(np.unravel_index(runs.starts, self.shape)) - self._corner
         depth, height, width = self.values.shape
-        first_x, stop_x = x.clip(0, width), (x + runs.lengths).clip(0, width)
+        first_x = x.clip(0, width)
+        stop_x = (x + runs.lengths).clip(0, width)
         lengths_inside = np.where((z >= 0) & (z < depth) & (y >= 0) & (y < height), stop_x - first_x, 0)
         sums = (runs.lengths - lengths_inside) * float(self.outside)
         inside = np.flatnonzero(lengths_inside)
         if len(inside):
-            starts, lengths = ((z * height + y) * width + first_x)[inside], lengths_inside[inside]
+            starts = ((z * height + y) * width + first_x)[inside]
+            lengths = lengths_inside[inside]
             values = self.values.ravel()[concatenated_ranges(starts, lengths)]
             sums[inside] += np.add.reduceat(values, lengths.cumsum() - lengths, dtype=np.float64)
         return sums

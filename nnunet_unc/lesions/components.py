@@ -36,7 +36,8 @@ class Components:
         if not isinstance(voxels, Runs):
             firsts = np.union1d(find_changes(voxels - np.arange(len(voxels))), find_changes(numbers))
             starts = voxels[firsts]
-            voxels, numbers = Runs.between(starts, starts + np.diff(firsts, append=len(voxels))), numbers[firsts]
+            voxels = Runs.between(starts, starts + np.diff(firsts, append=len(voxels)))
+            numbers = numbers[firsts]
         self.shape = shape
         self.runs, origins = voxels.split_lines(shape[-1])
         self.run_numbers = numbers[origins]
@@ -110,7 +111,8 @@ class Components:
         """Return each component's centroid in RAS millimetres, (components, 3). Images without units give NaN."""
         if not grid.physical:
             return np.full((len(self), 3), np.nan)
-        (z, y, x), lengths = np.unravel_index(self.runs.starts, self.shape), self.runs.lengths
+        (z, y, x) = np.unravel_index(self.runs.starts, self.shape)
+        lengths = self.runs.lengths
         centres = np.array([self.sum_runs(axis * lengths) / self.sizes for axis in (z, y, x + (lengths - 1) / 2)]).T
         return centres @ grid.affine[:3, :3].T + grid.affine[:3, 3]
 
@@ -169,7 +171,8 @@ class Overlaps:
         Returns:
             That IoU and the matched component's size in voxels, each (predicted components,), and 0 without overlap.
         """
-        sizes, iou = self.reference.sizes[self.reference_index], self.iou
+        sizes = self.reference.sizes[self.reference_index]
+        iou = self.iou
         order = np.lexsort((-sizes, -iou, self.predicted_index))
         winners = order[find_changes(self.predicted_index[order])]
         best_iou, best_size = np.zeros((2, len(self.predicted)))

@@ -27,7 +27,8 @@ def number_runs(runs: Runs, shape: tuple[int, ...], connectivity: int) -> np.nda
         The number of each run's component, as uint32 (runs,).
     """
     corners = np.array(np.unravel_index(runs.starts, shape))
-    low, high = corners.min(axis=1), corners.max(axis=1) + 1
+    low = corners.min(axis=1)
+    high = corners.max(axis=1) + 1
     high[2] = (corners[2] + runs.lengths).max()
     if (high - low).prod() < _GRAPH_COST + _RUN_COST * len(runs):
         labels = _label_box(corners - low[:, None], runs.lengths, tuple(high - low), connectivity)
@@ -53,7 +54,8 @@ def _label_graph(runs: Runs, corners: np.ndarray, shape: tuple[int, ...], connec
 
     _, y, x = corners
     _, height, width = shape
-    line_starts, pairs = runs.starts - x, []
+    line_starts = runs.starts - x
+    pairs = []
     for step_z, step_y, reach in _NEIGHBOURING_LINES[connectivity]:
         offset = (step_z * height + step_y) * width
         starts = np.maximum(runs.starts - reach, line_starts) + offset

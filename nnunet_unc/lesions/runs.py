@@ -52,11 +52,14 @@ class Runs:
     @classmethod
     def of_values(cls, image: np.ndarray) -> tuple["Runs", np.ndarray]:
         """Return runs within each of which an array has one value other than 0, and each run's value (runs,)."""
-        flat, edges, values = image.ravel(), [], []
+        flat = image.ravel()
+        edges = []
+        values = []
         for first in range(0, max(len(flat), 1), _PIECE):
             piece = flat[first : first + _PIECE]
             starts = find_changes(piece)
-            stops, is_run = np.append(starts[1:], len(piece))[: len(starts)], piece[starts] != 0
+            stops = np.append(starts[1:], len(piece))[: len(starts)]
+            is_run = piece[starts] != 0
             edges.append(cls.between(starts[is_run], stops[is_run]).edges + first)
             values.append(piece[starts[is_run]])
         return cls(np.concatenate(edges)), np.concatenate(values)
@@ -111,11 +114,13 @@ class Runs:
 
     def split_lines(self, width: int) -> tuple["Runs", np.ndarray]:
         """Cut the runs where a line of `width` voxels ends. Returns the pieces, and the position of each one's run."""
-        first_lines, last_lines = self.starts // width, (self.stops - 1) // width
+        first_lines = self.starts // width
+        last_lines = (self.stops - 1) // width
         if (first_lines == last_lines).all():
             return self, np.arange(len(self))
         counts = last_lines - first_lines + 1
-        origins, line_starts = np.arange(len(self)).repeat(counts), concatenated_ranges(first_lines, counts) * width
+        origins = np.arange(len(self)).repeat(counts)
+        line_starts = concatenated_ranges(first_lines, counts) * width
         starts = np.maximum(self.starts[origins], line_starts)
         return Runs.between(starts, np.minimum(self.stops[origins], line_starts + width)), origins
 
@@ -171,8 +176,11 @@ def union_of(masks: Iterable[np.ndarray], voxels: int) -> np.ndarray:
 
     The masks come one at a time and in any order of their indices. Only the stretch that they span is searched.
     """
-    in_any, start, stop = np.zeros(voxels, bool), voxels, 0
+    in_any = np.zeros(voxels, bool)
+    start = voxels
+    stop = 0
     for mask in masks:
         in_any[mask] = True
-        start, stop = mask.min(initial=start), mask.max(initial=stop - 1) + 1
+        start = mask.min(initial=start)
+        stop = mask.max(initial=stop - 1) + 1
     return start + np.flatnonzero(in_any[start:stop])

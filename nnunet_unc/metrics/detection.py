@@ -76,8 +76,11 @@ def matched_scores(
 
 
 TRUE_POSITIVE_IOU = 0.1
-TRUE_POSITIVE, UNDER_SEGMENTED, FALSE_POSITIVE = "true_positive", "under_segmented", "false_positive"
-MISSED, IGNORED = "missed", "ignored"
+TRUE_POSITIVE = "true_positive"
+UNDER_SEGMENTED = "under_segmented"
+FALSE_POSITIVE = "false_positive"
+MISSED = "missed"
+IGNORED = "ignored"
 
 
 @dataclass(frozen=True)
@@ -215,11 +218,13 @@ def froc_curve(confidence: np.ndarray, matched: np.ndarray, *, n_reference: int,
     Returns:
         The origin, and one point for each distinct confidence.
     """
-    confidence, matched = np.asarray(confidence, float), np.asarray(matched, bool)
+    confidence = np.asarray(confidence, float)
+    matched = np.asarray(matched, bool)
     if not np.isfinite(confidence).all():
         raise UserError("An FROC curve needs a finite confidence for every predicted lesion.")
     levels, level_of_lesion = np.unique(-confidence, return_inverse=True)
-    point_of_lesion, n_points = level_of_lesion + 1, len(levels) + 1
+    point_of_lesion = level_of_lesion + 1
+    n_points = len(levels) + 1
     n_true = np.bincount(point_of_lesion[matched], minlength=n_points).cumsum()
     n_false = np.bincount(point_of_lesion[~matched], minlength=n_points).cumsum()
     return FrocCurve(

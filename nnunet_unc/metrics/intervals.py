@@ -199,7 +199,8 @@ class MedianEstimate(Estimate):
     def of(cls, values: np.ndarray, jackknife: Jackknife) -> "MedianEstimate":
         """Estimate the median of `values` (cases,), leaving out NaN. The values may be infinite."""
         known = ~np.isnan(values)
-        median, counts = quantile(values[known], 0.5), jackknife.sums(known)
+        median = quantile(values[known], 0.5)
+        counts = jackknife.sums(known)
         patients = int(np.count_nonzero(counts[1:] < counts[0]))
         if patients < MIN_PATIENTS:
             return cls(median, np.zeros(0), ends=(math.nan, math.nan))
@@ -230,7 +231,8 @@ def share_interval(share: float, replicates: np.ndarray, trials: float, patients
     if 0 < share < 1:
         variance = max(jackknife_variance(replicates), share * (1 - share) / trials)
         effective = share * (1 - share) / variance * (ndtri(_ALPHA) / stdtrit(patients - 1, _ALPHA)) ** 2
-    successes, failures = effective * share, effective * (1 - share)
+    successes = effective * share
+    failures = effective * (1 - share)
     low = betaincinv(successes, failures + 1, _ALPHA) if share > 0 else 0
     high = betaincinv(successes + 1, failures, 1 - _ALPHA) if share < 1 else 1
     return float(low), float(high)

@@ -66,7 +66,8 @@ def rater_scores(
         two raters (NaN with one); and `model_rater_dice`, the mean Dice between the model's mask and a rater.
     """
     dice = dice_between([Runs.of_indices(mask) for mask in (predicted, *members, *raters)])
-    member, rater = slice(1, 1 + len(members)), slice(1 + len(members), None)
+    member = slice(1, 1 + len(members))
+    rater = slice(1 + len(members), None)
     distance = 1 - dice
     ged = 2 * distance[member, rater].mean() - distance[rater, rater].mean() - distance[member, member].mean()
     return {

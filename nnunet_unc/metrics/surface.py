@@ -46,7 +46,9 @@ def surface_scores(
     Returns:
         NSD and HD95. If one mask is empty, NSD is 0 and HD95 is infinite. If both are, both are NaN, as Dice is.
     """
-    predicted, reference, spacing = np.asarray(predicted, bool), np.asarray(reference, bool), np.asarray(spacing, float)
+    predicted = np.asarray(predicted, bool)
+    reference = np.asarray(reference, bool)
+    spacing = np.asarray(spacing, float)
     if predicted.ndim != 3 or predicted.shape != reference.shape:
         raise UserError(f"The masks need one shape (z, y, x), not {predicted.shape} and {reference.shape}.")
     if spacing.shape != (3,) or not (np.isfinite(spacing) & (spacing > 0)).all():
@@ -54,7 +56,9 @@ def surface_scores(
     if not 0 <= tolerance_mm < math.inf:
         raise UserError(f"The surface tolerance must be a finite distance of at least 0 mm, not {tolerance_mm}.")
     if len(predicted) == 1:
-        predicted, reference, spacing = predicted[0], reference[0], spacing[1:]
+        predicted = predicted[0]
+        reference = reference[0]
+        spacing = spacing[1:]
 
     boxes = [bounding_box(mask) for mask in (predicted, reference) if mask.any()]
     if not boxes:
@@ -63,9 +67,11 @@ def surface_scores(
         return SurfaceScores(nsd=0.0, hd95_mm=math.inf)
     box = enclosing_box(boxes)
     area_of_kind = _element_areas(spacing)
-    first, second = _Surface.of_mask(predicted[box], area_of_kind), _Surface.of_mask(reference[box], area_of_kind)
+    first = _Surface.of_mask(predicted[box], area_of_kind)
+    second = _Surface.of_mask(reference[box], area_of_kind)
 
-    close_area, hd95_mm = 0.0, 0.0
+    close_area = 0.0
+    hd95_mm = 0.0
     for source, target in ((first, second), (second, first)):
         distances = _distances(source, target, spacing)
         close_area += source.areas[distances <= tolerance_mm].sum()
@@ -146,7 +152,8 @@ def _distances(source: _Surface, target: _Surface, spacing: np.ndarray) -> np.nd
     is_target = target.is_element.ravel()
 
     steps = np.argwhere(np.ones((2 * _REACH + 1,) * len(spacing))) - _REACH
-    lengths, flat_steps = np.linalg.norm(steps * spacing, axis=1), steps @ target.is_element.strides
+    lengths = np.linalg.norm(steps * spacing, axis=1)
+    flat_steps = steps @ target.is_element.strides
     # From this length on, a step beyond the reach could be shorter.
     limit = (_REACH + 1) * spacing.min()
     for length in np.unique(lengths[lengths < limit]):
@@ -156,7 +163,8 @@ def _distances(source: _Surface, target: _Surface, spacing: np.ndarray) -> np.nd
         if not len(pending):
             return distances
 
-    starts, ends = source.coordinates(source.indices[pending]), target.coordinates(target.indices)
+    starts = source.coordinates(source.indices[pending])
+    ends = target.coordinates(target.indices)
     _, nearest = KDTree(ends * spacing, leafsize=32, balanced_tree=False, compact_nodes=False).query(starts * spacing)
     distances[pending] = np.linalg.norm((ends[nearest] - starts) * spacing, axis=1)
     return distances

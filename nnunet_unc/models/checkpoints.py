@@ -86,7 +86,8 @@ class Checkpoint:
     def read(cls, path: Path, checksum: str | None = None) -> "Checkpoint":
         """Read everything but the weights. `checksum` saves hashing the file again."""
         with wrap_read_errors(path, REMEDY):
-            stamp, content = _stamp(path), load_checkpoint(path)
+            stamp = _stamp(path)
+            content = load_checkpoint(path)
             record = TrainingRecord.read(content[KEY], path) if KEY in content else None
             epoch = record.weights_epoch if record else content.get("current_epoch")
             mirror_axes = content.get("inference_allowed_mirroring_axes") or ()

@@ -48,7 +48,8 @@ class FrozenDropout(nn.Module):
 
     def __init__(self, dropout: nn.Dropout | nn.Dropout2d | nn.Dropout3d) -> None:
         super().__init__()
-        self._rate, self._by_channel = dropout.p, isinstance(dropout, _BY_CHANNEL)
+        self._rate = dropout.p
+        self._by_channel = isinstance(dropout, _BY_CHANNEL)
         self._seed: int | None = None
         self._mask: Tensor | None = None
 
@@ -56,7 +57,8 @@ class FrozenDropout(nn.Module):
         """Switch to the sample that `key` names, which is any JSON data. None switches dropout off."""
         seed = None if key is None else int(digest(key)[:15], 16)
         if seed != self._seed:
-            self._seed, self._mask = seed, None
+            self._seed = seed
+            self._mask = None
 
     def forward(self, batch: Tensor) -> Tensor:
         if self._seed is None:

@@ -24,7 +24,8 @@ def find_checkpoints(folds: Sequence[Path], pattern: str | None) -> list[Checkpo
     by_fold = {fold: _default_checkpoints(fold) if pattern is None else _matching(fold, pattern) for fold in folds}
     _require_same_settings([checkpoints[0] for checkpoints in by_fold.values()])
     counts = {fold: len(checkpoints) for fold, checkpoints in by_fold.items()}
-    fewest, most = min(counts, key=counts.__getitem__), max(counts, key=counts.__getitem__)
+    fewest = min(counts, key=counts.__getitem__)
+    most = max(counts, key=counts.__getitem__)
     if counts[fewest] < counts[most]:
         uneven = f"{fewest} has {counts[fewest]} member(s) and {most.name} has {counts[most]}"
         if pattern is None:
@@ -73,7 +74,8 @@ def _default_checkpoints(fold: Path) -> list[Checkpoint]:
 
 
 def _why_no_final_checkpoint(fold: Path) -> str:
-    names, snapshots = _checkpoint_names(fold), snapshots_in(fold)
+    names = _checkpoint_names(fold)
+    snapshots = snapshots_in(fold)
     if not names:
         return (
             f"{fold} holds no checkpoint (a .pth file). Train or download that fold again if it is unfinished, "
@@ -105,7 +107,8 @@ def _without_duplicates(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
 def _have_equal_weights(first: Checkpoint, second: Checkpoint) -> bool:
     if (first.epoch, first.run_id) != (second.epoch, second.run_id):
         return False
-    weights, others = first.weights(), second.weights()
+    weights = first.weights()
+    others = second.weights()
     return weights.keys() == others.keys() and all(weights[key].equal(others[key]) for key in weights)
 
 

@@ -62,9 +62,11 @@ class Model:
     """
 
     def __init__(self, folder: Path, checkpoint: Checkpoint) -> None:
-        self.folder, self.plans_path = folder, folder / "plans.json"
+        self.folder = folder
+        self.plans_path = folder / "plans.json"
         self.dataset = Dataset.read(folder)
-        self.trainer, self.dropout = checkpoint.trainer, checkpoint.dropout
+        self.trainer = checkpoint.trainer
+        self.dropout = checkpoint.dropout
         self.orientation: Orientation | None = None
         self._first_checkpoint = checkpoint
         if self.dataset.plans is None:
@@ -181,7 +183,8 @@ class Model:
         planned = self.plans_manager.plans.get("original_median_spacing_after_transp", self.configuration["spacing"])
         if len(planned) != 3:
             return
-        axis, planned_axis = thick_axis(spacing), thick_axis(planned)
+        axis = thick_axis(spacing)
+        planned_axis = thick_axis(planned)
         if axis is None or planned_axis is None or axis == planned_axis:
             return
         if self.orientation and grid.physical:

@@ -66,7 +66,9 @@ class Orientation:
 
         Returns None if there are no images, if one has no orientation, or if their axes are in different orders.
         """
-        first, aligned, all_signs = None, [], []
+        first = None
+        aligned = []
+        all_signs = []
         for image in images:
             first = first or image
             if image is None or first is None or (signs := image.signs_against(first)) is None:

@@ -39,8 +39,10 @@ class CaseJob:
 
     def write(self, case: CaseInput, output: CaseOutput) -> None:
         """Write a case's files, and move them into the result folder."""
-        run, outputs = self.writer.run, self.outputs
-        bounded, members = outputs.bounds_hold(run, output.scan), [run.members[n] for n in case.inputs.members]
+        run = self.writer.run
+        outputs = self.outputs
+        bounded = outputs.bounds_hold(run, output.scan)
+        members = [run.members[n] for n in case.inputs.members]
         with self.writer.staging() as stage:
             with _timed("write", case):
                 maps = outputs.as_stored(output.maps, case.grid, is_calibrated=output.is_calibrated, bounded=bounded)

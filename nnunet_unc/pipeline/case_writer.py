@@ -44,7 +44,11 @@ class CaseWriter:
     def __init__(
         self, stage: Layout, case: str, maps: CaseMaps, grid: Grid, outputs: Outputs, mask: np.ndarray | None
     ) -> None:
-        self._stage, self._case, self._maps, self._grid, self._outputs = stage, case, maps, grid, outputs
+        self._stage = stage
+        self._case = case
+        self._maps = maps
+        self._grid = grid
+        self._outputs = outputs
         self._mask = make_mask(maps, grid, outputs.thresholds) if mask is None else LabelMap(mask, maps.labels)
         self._assessments = assess_labels(maps, self._mask, outputs.labels, grid, outputs.thresholds)
         self._boxes: dict[str, BoxRecord] = {}
@@ -59,7 +63,8 @@ class CaseWriter:
             with_dice: whether the calibration's estimate of Dice holds for this ensemble, image and mask.
             threads: how many maps are written beside the one that is being prepared.
         """
-        stage, mask = self._stage, self._mask.values
+        stage = self._stage
+        mask = self._mask.values
         self._maps.save_members(stage.members_path(self._case))
         write_map(stage, stage.mask_path(self._case), BoxedMap.whole(mask), self._grid)
         run_all(lambda file: self._write_map(*file), self._map_files(), threads)
@@ -67,7 +72,8 @@ class CaseWriter:
             numbered = [(kind, label) for label in self._assessments for kind in NUMBERED_MAPS]
             run_all(lambda file: self._write_numbers(*file), numbered, threads)
 
-        scores, tables = self._maps.case_scores(mask), {}
+        scores = self._maps.case_scores(mask)
+        tables = {}
         for label, assessment in self._assessments.items():
             lesions = assessment.lesions.table
             if (p_real := self._p_real(label, members)) is not None:
@@ -113,7 +119,8 @@ class CaseWriter:
 
     def _store(self, kind: str, label: str, boxed: BoxedMap, source: Path | None) -> None:
         """Put a map into the staging folder. `source` is the file that holds it already, if there is one."""
-        stage, path = self._stage, self._stage.map_path(kind, label, self._case)
+        stage = self._stage
+        path = self._stage.map_path(kind, label, self._case)
         if source:
             for source_file, target in zip(stage.with_sidecars(source), stage.with_sidecars(path), strict=True):
                 share_file(source_file, target)
@@ -138,7 +145,8 @@ class CaseWriter:
 
     def _p_real(self, label: str, members: MemberCount) -> np.ndarray | None:
         """Return the column `p_real` of a label's lesions, or None if the calibration has no model for them."""
-        model, assessment = self._outputs.lesion_model(label, members), self._assessments[label]
+        model = self._outputs.lesion_model(label, members)
+        assessment = self._assessments[label]
         if model is None:
             return None
         lesions = assessment.lesions.table
@@ -155,7 +163,8 @@ class CaseWriter:
 
     def _entropy_of_probability(self, label: str) -> np.ndarray | None:
         """Return each lesion's mean entropy as a checkpoint alone has it: that of the probability, not of its views."""
-        labels, lesions = self._maps.labels, self._assessments[label].lesions.components
+        labels = self._maps.labels
+        lesions = self._assessments[label].lesions.components
         competing = labels.names if labels.several_classes else [label]
         if not all(self._maps.has("probability", name) for name in competing):
             return None

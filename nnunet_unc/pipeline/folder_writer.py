@@ -36,7 +36,10 @@ class ResultWriter:
     def __init__(self, output: OutputFolder, dataset: Dataset, run: RunRecord, *, overwrite: bool) -> None:
         if len({file_name(label).casefold() for label in dataset.labels.names}) < len(dataset.labels.names):
             raise UserError("Two labels in dataset.json differ only in case, so their folders would mix. Rename one.")
-        self.output, self.dataset, self.run, self.overwrite = output, dataset, run, overwrite
+        self.output = output
+        self.dataset = dataset
+        self.run = run
+        self.overwrite = overwrite
         self.earlier_run = self._stored_run()
         self._has_begun = False
         self._planned: set[str] = set()
@@ -129,7 +132,8 @@ class ResultWriter:
         """Refuse to go on if the user's mask cannot stay as the mask of the new case. No `inputs` means none comes."""
         if not state.user_mask:
             return
-        path, remedy = self.output.path / state.user_mask[0], "Move it elsewhere, or choose another output folder."
+        path = self.output.path / state.user_mask[0]
+        remedy = "Move it elsewhere, or choose another output folder."
         if not state.is_ours:
             raise UserError(f"{path} was not written by nnunet-unc, so it is not replaced. {remedy}")
         if inputs is None or state.has_other_inputs(inputs, self.run):
@@ -249,7 +253,8 @@ class ResultWriter:
 
 def _difference(old: RunRecord, new: RunRecord) -> str | None:
     """Say in words how two runs differ, or return None if only the code that made them does."""
-    old_settings, new_settings = dict(old.settings), dict(new.settings)
+    old_settings = dict(old.settings)
+    new_settings = dict(new.settings)
     changes = [
         "another calibration"
         if key == "calibration"

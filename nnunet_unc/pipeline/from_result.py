@@ -37,7 +37,8 @@ class ResultSource(MemberSource[CaseResult]):
         other_inputs: Sequence[Path],
         check_images: bool,
     ) -> None:
-        self._result, self._decisions = result, decisions
+        self._result = result
+        self._decisions = decisions
         self._images = ResultImages.find(result, None) if check_images else None
         self.description = SourceDescription(
             command="apply",
@@ -52,7 +53,8 @@ class ResultSource(MemberSource[CaseResult]):
         )
 
     def inspect(self, name: str) -> CaseInput:
-        record, grid = self._result.record(name), self._result.grid(name)
+        record = self._result.record(name)
+        grid = self._result.grid(name)
         verdicts = None
         if self._decisions is not None:
             verdicts = [decision.content for decision in self._decisions.get(name, [])]
@@ -70,7 +72,8 @@ class ResultSource(MemberSource[CaseResult]):
         scan = self._images.scan_record(case.name, loaded.record) if self._images else loaded.record.scan
         if self._decisions is not None:
             decisions = self._decisions.get(case.name, [])
-            mask, review = apply_decisions(loaded, decisions), summarise_review(decisions, loaded.record.review)
+            mask = apply_decisions(loaded, decisions)
+            review = summarise_review(decisions, loaded.record.review)
             return CaseOutput(loaded, is_calibrated, mask, loaded.edited, scan=scan, review=review)
         if loaded.edited:
             raise UserError(

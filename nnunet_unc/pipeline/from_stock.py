@@ -29,7 +29,9 @@ class StockSource(MemberSource[None]):
     """
 
     def __init__(self, members: Sequence[StockResult], average: Average, *, check_images: bool) -> None:
-        self._members, self._average, first = members, average, members[0]
+        self._members = members
+        self._average = average
+        first = members[0]
         self._images = ResultImages.find(first, None) if check_images else None
         self._grids: dict[str, list[Grid]] = {}
         self._scans: dict[str, ScanRecord | None] = {}
@@ -58,10 +60,13 @@ class StockSource(MemberSource[None]):
 
     def _require_cases(self, member: StockResult, cases: Sequence[str]) -> None:
         if self.from_masks:
-            missing, what, flag = sorted(set(cases) - set(member.cases)), "mask", ""
+            missing = sorted(set(cases) - set(member.cases))
+            what = "mask"
+            flag = ""
         else:
             missing = [case for case in cases if not member.has_probabilities(case)]
-            what, flag = ".npz", ", with --save_probabilities"
+            what = ".npz"
+            flag = ", with --save_probabilities"
         if missing:
             raise UserError(
                 f"{member.folder} lacks the {what} of {len(missing)} case(s): {name_some(missing)}. "

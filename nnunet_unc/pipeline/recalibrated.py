@@ -42,7 +42,10 @@ class Recalibrated(CaseMaps):
 
     def __init__(self, raw: CaseMaps, calibration: Calibration, grid: Grid, *, bounded: bool) -> None:
         self.labels = raw.labels
-        self._raw, self._calibration, self._grid, self._bounded = raw, calibration, grid, bounded
+        self._raw = raw
+        self._calibration = calibration
+        self._grid = grid
+        self._bounded = bounded
         self._from_mean_logits = MeanLogitProbability(raw)
         self._total: np.ndarray | None = None
         self._summing = threading.Lock()
@@ -125,7 +128,8 @@ class Recalibrated(CaseMaps):
         self._raw.save_members(path)
 
     def case_scores(self, mask: np.ndarray) -> dict[str, dict[str, float]]:
-        scores, label_map = self._raw.case_scores(mask), LabelMap(mask, self.labels)
+        scores = self._raw.case_scores(mask)
+        label_map = LabelMap(mask, self.labels)
         for label in scores:
             if (bounds := self._bounds(label)) and bounds.has_intervals:
                 scores[label] |= self._intervals(label_map, label, bounds)
@@ -134,7 +138,8 @@ class Recalibrated(CaseMaps):
     def _intervals(self, mask: LabelMap, label: str, bounds: Bounds) -> dict[str, float]:
         """Return the interval columns of one label. They are NaN if its kind of mask has no limits."""
         lesions = mask.components(label, self._calibration.connectivity)
-        probability, voxels = self._raw.boxed_map(RAW_PROBABILITY, label).values, int(lesions.sizes.sum())
+        probability = self._raw.boxed_map(RAW_PROBABILITY, label).values
+        voxels = int(lesions.sizes.sum())
         if bounds.volume_factor is not None:
             return volume_columns(
                 *format_1_volume_interval(probability, voxels, bounds.volume_factor), self._grid.voxel_ml

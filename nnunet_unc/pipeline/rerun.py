@@ -38,8 +38,10 @@ class EarlierCase:
     @classmethod
     def inspect(cls, output: OutputFolder, result: ResultFolder, case: str) -> "EarlierCase":
         """Compare a case's files in `result` with their checksums, and read those that differ."""
-        layout, group = result.layout, case_group(case)
-        record, damaged = None, []
+        layout = result.layout
+        group = case_group(case)
+        record = None
+        damaged = []
         if layout.record_path(case).is_file():
             try:
                 record = CaseRecord.read(layout.record_path(case), result.run)
@@ -76,7 +78,8 @@ class EarlierCase:
 
 
 def _is_damaged(result: ResultFolder, name: str) -> bool:
-    path, image_format = result.folder / name, result.dataset.reader.format
+    path = result.folder / name
+    image_format = result.dataset.reader.format
     if path.suffix == ".npz":
         return not zipfile.is_zipfile(path)
     if not name.endswith((result.dataset.ending, image_format.map_ending(result.dataset.ending))):

@@ -47,7 +47,8 @@ def write_result(
     Raises:
         CasesFailedError: if some cases failed. The others are finished.
     """
-    description, threads = source.description, default_workers(workers)
+    description = source.description
+    threads = default_workers(workers)
     run = _describe_run(description, outputs, folder)
     output = OutputFolder(folder, description.command, description.inputs, task=[run.id, run.cases])
     failures: dict[str, str] = {}
@@ -73,7 +74,8 @@ def write_result(
 
 def _describe_run(description: SourceDescription, outputs: Outputs, folder: Path) -> RunRecord:
     settings = RunSettings(**description.settings | outputs.settings)
-    dataset, images = description.dataset, description.images and description.images.absolute()
+    dataset = description.dataset
+    images = description.images and description.images.absolute()
     labels = [dataset.labels.names, dataset.labels.values, dataset.labels.painted, dataset.labels.ignore]
     identity = [description.command, settings.model_dump(), description.ensemble, labels, dataset.ending]
     images_relative = None

@@ -53,7 +53,8 @@ def run_side_by_side(
             if at_once > 1:
                 workers = stack.enter_context(executor(workers_for(cases, at_once)))
             else:
-                job, workers = replace(job, map_threads=min(workers - 1, _MAX_MAP_THREADS)), 0
+                job = replace(job, map_threads=min(workers - 1, _MAX_MAP_THREADS))
+                workers = 0
         run_cases(lambda name: job(by_name[name]), list(by_name), failures, workers, progress)
 
 
@@ -93,7 +94,9 @@ class _Devices:
     """One job for each device. Each takes the next case when it is free, and progress counts members."""
 
     def __init__(self, jobs: Sequence[CaseJob], total: int, progress: Progress) -> None:
-        self.total, self._count, self._progress = total, len(jobs), progress
+        self.total = total
+        self._count = len(jobs)
+        self._progress = progress
         self._idle: queue.SimpleQueue[CaseJob] = queue.SimpleQueue()
         for job in jobs:
             self._idle.put(job)

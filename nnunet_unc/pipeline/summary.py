@@ -19,7 +19,8 @@ class RunSummary:
     """Gathers the records of a run's finished cases, some at a time, and keeps only what it needs of them."""
 
     def __init__(self, run: RunRecord) -> None:
-        self._run, self._members = run, MemberCheck(run)
+        self._run = run
+        self._members = MemberCheck(run)
         self._tables: dict[TableName, list[pd.DataFrame]] = {name: [] for name in _NUMBER_COLUMNS}
         self._timings: dict[str, dict[str, float]] = {}
         self._devices: set[str] = set()
@@ -92,7 +93,8 @@ class RunSummary:
 def _rows(records: Mapping[str, CaseRecord], name: TableName) -> pd.DataFrame:
     number_column = _NUMBER_COLUMNS[name]
     keys = ["case", "label", number_column] if number_column else ["case", "label"]
-    columns, rows = dict.fromkeys(keys), []
+    columns = dict.fromkeys(keys)
+    rows = []
     for case, record in records.items():
         for label, tables in record.tables.items():
             table = tables[name]

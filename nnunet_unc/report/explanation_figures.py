@@ -22,7 +22,9 @@ from nnunet_unc.report.figures import COLOURS, legend
 _FAMILIES = ("texture", "quality", "shape", "location", "intensity", "surroundings", "patient")
 _LIKE_SIZE = "near copy of size"
 _FAMILY_COLOURS = {**dict(zip(_FAMILIES, COLOURS, strict=False)), _LIKE_SIZE: "0.7"}
-_WIDTH_INCHES, _ROW_INCHES, _LINE_INCHES = 8, 0.22, 0.18
+_WIDTH_INCHES = 8
+_ROW_INCHES = 0.22
+_LINE_INCHES = 0.18
 
 
 def _tail(text: str, length: int) -> str:
@@ -93,7 +95,8 @@ def _bars(tables: Mapping[str, pd.DataFrame], x_label: str) -> Figure:
 
 def gallery(rows: Mapping[str, Sequence[Exhibit]], target: str) -> Figure:
     """Draw a row of lesions for size and for each feature, as Figure 3 of Molchanova et al. does."""
-    columns, short_target = max(map(len, rows.values())), _tail(target.removeprefix("mean "), 11)
+    columns = max(map(len, rows.values()))
+    short_target = _tail(target.removeprefix("mean "), 11)
     figure = Figure(figsize=(_WIDTH_INCHES, 2.3 * len(rows)), layout="constrained")
     subfigures = figure.subfigures(len(rows), squeeze=False, hspace=0.05)[:, 0]
     for subfigure, (feature, exhibits) in zip(subfigures, rows.items(), strict=True):

@@ -63,7 +63,9 @@ def printed(estimate: Estimate, measure: Measure, *, difference: bool = False) -
     is_bias = measure.direction == Direction.TARGET and measure.target == 0
     is_signed = difference or is_bias or "_minus_" in measure.name
     factor = 100 if measure.style == "percent" else 1
-    value, low, high = factor * estimate.value, factor * estimate.low, factor * estimate.high
+    value = factor * estimate.value
+    low = factor * estimate.low
+    high = factor * estimate.high
     has_interval = not math.isnan(low)
     size = max(abs(value), min(abs(low), abs(high))) if has_interval else value
     decimals = _decimals(size, _LEAST_DECIMALS[measure.style])

@@ -74,7 +74,8 @@ def _resize(values: np.ndarray, height: int, width: int, method: PIL.Image.Resam
 def acceptance_curve(triage: Triage, labels: list[str]) -> Figure:
     """Draw the share of cases that would be accepted against the risk, for each label."""
     figure = Figure(figsize=(7, 3.6), layout="constrained")
-    axes, entries = figure.subplots(), {}
+    axes = figure.subplots()
+    entries = {}
     risks = _RISKS * max(1, min(2 * triage.limit.risk, 0.99) / _RISKS[-1])
     for label, colour in zip(labels, COLOURS, strict=False):
         shares = triage.share_accepted(label, risks)
@@ -94,7 +95,8 @@ def acceptance_curve(triage: Triage, labels: list[str]) -> Figure:
 
 def triage_files(triage: Triage, thumbnails: Mapping[str, bytes], **content: Any) -> dict[str, bytes]:
     """Return triage.html, triage.csv and the figure, by file name. `content` goes to the template as it is."""
-    table, verdicts = triage.table, triage.scan_verdicts
+    table = triage.table
+    verdicts = triage.scan_verdicts
     counts = {label: Counter(rows["verdict"]) for label, rows in table.groupby("label", sort=False)}
     labels = sorted(counts, key=lambda label: counts[label][ACCEPT])
     files = {"triage.csv": to_csv(table)}

@@ -38,7 +38,8 @@ def describe_mask(mask: np.ndarray, grid: Grid) -> MaskRecord:
 
 def stored_grid(layout: Layout, case: str, record: CaseRecord) -> Grid:
     """Return the grid that a case was written on. An editor may have saved its mask in another axis order since."""
-    image_format, mask_path = layout.dataset.reader.format, layout.mask_path(case)
+    image_format = layout.dataset.reader.format
+    mask_path = layout.mask_path(case)
     grid = image_format.grid(mask_path)
     if record.mask:
         written = Grid(record.mask.shape, np.array(record.mask.affine), grid.physical, layout.record_path(case))
@@ -77,9 +78,14 @@ class CaseResult:
         prediction: Prediction | None = None,
     ) -> None:
         """Stock nnU-Net stores no maps, so for its output they come from `prediction`, an ensemble of one."""
-        self.name, self.record, self.grid, self.thresholds = name, record, grid, thresholds
+        self.name = name
+        self.record = record
+        self.grid = grid
+        self.thresholds = thresholds
         self.labels = layout.dataset.labels
-        self._layout, self._run, self._prediction = layout, run, prediction
+        self._layout = layout
+        self._run = run
+        self._prediction = prediction
         self._files = set(record.files)
         self._latest_maps: dict[str, tuple[str | None, BoxedMap]] = {}
 
@@ -161,14 +167,16 @@ class CaseResult:
             return self._undo_calibration(label)
         if not self.has(kind, label):
             raise UserError(f"{self._layout.folder} has no {kind} map of {label} for {self.name}.")
-        owner, latest = self.labels.owner(kind, label), self._latest_maps.get(kind)
+        owner = self.labels.owner(kind, label)
+        latest = self._latest_maps.get(kind)
         if latest is None or latest[0] != owner:
             latest = self._latest_maps[kind] = owner, self._load(kind, label)
         return latest[1]
 
     def _undo_calibration(self, label: str) -> BoxedMap:
         """Either no calibration changed this map, or the result has format 1, which did not keep the raw one."""
-        probability, calibration = self.boxed_map("probability", label), self._run.settings.calibration
+        probability = self.boxed_map("probability", label)
+        calibration = self._run.settings.calibration
         if calibration is None:
             return probability
         return replace(probability, values=calibration.labels[label].recalibration.inverse()(probability.values))

@@ -21,7 +21,8 @@ from nnunet_unc.results.records import CaseReview, Mark
 
 KINDS = ("lesion", "candidate")
 """The two kinds of findings."""
-CASE, MISSED = "case", "missed"
+CASE = "case"
+MISSED = "missed"
 _CHANGES_MASK = {"lesion": "reject", "candidate": "accept"}
 _WRONG_FOLDER = "Apply decisions to the folder that was reviewed."
 
@@ -88,7 +89,8 @@ def apply_decisions(case: CaseResult, decisions: Sequence[Decision]) -> np.ndarr
         UserError: if a decision was made on another mask.
     """
     _check_marks_and_points(case, [decision for decision in decisions if decision.kind not in KINDS])
-    labels, mask = case.labels, case.mask.flatten()
+    labels = case.labels
+    mask = case.mask.flatten()
     decided_labels = {decision.label for decision in decisions if decision.kind in KINDS}
     assessments = {label: case.assessment(label) for label in labels.names if label in decided_labels}
 
@@ -121,7 +123,8 @@ def _voxels_that_change(
     case: str, label: str, kind: str, components: Components, decisions: Sequence[Decision]
 ) -> np.ndarray:
     """Return the flat indices of the components that change the mask: rejected lesions, or accepted candidates."""
-    changes_mask, code = np.zeros(len(components), bool), check_code(case, label, kind, components)
+    changes_mask = np.zeros(len(components), bool)
+    code = check_code(case, label, kind, components)
     for decision in decisions:
         if (decision.label, decision.kind) != (label, kind):
             continue
@@ -170,7 +173,8 @@ def read_decisions(paths: Sequence[Path], cases: Sequence[str], labels: Sequence
     Raises:
         UserError: if a row cannot be understood, or a file contradicts itself.
     """
-    case_named, label_named = NameMatcher(cases, "case"), NameMatcher(labels, "label")
+    case_named = NameMatcher(cases, "case")
+    label_named = NameMatcher(labels, "label")
     by_subject: dict[tuple[str, str], list[Decision]] = {}
     for path in paths:
         for case, decision in _read_file(path, case_named, label_named):
@@ -223,7 +227,8 @@ def _parse(row: Mapping[str, str], where: str, label_named: NameMatcher) -> Deci
         if not (i and j and k):
             raise UserError(f"{where}: a missed lesion needs its voxel in the columns i, j and k, from 1. Correct it.")
         return replace(decision, label=label_named(row["label"], where), voxel=(i, j, k))
-    verdict, number = _verdict(row, _FINDING_VERDICTS, "accept nor reject", where), _whole_number(row["number"])
+    verdict = _verdict(row, _FINDING_VERDICTS, "accept nor reject", where)
+    number = _whole_number(row["number"])
     if kind not in KINDS or number is None:
         raise UserError(f"{where}: {row['kind']!r} number {row['number']!r} is no lesion or candidate. Correct it.")
     return replace(decision, label=label_named(row["label"], where), number=number, verdict=verdict)

@@ -94,7 +94,8 @@ def read_map(layout: Layout, path: Path, record: CaseRecord, grid: Grid) -> Boxe
     """Read a map of the case that has this record, and that was written on `grid`."""
     for file in layout.with_sidecars(path):
         require_as_written(layout, file, record)
-    image_format, recorded = layout.dataset.reader.format, record.boxes.get(layout.name_of(path))
+    image_format = layout.dataset.reader.format
+    recorded = record.boxes.get(layout.name_of(path))
     if recorded is None:
         return BoxedMap.whole(image_format.read(path, grid))
     if path.name.lower().endswith(nifti.PACKED_ENDING):

@@ -99,7 +99,8 @@ class MeanLogitProbability:
 def most_probable_class(probabilities: Iterable[BoxedMap], labels: LabelScheme, shape: tuple[int, ...]) -> np.ndarray:
     """Return the argmax (z, y, x), from one class's probability at a time. As in nnU-Net, a tie goes to the lower."""
     winner = np.zeros(shape, labels.dtype)
-    highest, total = np.zeros(shape, np.float32), np.zeros(shape, np.float32)
+    highest = np.zeros(shape, np.float32)
+    total = np.zeros(shape, np.float32)
     for value, probability in zip(labels.painted, probabilities, strict=True):
         box = probability.box
         np.copyto(winner[box], value, where=probability.values > highest[box])
@@ -130,7 +131,8 @@ def assess_labels(
     maps: MapSource, mask: LabelMap, labels: Iterable[str], grid: Grid, thresholds: Thresholds
 ) -> dict[str, Assessment]:
     """Measure the lesions that each of `labels` has in `mask` against the members' own lesions."""
-    options, assessments = thresholds.options, {}
+    options = thresholds.options
+    assessments = {}
     with maps.sparse_members() as stored:
 
         def member_lesions(label: str) -> Iterator[Components]:

@@ -263,7 +263,8 @@ class BoxRecord(_Record):
     @classmethod
     def of(cls, boxed: BoxedMap) -> "BoxRecord":
         """Describe the box of a map."""
-        starts, stops = [part.start for part in boxed.box], [part.stop for part in boxed.box]
+        starts = [part.start for part in boxed.box]
+        stops = [part.stop for part in boxed.box]
         return cls.model_validate({"starts": starts, "stops": stops, "outside": boxed.outside})
 
     @property

@@ -25,7 +25,9 @@ class Result(ABC):
     """
 
     def __init__(self, folder: Path, dataset: Dataset, run: RunRecord) -> None:
-        self.folder, self.dataset, self.run = folder, dataset, run
+        self.folder = folder
+        self.dataset = dataset
+        self.run = run
 
     @property
     def cases(self) -> list[str]:

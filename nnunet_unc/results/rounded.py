@@ -27,7 +27,9 @@ class RoundedMaps(CaseMaps):
     """
 
     def __init__(self, exact: MapSource, prediction: Prediction) -> None:
-        self.labels, self._exact, self._prediction = exact.labels, exact, prediction
+        self.labels = exact.labels
+        self._exact = exact
+        self._prediction = prediction
         self._rounded: dict[str, BlockMaps] = {}
         self._rounding = {kind: threading.Lock() for kind in (*MAPS, MEAN_LOGIT)}
 

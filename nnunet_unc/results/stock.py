@@ -72,7 +72,9 @@ class StockProbabilities:
     """
 
     def __init__(self, dataset: Dataset, masks: Mapping[str, Path], files: Mapping[str, Path]) -> None:
-        self.files, self._masks, self._dataset = files, masks, dataset
+        self.files = files
+        self._masks = masks
+        self._dataset = dataset
         self.edited_masks: set[str] = set()
         self._chosen: dict[tuple[object, ...], int] = {}
 
@@ -88,9 +90,12 @@ class StockProbabilities:
         After the last one, `UserError` is raised if exclusive classes do not sum to 1, or if `check_mask` is true and
         the probabilities do not fit the mask.
         """
-        labels, path, grid = self._dataset.labels, self.path(case), self._grid(case)
+        labels = self._dataset.labels
+        path = self.path(case)
+        grid = self._grid(case)
         order = self._axis_order(case, grid)
-        check, total = _MaskCheck(labels, order.shape), np.zeros(order.shape, np.float32)
+        check = _MaskCheck(labels, order.shape)
+        total = np.zeros(order.shape, np.float32)
         for head in npz.read_heads(path, (labels.heads, *order.shape)):
             check.add(head)
             total += head
@@ -157,11 +162,13 @@ class StockProbabilities:
     def _try_to_choose(self, case: str, kind: tuple[object, ...]) -> None:
         if case not in self._masks:
             return
-        grid, labels = self._grid(case), self._dataset.labels
+        grid = self._grid(case)
+        labels = self._dataset.labels
         orders = self._possible_orders(case, grid)
         if _kind(orders) != kind:
             return
-        check, mask = _MaskCheck(labels, orders[0].shape), self._mask(case, grid)
+        check = _MaskCheck(labels, orders[0].shape)
+        mask = self._mask(case, grid)
         for head in npz.read_heads(self.path(case), (labels.heads, *orders[0].shape)):
             check.add(head)
         mismatches = [check.mismatches(order.view(mask)) for order in orders]
@@ -295,16 +302,19 @@ class StockResult(Result):
         inputs = CaseInputs(files=files, members=[0], context=digest(mask_checksums))  # the mask holds the geometry
         if self._our_result:
             ours = self._our_result.record(case)
-            provenance, scan = ours.provenance, ours.scan
+            provenance = ours.provenance
+            scan = ours.scan
         else:
-            provenance, scan = self._provenance(case), None
+            provenance = self._provenance(case)
+            scan = None
         return CaseRecord(run=self.run.id, inputs=inputs, provenance=provenance, scan=scan)
 
     def grid(self, case: str) -> Grid:
         return self.dataset.reader.format.grid(self.mask_path(case))
 
     def case(self, name: str) -> CaseResult:
-        record, grid = self.record(name), self.grid(name)
+        record = self.record(name)
+        grid = self.grid(name)
         prediction = combine_members([self], name, grid, "probabilities", None)
         if self._probabilities and name in self._probabilities.edited_masks:
             record = record.model_copy(update={"edited": True})
@@ -316,7 +326,9 @@ class StockResult(Result):
 
         A plain mask gives probabilities of 0 and 1.
         """
-        path, grid, labels = self.mask_path(case), self.grid(case), self.dataset.labels
+        path = self.mask_path(case)
+        grid = self.grid(case)
+        labels = self.dataset.labels
         to_like = alignment(grid, like)
         if self._probabilities:
             yield from map(to_like.view, self._probabilities.heads(case, check_mask=self._our_result is None))
@@ -335,7 +347,8 @@ def combine_members(
 
     Moments that do not fit in memory go to the folder `scratch`, or to the system's temporary folder if that is None.
     """
-    labels, workspace = members[0].dataset.labels, Workspace(scratch)
+    labels = members[0].dataset.labels
+    workspace = Workspace(scratch)
     prediction = Prediction(labels, Reorientation(grid.shape), workspace, average, groups=[0] * len(members))
     for member in members:
         prediction.add_member(workspace.regroup(member.heads(case, grid), (labels.heads, *grid.shape)), logits=False)

@@ -54,7 +54,8 @@ class ClusterExecutor(Executor):
         if job is not self._job:
             # As bytes, so that the scheduler does not unpack it; as a task, so that it outlives any worker.
             self._packed_job = self._client.submit(bytes, cloudpickle.dumps(job), pure=False)
-            self._job, self._job_name = job, uuid.uuid4().hex
+            self._job = job
+            self._job_name = uuid.uuid4().hex
         return self._executor.submit(_run_on_worker, self._job_name, code_version(), self._packed_job, *arguments)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import psutil
 
-_MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+_CGROUPS = Path("/sys/fs/cgroup")
 _VERSION_1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
 _VERSION_2 = ("memory.max", "memory.current", "")
 """The files with a control group's limit and its use, and how the lines of memory.stat start that count subgroups."""
@@ -47,7 +48,8 @@ def _limiting_groups(membership: Path, root: Path) -> list[tuple[Path, tuple[str
         _, controllers, name = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
-        files, group = _VERSION_1 if controllers else _VERSION_2, Path(name.lstrip("/"))
+        files = _VERSION_1 if controllers else _VERSION_2
+        group = Path(name.lstrip("/"))
         for level in (group, *group.parents):
             folder = root / controllers / level
             with suppress(OSError, ValueError):  # a container hides the levels above its own, and "max" is no limit

@@ -46,7 +46,8 @@ class ProcessExecutor(futures.Executor):
         import cloudpickle
 
         if job is not self._job:
-            self._job, self._job_file = job, Path(self._folder.name, uuid.uuid4().hex).absolute()
+            self._job = job
+            self._job_file = Path(self._folder.name, uuid.uuid4().hex).absolute()
             self._job_file.write_bytes(cloudpickle.dumps((Path.cwd(), job)))
             self._environment = tuple(os.environ.items())  # kept out of the file, since it may hold passwords
         self._futures.append(self._pool.submit(_run_job, self._job_file, self._environment, *arguments))
@@ -103,7 +104,8 @@ def _log_again(value: Any, records: list[logging.LogRecord]) -> Any:
 def _run_job(path: Path, environment: _Environment, *arguments: Any) -> _LoggedValue:
     records: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
     logger = logging.getLogger("nnunet_unc")
-    logger.handlers, logger.propagate = [QueueHandler(records)], False
+    logger.handlers = [QueueHandler(records)]
+    logger.propagate = False
     logger.setLevel(logging.DEBUG)
     value = _load_job(path, environment)(*arguments)
     return _LoggedValue(value, [records.get() for _ in range(records.qsize())])

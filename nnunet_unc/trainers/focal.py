@@ -31,7 +31,9 @@ class FocalLoss(nn.Module):
         ignore: int | None = None,
     ) -> None:
         super().__init__()
-        self.gamma, self.regions, self.ignore = gamma, regions, ignore
+        self.gamma = gamma
+        self.regions = regions
+        self.ignore = ignore
         self._weights = torch.tensor(class_weights, dtype=torch.float32) if class_weights else None
         self._min_weight = min(class_weights or [1])
         if regions:  # voxels outside a region have the weight 1

@@ -32,14 +32,18 @@ def learning_rate(settings: TrainingSettings, scores: Sequence[float], iteration
 
 def _plateaus(settings: TrainingSettings, scores: Sequence[float]) -> int:
     """Count how often `plateau_patience` epochs passed without gain, after the warm-up and the first score above 0."""
-    best, waited, count = 0.0, 0, 0
+    best = 0.0
+    waited = 0
+    count = 0
     for epoch, score in enumerate(scores):
         if score > best:
-            best, waited = score, 0
+            best = score
+            waited = 0
         elif best > 0 and epoch * settings.iterations_per_epoch >= settings.warmup_iterations:
             waited += 1
             if waited == settings.plateau_patience:
-                waited, count = 0, count + 1
+                waited = 0
+                count = count + 1
     return min(count, _MAX_HALVINGS)
 
 

@@ -37,7 +37,8 @@ class _Batches(Dataset[dict[str, Any]]):
     """The batches of one of nnU-Net's data loaders by their number, each drawn under a seed of its own."""
 
     def __init__(self, loader: Any, keys: Sequence[int]) -> None:
-        self._loader, self._keys = loader, keys
+        self._loader = loader
+        self._keys = keys
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         seed = derive_seed(*self._keys, index)

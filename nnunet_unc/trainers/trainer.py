@@ -77,7 +77,8 @@ class UncertaintyTrainer(nnUNetTrainer):
         self.num_epochs = settings.epochs
         self.num_iterations_per_epoch = settings.iterations_per_epoch
         self.num_val_iterations_per_epoch = settings.validation_iterations
-        self.initial_lr, self.weight_decay = settings.learning_rate, settings.weight_decay
+        self.initial_lr = settings.learning_rate
+        self.weight_decay = settings.weight_decay
         self._run_id = uuid.uuid4().hex
         self._resumed: TrainingRecord | None = None
         self._training_cases: tuple[str, ...] = ()
@@ -172,7 +173,8 @@ class UncertaintyTrainer(nnUNetTrainer):
 
     def do_split(self) -> tuple[list[str], list[str]]:
         training, validation = super().do_split()
-        self._training_cases, self._validation_cases = tuple(map(str, training)), tuple(map(str, validation))
+        self._training_cases = tuple(map(str, training))
+        self._validation_cases = tuple(map(str, validation))
         if self._resumed:  # if the split was changed meanwhile, the network has seen both
             self._training_cases = tuple(dict.fromkeys(self._resumed.training_cases + self._training_cases))
         return training, validation
@@ -251,7 +253,8 @@ class UncertaintyTrainer(nnUNetTrainer):
 
     def on_epoch_end(self) -> None:
         self._weights_epoch = self.current_epoch + 1
-        fold, needed_epochs = Path(self.output_folder), schedule.epochs_to_hold(self.settings, self._scores())
+        fold = Path(self.output_folder)
+        needed_epochs = schedule.epochs_to_hold(self.settings, self._scores())
         if self._writes_checkpoints() and self._weights_epoch in needed_epochs:
             self._keep_snapshots(range(self._weights_epoch))  # so that no one else's file is overwritten
             # In this order, the snapshots that the latest checkpoint counts on are there whenever the run is killed.
@@ -264,7 +267,8 @@ class UncertaintyTrainer(nnUNetTrainer):
         super().on_epoch_end()
 
     def on_train_end(self) -> None:
-        fold, kept = Path(self.output_folder), schedule.kept_epoch(self.settings, self._scores())
+        fold = Path(self.output_folder)
+        kept = schedule.kept_epoch(self.settings, self._scores())
         if self.is_ddp:
             torch.distributed.barrier()  # rank 0 may still be writing the snapshot
         if kept != self._weights_epoch and not self.disable_checkpointing:
@@ -323,7 +327,8 @@ class UncertaintyTrainer(nnUNetTrainer):
             if KEY not in content:
                 raise UserError(f"{path} is not from this trainer. Start from it with -pretrained_weights instead.")
             self._resumed = TrainingRecord.read(content[KEY], path)
-        self._run_id, self._weights_epoch = self._resumed.run_id, self._resumed.weights_epoch
+        self._run_id = self._resumed.run_id
+        self._weights_epoch = self._resumed.weights_epoch
         super().load_checkpoint(str(path))
 
 

@@ -34,12 +34,15 @@ class TriageCase:
         """Read the case `name` of the result that `images` belongs to."""
         result = images.result
         record = result.record(name)
-        scan, short_record = images.scan_record(name, record), record.model_copy(update={"tables": {}})
+        scan = images.scan_record(name, record)
+        short_record = record.model_copy(update={"tables": {}})
         if record.mask and result.mask_checksums(name).items() <= record.checksums.items():
             rows = {label: record.case_row(label) for label in result.labels}
             return cls(short_record, scan, record.edited, _voxel_ml(record), rows, record.signals)
 
-        case, rows, signals = result.case(name), {}, {}
+        case = result.case(name)
+        rows = {}
+        signals = {}
         for label in result.labels:
             assessment = case.assessment(label)
             rows[label] = assessment.case | {"volume_voxels": int(assessment.lesions.components.sizes.sum())}

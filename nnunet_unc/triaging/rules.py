@@ -91,7 +91,8 @@ def triage_cohort(
     """
     usable = {name: case for name, case in cases.items() if not (case.scan and case.scan.is_unusable)}
     cohort_shift = _cohort_shift(usable, patients, calibration)
-    rows, obstacles = [], {}
+    rows = []
+    obstacles = {}
     for label in result.labels:
         model = _choose_model(result, label, calibration, cohort_shift)
         if isinstance(model, Obstacle):
@@ -130,7 +131,8 @@ def _choose_model(
     result: Result, label: str, calibration: Calibration | None, cohort_shift: ShiftResult | None
 ) -> CaseModel | Obstacle:
     """Return the calibration's model of the masks that this result has, or say why it has none."""
-    settings, again = result.run.settings, "Run nnunet-unc calibrate on held-out patients with reference masks"
+    settings = result.run.settings
+    again = "Run nnunet-unc calibrate on held-out patients with reference masks"
     if calibration is None:
         return Obstacle(
             "There is no calibration, so no risk can be stated.", f"{again}, and pass it with --calibration."
@@ -190,7 +192,8 @@ class _LabelJudge:
             risks.update(zip(usable, lowest_risks(self.model, np.array(confidences), self.limit.min_dice), strict=True))
         rows = []
         for name, case in cases.items():
-            verdict, reasons = REVIEW, objections[name]
+            verdict = REVIEW
+            reasons = objections[name]
             if case.scan and case.scan.is_unusable:
                 verdict = UNUSABLE
             elif risks[name] <= self.limit.risk:
@@ -221,18 +224,21 @@ class _LabelJudge:
 
     def _measures(self, case: TriageCase) -> dict[str, float]:
         """Return the columns that need no calibration."""
-        row, signals = case.rows[self.label], case.signals.get(self.label)
+        row = case.rows[self.label]
+        signals = case.signals.get(self.label)
         columns = {name: row[name] for name in ("pairwise_dice", "volume_ml", "volume_voxels", "lesions")}
         return columns | {"confidence": signals.confidence if signals else math.nan}
 
     def _bounds(self, case: TriageCase) -> dict[str, float]:
         """Return the columns that hold only for an ordinary image, and a mask like those of the calibration."""
         if self.model is None or self.calibration is None:
-            stored, is_own = case.rows[self.label], self.calibration == self.result.run.settings.calibration
+            stored = case.rows[self.label]
+            is_own = self.calibration == self.result.run.settings.calibration
             # A calibration of format 1 has no case model, but gave its results intervals.
             has_only_intervals = is_own and self.calibration and not self.calibration.labels[self.label].case_models
             return {name: stored[name] for name in INTERVAL_COLUMNS if name in stored and has_only_intervals}
-        signals, fit = case.signals[self.label], self.calibration.labels[self.label]
+        signals = case.signals[self.label]
+        fit = self.calibration.labels[self.label]
         columns = self.model.columns(signals)
         if fit.bounds and self.model.threshold == fit.threshold:
             columns |= fit.bounds.interval_columns(signals.size, case.voxel_ml)

@@ -7,7 +7,9 @@ from pathlib import Path
 from nnunet_unc.errors import UserError
 from nnunet_unc.io.tables import NameMatcher, read_table
 
-ACCEPT, REVIEW, UNUSABLE = "accept", "review", "unusable"
+ACCEPT = "accept"
+REVIEW = "review"
+UNUSABLE = "unusable"
 VERDICTS = (UNUSABLE, REVIEW, ACCEPT)
 """From the worst to the best."""
 _READING_ORDER = (REVIEW, UNUSABLE, ACCEPT)
@@ -25,7 +27,8 @@ class Verdict:
 def read_verdicts(path: Path, cases: Sequence[str], labels: Sequence[str]) -> dict[tuple[str, str], Verdict]:
     """Read a triage.csv, or the one in the folder `path`, and return the verdict on each of these cases and labels."""
     path = path / "triage.csv" if path.is_dir() else path
-    case_named, label_named = NameMatcher(cases, "case"), NameMatcher(labels, "label")
+    case_named = NameMatcher(cases, "case")
+    label_named = NameMatcher(labels, "label")
     rows: dict[tuple[str, str], tuple[str, str]] = {}
     for where, row in read_table(path, ["case", "label", "verdict"]):
         if (verdict := row["verdict"].casefold()) not in VERDICTS:

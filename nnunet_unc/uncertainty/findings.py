@@ -29,7 +29,8 @@ class _LesionAgreement:
     """Running sums over the members of how well each one matches a set of lesions."""
 
     def __init__(self, lesions: Components) -> None:
-        self._lesions, self._members = lesions, 0
+        self._lesions = lesions
+        self._members = 0
         self._iou, self._votes, self._volume, self._volume_squared = np.zeros((4, len(lesions)))
 
     def add(self, member: Components) -> Overlaps:
@@ -123,8 +124,10 @@ def assess(
     """
     lesion_agreement = _LesionAgreement(lesions)
     in_any = unmatched = Runs.empty()
-    member_voxels, shared_voxels = [], []
-    held, total_runs = [], 0
+    member_voxels = []
+    shared_voxels = []
+    held = []
+    total_runs = 0
     for member in members():
         overlaps = lesion_agreement.add(member)
         member_voxels.append(member.runs.voxels)

@@ -75,7 +75,8 @@ def outlying_folds(dice: np.ndarray, folds: Sequence[str]) -> list[OutlyingFold]
     agreements = agreement_with_others(dice)
     worst = int(agreements.mean(axis=0).argmin())
     rest = np.delete(np.delete(dice, worst, axis=1), worst, axis=2)
-    agreement, others = agreements[:, worst], agreement_with_others(rest).mean(axis=1)
+    agreement = agreements[:, worst]
+    others = agreement_with_others(rest).mean(axis=1)
     shortfall = others - agreement
     by_chance = stdtrit(len(dice) - 1, _CONFIDENCE) * shortfall.std(ddof=1) / np.sqrt(len(dice))
     if shortfall.mean() < max(_MIN_SHORTFALL, (_MIN_RATIO - 1) * (1 - others.mean()), by_chance):

@@ -122,7 +122,8 @@ def ensemble_moments(members: Iterable[np.ndarray], *, regions: bool = False) ->
         >>> print(moments.mean.round(3), moments.variance.round(3))
         [0.4] [0.04]
     """
-    first_head, count = 0 if regions else 1, 0
+    first_head = 0 if regions else 1
+    count = 0
     shape: tuple[int, ...] = ()
     for count, member in enumerate(members, 1):
         values = np.asarray(member, np.float32)
@@ -139,7 +140,8 @@ def ensemble_moments(members: Iterable[np.ndarray], *, regions: bool = False) ->
     if count < 2:
         raise UserError("Variance and mutual information need at least two members.")
 
-    entropy_of_mean, entropy_shape = entropy(np, mean[first_head:], regions=regions), shape if regions else shape[1:]
+    entropy_of_mean = entropy(np, mean[first_head:], regions=regions)
+    entropy_shape = shape if regions else shape[1:]
     return Moments(
         mean=mean.reshape(shape),
         variance=(squares / count).reshape(shape),

@@ -57,10 +57,12 @@ class Prediction:
     ) -> None:
         check_average(average)
         self.labels = labels
-        self._frame, self._workspace = frame, workspace
+        self._frame = frame
+        self._workspace = workspace
         self._sums_logits = len(groups) != 1
         self._averages_logits = average == "logits" and self._sums_logits
-        self._grid, self._shelf = BlockGrid(frame.shape, labels.heads, workspace), Shelf(workspace)
+        self._grid = BlockGrid(frame.shape, labels.heads, workspace)
+        self._shelf = Shelf(workspace)
         self._moments = RunningMoments(labels, self._grid, workspace, self._shelf, groups)
         self._selectors: dict[Interpolation, BlockSelector] = {}
         self._members_file = MemberWriter(workspace.scratch)
@@ -104,7 +106,8 @@ class Prediction:
         workspace = self._workspace
         total = self._shelf.pop(("logits", band)) if self.members > 1 else workspace.zeros(values.shape)
         for rows in workspace.slabs(values.shape):
-            part, slab = total[:, rows], values[:, rows]
+            part = total[:, rows]
+            slab = values[:, rows]
             part += slab if logits else recover_logits(workspace.xp, slab, regions=self.labels.regions)
         self._shelf.put(("logits", band), total)
 

@@ -47,7 +47,8 @@ class Levels:
         flat = np.ascontiguousarray(values, np.float32).ravel()
         rounded = np.empty_like(flat)
         for start in range(0, len(flat), _BLOCK):  # a block's temporaries stay in the cache
-            block, result = flat[start : start + _BLOCK], rounded[start : start + _BLOCK]
+            block = flat[start : start + _BLOCK]
+            result = rounded[start : start + _BLOCK]
             self._table.take(block.view(np.uint32) >> _TABLE_BITS, out=result, mode="clip")
             (unsettled,) = np.nonzero(np.isnan(result))
             result[unsettled] = self._round_evenly_spaced(block[unsettled])
@@ -73,7 +74,8 @@ class Levels:
     @cached_property
     def _even_table(self) -> tuple[int, np.ndarray]:
         """The number of the first step of `MAX_ERROR` that lies below all edges, and the same for each step from it."""
-        first, last = math.floor(self.edges[0] / MAX_ERROR) - 1, math.ceil(self.edges[-1] / MAX_ERROR) + 1
+        first = math.floor(self.edges[0] / MAX_ERROR) - 1
+        last = math.ceil(self.edges[-1] / MAX_ERROR) + 1
         starts = (np.arange(first, last + 1) * MAX_ERROR).astype(np.float32)
         return first, self._level_of_ranges(starts[:-1], np.nextafter(starts[1:], -np.inf))
 
@@ -120,8 +122,10 @@ def _levels_between(edges: np.ndarray) -> Levels:
     Such a float32 ends in bytes of zeros. The first level is 0, and the last is the last edge.
     """
     edges = np.unique(edges.astype(np.float32))
-    low, high = edges[:-1].astype(float), np.nextafter(edges[1:], 0).astype(float)
-    middle, width = (low + high) / 2, high - low
+    low = edges[:-1].astype(float)
+    high = np.nextafter(edges[1:], 0).astype(float)
+    middle = (low + high) / 2
+    width = high - low
     slack = np.minimum(width / 4, MAX_ERROR - width / 2 + 2**-20)
     levels = middle
     for bits in range(26, 0, -1):

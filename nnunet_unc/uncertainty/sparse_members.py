@@ -101,7 +101,8 @@ class MemberReader:
     """
 
     def __init__(self, file: Path | IO[bytes] | zipfile.ZipFile, shape: tuple[int, ...], name: Path) -> None:
-        self._voxels, self._name = math.prod(shape), name
+        self._voxels = math.prod(shape)
+        self._name = name
         self._is_borrowed = isinstance(file, zipfile.ZipFile)
         with wrap_read_errors(name, _REMEDY):
             self._archive = file if isinstance(file, zipfile.ZipFile) else zipfile.ZipFile(file)

@@ -126,7 +126,8 @@ class Workspace:
 
     def regroup(self, channels: Iterable[np.ndarray], shape: tuple[int, ...]) -> Iterator[Array]:
         """Turn whole channels (z, y, x), which come one after the other, into the slabs of an array of `shape`."""
-        shelf, slabs = Shelf(self), list(self.slabs(shape))
+        shelf = Shelf(self)
+        slabs = list(self.slabs(shape))
         for number, channel in enumerate(channels):
             shelf.put_on_host(number, channel)
         return (self.from_host(np.stack([shelf.read(number, rows) for number in range(shape[0])])) for rows in slabs)
@@ -158,7 +159,8 @@ class Shelf:
         self._in_memory: dict[Hashable, np.ndarray] = {}
         self._in_file: dict[Hashable, _Stored] = {}
         self._device_bytes = self._memory_bytes = self._file_bytes = 0
-        self._memory_limit, self._bytes_until_look = float(assured_bytes), assured_bytes
+        self._memory_limit = float(assured_bytes)
+        self._bytes_until_look = assured_bytes
         self._bytes_until_release = _BYTES_BETWEEN_RELEASES
         self._file: IO[bytes] | None = None
         self._vacant: list[_Stored] = []
@@ -187,7 +189,8 @@ class Shelf:
             self._memory_limit = _MEMORY_SHARE * (free_memory() + self._memory_bytes)
             self._bytes_until_look = _BYTES_BETWEEN_LOOKS
         if wanted <= self._memory_limit:
-            self._in_memory[key], self._memory_bytes = values, wanted
+            self._in_memory[key] = values
+            self._memory_bytes = wanted
         else:
             self._in_file[key] = self._write(values)
 
@@ -227,9 +230,11 @@ class Shelf:
         if fitting:
             stretch = min(fitting, key=lambda stretch: stretch.capacity)
             self._vacant.remove(stretch)
-            offset, capacity = stretch.offset, stretch.capacity
+            offset = stretch.offset
+            capacity = stretch.capacity
         else:
-            offset, capacity = self._file_bytes, values.nbytes
+            offset = self._file_bytes
+            capacity = values.nbytes
             self._file_bytes += capacity
         file = self._open_file()
         file.seek(offset)

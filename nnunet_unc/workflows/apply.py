@@ -53,10 +53,12 @@ def apply(
         progress: is called with the number of cases that are done, and the total.
     """
     result = open_result(source)
-    settings, scheme = result.run.settings, result.dataset.labels
+    settings = result.run.settings
+    scheme = result.dataset.labels
     given = {"threshold": threshold, "connectivity": connectivity, "min_lesion_voxels": min_lesion_voxels}
     changes: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
-    new_masks, reviewed = bool(changes or calibration), bool(decisions) or settings.reviewed
+    new_masks = bool(changes or calibration)
+    reviewed = bool(decisions) or settings.reviewed
     if edited and (new_masks or decisions):
         raise UserError("--edited replaces whole masks, so it comes on its own. Apply the rest first, and export that.")
     if new_masks and reviewed:

@@ -69,7 +69,8 @@ def calibrate(
     Returns:
         The content of the file.
     """
-    options, output = FitOptions(method, objective, level), Path(output)
+    options = FitOptions(method, objective, level)
+    output = Path(output)
     _check_output(output, overwrite=overwrite)
     study = Study.open(as_list(result), Path(reference))
     run = _only_raw_run(study)
@@ -82,7 +83,8 @@ def calibrate(
             f"Cross-validation needs at least {MIN_PATIENTS} patients with a reference; {run.folder} has "
             f"{patient_count}. Add more."
         )
-    level, unlike_new_cases = options.level_or_default, _unlike_new_cases(run, provenance)
+    level = options.level_or_default
+    unlike_new_cases = _unlike_new_cases(run, provenance)
     if patient_count < (needed := patients_needed(level)) and provenance != Provenance.OUT_OF_FOLD:
         options = _without_bounds(options, f"a level of {level} needs {needed} patients, and there are {patient_count}")
     elif unlike_new_cases:
@@ -112,7 +114,8 @@ def _fit_labels(
 
     `unlike_new_cases` is the reason, if there is one, why these cases give no estimate of Dice.
     """
-    study, labels = reader.study, reader.study.first.dataset.labels
+    study = reader.study
+    labels = reader.study.first.dataset.labels
     steps = len(study.cases) if reader.out_of_fold else 2 * len(study.cases)
     read = partial(reader.summarise_probabilities, objective=options.objective)
     probabilities = run_all(read, study.cases, workers, lambda done, _: progress(done, steps))
@@ -231,7 +234,8 @@ def _describe(
 ) -> Calibration:
     """Put the labels' fits together with what they were fitted on."""
     run = reader.study.first
-    scheme, lesion_options = run.dataset.labels, run.thresholds.options
+    scheme = run.dataset.labels
+    lesion_options = run.thresholds.options
     marks = {mark for case, record in records.items() for mark in case_marks(case, record.inputs.files)}
     count = min(run.run.count_members(record.inputs.members) for record in records.values())
     return Calibration(

@@ -50,7 +50,8 @@ def correct_bias(
         workers: the number of images that are corrected at once; by default one for each core, up to 8.
         progress: is called with the number of files that are done, and the total.
     """
-    source, output = Path(source), Path(output)
+    source = Path(source)
+    output = Path(output)
     dataset = Dataset.read(source) if (source / "dataset.json").is_file() else None
     if dataset and (dataset.bias or "dataset" in dataset.description):
         cause = "has been corrected already" if dataset.bias else "lists its files by path, which is not supported"
@@ -71,7 +72,8 @@ def correct_bias(
     correction = BiasCorrection(_channels(channels, dataset, set(images.values())), resolution_mm, levels, iterations)
     description = source / "dataset.json"
     jobs = {path.relative_to(source).as_posix(): path for path in (files if dataset else images) if path != description}
-    threads, image_format = default_workers(workers), dataset.reader.format if dataset else Itk()
+    threads = default_workers(workers)
+    image_format = dataset.reader.format if dataset else Itk()
     checksums = dict(zip(jobs, run_all(sha256, list(jobs.values()), threads), strict=True))
     made_from = {"settings": f"{correction.note} channels {list(correction.channels)}", "inputs": checksums}
     folder = OutputFolder(output, _COMMAND, [source, *folders], task=made_from)

@@ -110,7 +110,8 @@ def explain(
     def folders(given: Folders | None) -> list[Path]:
         return [shared(folder, scheduler) for folder in as_list(given)]
 
-    workers, output = default_workers(workers), shared(output, scheduler)
+    workers = default_workers(workers)
+    output = shared(output, scheduler)
     config = RegressionConfig(target=target, scale=scale, seeds=seeds)
     appearance = AppearanceOptions(
         normalize=normalize,

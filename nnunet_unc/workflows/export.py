@@ -136,7 +136,8 @@ class _Job:
 
 
 def _write_for_slicer(result: Result, folder: OutputFolder, max_doubtful: int, case: str) -> list[Path]:
-    group, names = f"slicer {case}", file_names(case)
+    group = f"slicer {case}"
+    names = file_names(case)
     segmentation = folder.path / names[0]
     if segmentation.exists() and not folder.is_unchanged(group, [segmentation.name]):
         logger.warning("%s was edited, and stays as it is. Move it away to export it again.", segmentation)

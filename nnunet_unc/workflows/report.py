@@ -64,7 +64,8 @@ def write_report(
         scheduler: the address of a Dask scheduler, whose workers score the cases.
         progress: is called with the number of cases that are done, and the total.
     """
-    options, workers = ScoringOptions(bins, binning, nsd_tolerance), default_workers(workers)
+    options = ScoringOptions(bins, binning, nsd_tolerance)
+    workers = default_workers(workers)
     study = Study.open(as_list(runs), shared(reference, scheduler))
     if unknown := [label for label in detail if label not in study.labels]:
         raise UserError(f"The runs have no label {unknown[0]!r}. Choose --detail from: {', '.join(study.labels)}.")

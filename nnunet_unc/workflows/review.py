@@ -41,7 +41,8 @@ def write_review(
         progress: is called with the number of cases that are done, and the total.
     """
     run = open_result(result)
-    cases, ending = run.cases, run.dataset.ending
+    cases = run.cases
+    ending = run.dataset.ending
     files, _ = run.dataset.images(shared(images, scheduler))
     if not run.probability_labels:
         run.require_probabilities()

@@ -67,7 +67,8 @@ def triage(
     Returns:
         The rows of triage.csv, the most doubtful first.
     """
-    limit, run = Limit(min_dice, risk), open_result(result)
+    limit = Limit(min_dice, risk)
+    run = open_result(result)
     fitted = Calibration.read(calibration) if calibration else run.run.settings.calibration
     if fitted:
         fitted.require_labels(run.dataset.labels)

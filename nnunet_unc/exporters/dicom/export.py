@@ -29,7 +29,9 @@ class DicomExporter:
     """
 
     def __init__(self, images: ResultImages, source: Path, failures: dict[str, str], *, probability: bool) -> None:
-        self._images, self._result, stacks = images, images.result, find_stacks(source)
+        self._images = images
+        self._result = images.result
+        stacks = find_stacks(source)
         self._probability = probability
         self._placements = run_cases(
             lambda case: placements_of(self._result.grid(case), stacks), self._result.cases, failures, 0
@@ -42,7 +44,8 @@ class DicomExporter:
 
     def write(self, name: str, folder: Path) -> bool:
         """Write the files of one of `cases` into a folder, and return whether its pixels could be compared."""
-        result, placements = self._result, self._placements[name]
+        result = self._result
+        placements = self._placements[name]
         case = CaseMask.read(result, name)
         image = self._images.first_channel(name, result.record(name), case.grid)
         if image is None:

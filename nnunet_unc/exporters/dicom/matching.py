@@ -34,7 +34,8 @@ def placements_of(grid: Grid, stacks: Sequence[Stack]) -> list[Placement]:
     """Place a case in every stack that it fits. If it fits none, the error gives the cause for the most alike."""
     if not grid.physical:
         raise UserError(f"{grid.path} has no position in millimetres, which DICOM SEG needs. Use --format slicer.")
-    placements, misfits = [], {}
+    placements = []
+    misfits = {}
     for stack in stacks:
         try:
             placements.append(place(grid, stack))
@@ -91,7 +92,8 @@ def _mismatch(placement: Placement, image: np.ndarray) -> float:
 
     Each slice gets a regression line of its own, since DICOM may scale each on its own, as it does for PET.
     """
-    slices, count = placement.to_slices.view(image), len(placement.frames)
+    slices = placement.to_slices.view(image)
+    count = len(placement.frames)
     voxels = [_voxels_at(placement, number, slices) for number in range(count)]
     variation = sum(np.var(plane, dtype=float) for plane in voxels)
     allowed = variation * (MAX_RESAMPLED_MISMATCH if placement.resampled else MAX_MISMATCH)

@@ -95,7 +95,8 @@ def _turned_to(stack: Stack, affine: np.ndarray, shape: tuple[int, ...]) -> tupl
     whole_steps = np.diag(signs)[1:]
     drift = np.abs(steps[:, axes] - whole_steps) * np.array(to_slices.shape[1:])[:, None]
     if drift.max() > TOLERANCE_VOXELS:
-        sizes, case_sizes = np.linalg.norm(stack.steps, axis=1), np.linalg.norm(directions[1:], axis=1)
+        sizes = np.linalg.norm(stack.steps, axis=1)
+        case_sizes = np.linalg.norm(directions[1:], axis=1)
         cosine = np.abs((stack.steps * directions[1:]).sum(axis=1) / sizes / case_sizes).min()
         if np.abs((sizes / case_sizes - 1) * to_slices.shape[1:]).max() > TOLERANCE_VOXELS:
             raise OtherPlaneError(
@@ -136,7 +137,8 @@ def _irregularity(stack: Stack) -> str:
     """Say why no upright, evenly spaced image can hold the stack, or return "" if one can."""
     if len(stack.frames) < 2:
         return ""
-    depths, faults = stack.positions @ stack.normal, []
+    depths = stack.positions @ stack.normal
+    faults = []
     length = stack.positions[-1] - stack.positions[0]
     sideways = np.linalg.norm(length - (depths[-1] - depths[0]) * stack.normal)
     if sideways > TOLERANCE_VOXELS * np.linalg.norm(stack.steps, axis=1).min():

@@ -56,7 +56,9 @@ class SegWriter:
     """
 
     def __init__(self, case: CaseMask, placement: Placement) -> None:
-        self._case, self._placement, self._sources = case, placement, read_sources(placement)
+        self._case = case
+        self._placement = placement
+        self._sources = read_sources(placement)
         if placement.resampled:
             first_voxels = np.outer(np.arange(placement.to_slices.shape[0]), [1, 0, 0])
             positions = apply_affine(placement.affine, first_voxels)
@@ -66,7 +68,8 @@ class SegWriter:
 
     def write_mask(self, folder: Path, *, corrected: bool) -> None:
         """Write CASE.dcm, with a segment for each label. `corrected` says whether a person has changed the mask."""
-        mask, labels = self._case.mask, self._case.labels
+        mask = self._case.mask
+        labels = self._case.labels
         if labels.regions:
             pixels = np.stack([self._to_frames(labels.mask(mask, name)) for name in labels.names], axis=-1)
         else:  # the value of a class is its segment's number

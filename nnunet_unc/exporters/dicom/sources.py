@@ -63,7 +63,8 @@ def _shared_geometry(header: pydicom.Dataset, placement: Placement) -> tuple[pyd
     Readers rebuild a volume from the spacing between slices, so it is measured. What scanners state is often another.
     """
     index = placement.frames[0].index
-    orientation, measures = pydicom.Dataset(), pydicom.Dataset()
+    orientation = pydicom.Dataset()
+    measures = pydicom.Dataset()
     orientation.ImageOrientationPatient = frame_attribute(
         header, index, "PlaneOrientationSequence", "ImageOrientationPatient"
     )
@@ -82,5 +83,6 @@ def _set_geometry(header: pydicom.Dataset, orientation: pydicom.Dataset, measure
     shared = pydicom.Dataset()
     for group in header.get("SharedFunctionalGroupsSequence", []):
         shared.update(group)
-    shared.PlaneOrientationSequence, shared.PixelMeasuresSequence = [orientation], [measures]
+    shared.PlaneOrientationSequence = [orientation]
+    shared.PixelMeasuresSequence = [measures]
     header.SharedFunctionalGroupsSequence = [shared]

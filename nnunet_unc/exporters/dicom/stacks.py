@@ -170,7 +170,8 @@ class _Group:
     """Gathers the frames of one series that have one size."""
 
     def __init__(self, series: tuple[str, ...], header: pydicom.Dataset) -> None:
-        self._series, self._shape = series, (int(header.Rows), int(header.Columns))
+        self._series = series
+        self._shape = (int(header.Rows), int(header.Columns))
         words = [str(header.get(keyword) or "") for keyword in ("SeriesNumber", "SeriesDescription")]
         self._description = repr(" ".join(words).strip())
         self._instances: dict[Any, tuple[int, list[Frame]]] = {}

@@ -78,7 +78,8 @@ def mni_atlas() -> Atlas:
     """Group the Desikan-Killiany volume into the paper's 18 structures. It is under FreeSurfer's licence."""
     parcels = Volume.read(_packaged("atlases/atlas_desikan_killiany.nii.gz"))
     codes = parcels.voxels.astype(np.uint16)
-    lookup, names = np.zeros(2**16, np.uint8), []
+    lookup = np.zeros(2**16, np.uint8)
+    names = []
     for name, (cortex, deep_left, deep_right) in _STRUCTURES.items():
         for side, base, deep in (("L", 1000, deep_left), ("R", 2000, deep_right)):
             names.append(f"{name}_{side}")

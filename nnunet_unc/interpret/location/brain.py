@@ -29,7 +29,8 @@ _FWHM_PER_SIGMA = 2.355
 
 def _isotropic(volume: Volume) -> Volume:
     """Resample a head to a coarse grid along the world's axes, with 0 as the background."""
-    grid, inside = volume.grid, foreground(volume.voxels)
+    grid = volume.grid
+    inside = foreground(volume.voxels)
     voxels = np.where(inside, volume.voxels, np.nan).astype(np.float32)
     voxels = np.nan_to_num(voxels - voxels.min(where=inside, initial=0))
     blur = np.sqrt(((_SPACING_MM / grid.spacing) ** 2 - 1).clip(0)) / _FWHM_PER_SIGMA

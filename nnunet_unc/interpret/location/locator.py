@@ -78,13 +78,15 @@ class Locator:
         given = self._given_transform(case)
 
         def compute() -> dict[str, Any]:
-            head, template = read_head(), open_template(self.template)
+            head = read_head()
+            template = open_template(self.template)
             brain = Brain.of(head)
             if given is None:
                 transform = register(brain, template)
                 fit = Fit.of(brain, head.grid, template, transform)
             else:
-                transform, fit = given, Fit.of_given(brain, head.grid, template, given)
+                transform = given
+                fit = Fit.of_given(brain, head.grid, template, given)
             thumbnail = base64.b64encode(registration_thumbnail(head, template, transform)).decode()
             return {"transform": transform.tolist(), "fit": asdict(fit), "thumbnail": thumbnail}
 

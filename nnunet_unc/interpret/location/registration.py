@@ -20,9 +20,11 @@ from nnunet_unc.io.images.itk import ITK_FILE_LOCK, readable_path
 from nnunet_unc.io.images.planes import grey_window, outlined_png
 from nnunet_unc.io.images.volume import Volume
 
-_MIN_SCALE, _MAX_SCALE = 0.6, 1.3
+_MIN_SCALE = 0.6
+_MAX_SCALE = 1.3
 _MIN_COVERED = 0.5
-_MIN_FILLED, _MIN_FILLED_CLOSELY = 0.5, 0.85
+_MIN_FILLED = 0.5
+_MIN_FILLED_CLOSELY = 0.85
 _MIN_SIMILARITY = 0.1
 _MAX_OFFSET_MM = 15
 _PITCHES = (-0.35, 0, 0.35)  # radians
@@ -116,7 +118,8 @@ def read_transform(path: Path) -> np.ndarray:
 
 def offset_between(given: np.ndarray, registered: np.ndarray, template: Brain) -> float:
     """Return the mean distance in millimetres between where two transforms put the brain, apart from their scale."""
-    between, centre = np.linalg.solve(given, registered), template.points.mean(axis=1, keepdims=True)
+    between = np.linalg.solve(given, registered)
+    centre = template.points.mean(axis=1, keepdims=True)
     rotation, _ = polar(between[:3, :3])
     moved = rotation @ (template.points - centre) + apply_affine(between, centre)
     return float(np.linalg.norm(moved - template.points, axis=0).mean())
@@ -201,7 +204,8 @@ def _correlation_ratio(predictor: np.ndarray, values: np.ndarray) -> float:
     return float(1 - bins.centred(values).var() / values.var())
 
 
-_PIXELS, _FIELD_MM = 110, 220
+_PIXELS = 110
+_FIELD_MM = 220
 
 
 def registration_thumbnail(head: Volume, template: Brain, transform: np.ndarray) -> bytes:

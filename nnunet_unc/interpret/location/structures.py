@@ -34,7 +34,8 @@ def location_table(lesions: Components, grid: Grid, atlas: Atlas, transform: np.
         A row for each lesion number. `structure` names the one that it overlaps most. That structure's column holds
         the millimetres between the two centroids, in the atlas' space, and the other structures' columns hold 0.
     """
-    index, columns = pd.RangeIndex(1, len(lesions) + 1), [PREFIX + name for name in atlas.names]
+    index = pd.RangeIndex(1, len(lesions) + 1)
+    columns = [PREFIX + name for name in atlas.names]
     if transform is None or not len(lesions):
         return pd.DataFrame(np.nan, index, columns).assign(structure="")
     points = apply_affine(np.linalg.solve(transform, grid.affine), lesions.coordinates())
@@ -64,7 +65,8 @@ def by_structure(lesions: pd.DataFrame, target: str) -> pd.DataFrame:
     located = lesions.reindex(columns=["structure", "patient", target]).replace({"structure": {"": None}}).dropna()
     rows = []
     for structure, table in located.groupby("structure"):
-        values, groups = table[target], patient_groups(list(table["patient"]))
+        values = table[target]
+        groups = patient_groups(list(table["patient"]))
         replicates = np.array([values[groups != group].mean() for group in np.unique(groups)])
         mean = SkewedEstimate(values.mean(), replicates, limits=describe_target(target).limits)
         rows.append((structure, len(table), table["patient"].nunique(), mean.value, mean.low, mean.high))

@@ -20,8 +20,10 @@ def emphases(items: Groups, levels: np.ndarray, sizes: np.ndarray, names: Mappin
     Returns:
         The features under their `names`, each of shape (groups,).
     """
-    high, large = levels.astype(float) ** 2, sizes.astype(float) ** 2
-    same_level, same_size = items.histogram(levels).uniformity, items.histogram(sizes).uniformity
+    high = levels.astype(float) ** 2
+    large = sizes.astype(float) ** 2
+    same_level = items.histogram(levels).uniformity
+    same_size = items.histogram(sizes).uniformity
     formulas = {
         "small": items.mean(1 / large),
         "large": items.mean(large),

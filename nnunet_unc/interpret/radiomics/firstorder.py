@@ -21,7 +21,8 @@ def firstorder(grey: GreyLevels, values: np.ndarray, voxel_volume: float) -> Fea
     lowest, p10, p25, median, p75, p90, highest = map(percentile, (0, 0.1, 0.25, 0.5, 0.75, 0.9, 1))
     deviation = lesions.centred(values - lowest[lesions.of])  # exactly 0 in a constant lesion
     squared = deviation * deviation
-    variance, energy = lesions.mean(squared), lesions.sum(values * values)
+    variance = lesions.mean(squared)
+    energy = lesions.sum(values * values)
     inner = (p10[lesions.of] <= values) & (values <= p90[lesions.of])
     robust = Groups(lesions.of[inner], lesions.count)
     return {

@@ -23,22 +23,27 @@ def _by_direction(grey: GreyLevels, pairs: Pairs) -> tuple[Features, np.ndarray]
     `joint` is p(i, j), `marginal` is p(i), `sums` is that of i + j, and `gaps` is that of k = |i - j|.
     """
     groups = pairs.by_direction(pairs.direction, pairs.first)
-    i, j = grey.levels[pairs.first], grey.levels[pairs.second]
+    i = grey.levels[pairs.first]
+    j = grey.levels[pairs.second]
     width = int(grey.levels.max(initial=0)) + 1
     # The pairs are counted once. All other histograms are made from the bins of that one, which are far fewer.
     one_way = groups.histogram(i * width + j)
     i, j = np.divmod(one_way.values, width)
-    both_ways, counts = Groups(np.tile(one_way.bins.of, 2), groups.count), np.tile(one_way.counts, 2)
+    both_ways = Groups(np.tile(one_way.bins.of, 2), groups.count)
+    counts = np.tile(one_way.counts, 2)
     joint = both_ways.histogram(np.concatenate([i * width + j, j * width + i]), counts)
     marginal = both_ways.histogram(np.concatenate([i, j]), counts)
-    sums, gaps = one_way.bins.histogram(i + j, one_way.counts), one_way.bins.histogram(np.abs(i - j), one_way.counts)
+    sums = one_way.bins.histogram(i + j, one_way.counts)
+    gaps = one_way.bins.histogram(np.abs(i - j), one_way.counts)
 
     mean = marginal.expect(marginal.values)
     variance = marginal.expect((marginal.values - mean[marginal.bins.of]) ** 2)
     cluster = sums.values - 2 * mean[sums.bins.of]
-    k, mean_gap = gaps.values, gaps.expect(gaps.values)
+    k = gaps.values
+    mean_gap = gaps.expect(gaps.values)
     relative_k = k / grey.voxels.lesions.max(grey.levels)[gaps.bins.of // len(pairs.steps)]
-    tendency, contrast = sums.expect(cluster**2), gaps.expect(k**2)
+    tendency = sums.expect(cluster**2)
+    contrast = gaps.expect(k**2)
     covariance = (tendency - contrast) / 4
     information = (2 * marginal.entropy - joint.entropy).clip(0)
     constant = np.repeat(grey.histogram.bins.sizes == 1, len(pairs.steps))
@@ -76,14 +81,17 @@ def _maximal_correlation(joint: Histogram, marginal: Histogram, width: int) -> n
 
     The values of `joint` are i * `width` + j. Matrices of one size are solved as a batch.
     """
-    group, sizes = joint.bins.of, marginal.bins.sizes
+    group = joint.bins.of
+    sizes = marginal.bins.sizes
     keys = marginal.bins.of * width + marginal.values
     i, j = (np.searchsorted(keys, group * width + level) for level in np.divmod(joint.values, width))
     entries = joint.shares / np.sqrt(marginal.shares[i] * marginal.shares[j])
-    rows, columns = i - marginal.bins.starts[group], j - marginal.bins.starts[group]
+    rows = i - marginal.bins.starts[group]
+    columns = j - marginal.bins.starts[group]
     result = np.zeros(joint.bins.count)
     for size in np.unique(sizes[sizes > 1]):
-        alike, step = np.flatnonzero(sizes == size), max(1, _BATCH_VALUES // size**2)
+        alike = np.flatnonzero(sizes == size)
+        step = max(1, _BATCH_VALUES // size**2)
         for start in range(0, len(alike), step):
             batch = alike[start : start + step]
             matrix, cells = joint.bins.items_of(batch)

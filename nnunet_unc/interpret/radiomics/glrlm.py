@@ -50,11 +50,13 @@ def _runs(equal: Pairs) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
     # Walk along all runs at once, and drop each where it ends.
     lengths = np.zeros(len(start), np.intp)
-    runs, position = np.arange(len(start)), start.astype(np.int32)
+    runs = np.arange(len(start))
+    position = start.astype(np.int32)
     while len(runs):
         lengths[runs] += 1
         position = next_in_run[direction[runs], position]
-        runs, position = runs[position >= 0], position[position >= 0]
+        runs = runs[position >= 0]
+        position = position[position >= 0]
     return direction, start, lengths
 
 

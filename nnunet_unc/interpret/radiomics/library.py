@@ -31,7 +31,8 @@ def _pyradiomics() -> Iterator[ModuleType]:
 
     One thread at a time may use it, since those settings and its YAML parser are shared. It holds the GIL anyway.
     """
-    itk, logger = sitk.ProcessObject, logging.getLogger("radiomics")
+    itk = sitk.ProcessObject
+    logger = logging.getLogger("radiomics")
     with _LOCK, warnings.catch_warnings(), ExitStack() as restore:
         restore.callback(itk.SetGlobalDefaultCoordinateTolerance, itk.GetGlobalDefaultCoordinateTolerance())
         restore.callback(itk.SetGlobalDefaultDirectionTolerance, itk.GetGlobalDefaultDirectionTolerance())
@@ -126,5 +127,6 @@ def _crops(numbers: np.ndarray, spacing: np.ndarray, extractor: Any) -> list[tup
 
 def _widened(part: slice, margin: int, size: int) -> slice:
     """Add a margin. Wavelets wrap around the image's edge, so near it the whole axis is kept."""
-    start, stop = part.start - margin, part.stop + margin
+    start = part.start - margin
+    stop = part.stop + margin
     return slice(start, stop) if start >= 0 and stop <= size else slice(None)

@@ -14,14 +14,18 @@ def ngtdm(grey: GreyLevels) -> Features:
     """
     lesions = grey.voxels.lesions
     differences = np.nan_to_num(np.abs(grey.levels - _mean_of_neighbours(grey)))
-    bins, i, p = grey.histogram.bins, grey.histogram.values, grey.histogram.shares
+    bins = grey.histogram.bins
+    i = grey.histogram.values
+    p = grey.histogram.shares
     width = i.max(initial=0) + 1
     bin_of_voxel = np.searchsorted(bins.of * width + i, lesions.of * width + grey.levels)
     s = np.bincount(bin_of_voxel, weights=differences, minlength=len(i))
 
     a, b = bins.items_of(bins.of)  # every two levels of a lesion
-    level_pairs, gap = Groups(bins.of[a], lesions.count), np.abs(i[a] - i[b])
-    weighted, total = bins.sum(p * s), bins.sum(s)
+    level_pairs = Groups(bins.of[a], lesions.count)
+    gap = np.abs(i[a] - i[b])
+    weighted = bins.sum(p * s)
+    total = bins.sum(s)
     spread = ratio(level_pairs.sum(p[a] * p[b] * gap**2), bins.sizes * (bins.sizes - 1), 0)
     return {
         "Busyness": ratio(weighted, level_pairs.sum(np.abs(i[a] * p[a] - i[b] * p[b])).round(12), 0),

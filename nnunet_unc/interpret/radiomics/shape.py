@@ -44,7 +44,9 @@ def _cells(voxels: Voxels, corners: np.ndarray) -> tuple[Groups, np.ndarray, np.
         Their lesions, their kinds (cells,), and the array indices of their first corners (cells, 3).
     """
     has_neighbour = cache(lambda *step: voxels.has_neighbour(np.array(step)))
-    lesions, kinds, origins = [], [], []
+    lesions = []
+    kinds = []
+    origins = []
     for number, corner in enumerate(corners):  # each cell is listed by the first of its corners that is in the lesion
         kind = np.zeros(len(voxels.lesions.of), np.uint8)
         for bit, step in enumerate((corners - corner).tolist()):
@@ -84,7 +86,8 @@ def perimeter_and_area(voxels: Voxels, spacing: np.ndarray) -> tuple[np.ndarray,
         ([7, 11, 13, 14], cut, 7 / 8),
         ([15], 0, 1),
     ):
-        perimeters[kinds_alike], areas[kinds_alike] = perimeter, area * height * width
+        perimeters[kinds_alike] = perimeter
+        areas[kinds_alike] = area * height * width
     return squares.sum(perimeters[kinds]), squares.sum(areas[kinds])
 
 
@@ -94,7 +97,8 @@ def vertices(voxels: Voxels, axes: list[int]) -> tuple[Groups, np.ndarray]:
     Returns:
         Their lesions, and their positions (vertices, 3) in half voxels.
     """
-    owners, points = [], []
+    owners = []
+    points = []
     for axis, sign in itertools.product(axes, (-1, 1)):
         step = sign * np.eye(3, dtype=int)[axis]
         exposed = ~voxels.has_neighbour(step)
@@ -133,7 +137,8 @@ def _largest_squared_distance(groups: Groups, points: np.ndarray) -> np.ndarray:
             squared = cdist(members[block : block + step], members[block:], "sqeuclidean")
             farthest[start] = max(farthest[start], squared.max())
     # In all the small groups at once, compare each point with the one that comes `lag` places later.
-    group_of, first = np.append(groups.of, -1), np.flatnonzero(~is_large[groups.of])
+    group_of = np.append(groups.of, -1)
+    first = np.flatnonzero(~is_large[groups.of])
     for lag in range(1, _FEW_POINTS):
         first = first[group_of[first + lag] == group_of[first]]
         farthest[first] = np.maximum(farthest[first], np.square(points[first] - points[first + lag]).sum(axis=1))

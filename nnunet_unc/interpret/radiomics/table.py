@@ -50,10 +50,13 @@ def radiomics_table(
 
 def _batches(lesions: Components) -> Iterator[Components]:
     """Yield the lesions in order, as many at a time as have `BATCH_VOXELS` together, and a larger one alone."""
-    batch_of_lesion, batch, filled = np.zeros(len(lesions), int), 0, 0
+    batch_of_lesion = np.zeros(len(lesions), int)
+    batch = 0
+    filled = 0
     for index, size in enumerate(lesions.sizes.tolist()):
         if filled and filled + size > BATCH_VOXELS:
-            batch, filled = batch + 1, 0
+            batch = batch + 1
+            filled = 0
         batch_of_lesion[index] = batch
         filled += size
     for number in range(batch + 1):
@@ -100,7 +103,8 @@ def lesion_radiomics(
         >>> lesion_radiomics(np.arange(8).reshape(2, 4), lesions)["original_firstorder_Mean"].to_dict()
         {1: 2.5, 7: 7.0}
     """
-    image, lesions = np.asarray(image), np.asarray(lesions)
+    image = np.asarray(image)
+    lesions = np.asarray(lesions)
     steps = np.ones(image.ndim) if spacing is None else np.array(spacing, float)
     if image.shape != lesions.shape or image.ndim not in (2, 3) or steps.shape != (image.ndim,):
         raise UserError(
@@ -114,7 +118,8 @@ def lesion_radiomics(
     if not (np.isfinite(numbers).all() and (numbers > 0).all() and (numbers == numbers.astype(int)).all()):
         raise UserError("The lesions must be numbered with whole numbers from 1, and 0 elsewhere.")
     if image.ndim == 2:
-        image, steps = image[None], np.insert(steps, 0, 1)
+        image = image[None]
+        steps = np.insert(steps, 0, 1)
     components = Components(image.shape, indices, ranks + 1)
     table = radiomics_table(components, {"": image}, steps, bin_width, planar=len(image) == 1)
     return table.set_axis(pd.Index(numbers.astype(int), name="lesion"))

@@ -93,7 +93,8 @@ class Voxels:
         Args:
             compute: gives the features of the `by_direction` groups of some pairs, and which of the groups count.
         """
-        lesions, parts = [], []
+        lesions = []
+        parts = []
         for pairs in self.pairs():
             features, counted = compute(pairs)
             lesions.append(np.flatnonzero(counted) // len(pairs.steps))

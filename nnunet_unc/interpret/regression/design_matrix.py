@@ -71,6 +71,7 @@ class DesignMatrix:
         features = self.features
         if target in _SCORES_OF_QUALITY:  # it would explain itself
             features = features.drop(columns=IOU, errors="ignore")
-        values, patients = self.measures[target].to_numpy(float), self.measures["patient"].to_numpy(str)
+        values = self.measures[target].to_numpy(float)
+        patients = self.measures["patient"].to_numpy(str)
         in_split = (self.measures["split"] == split).to_numpy(bool)
         return Sample(features, values, patients, self.size).take(in_split & np.isfinite(values))

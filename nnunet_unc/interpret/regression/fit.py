@@ -38,10 +38,12 @@ from nnunet_unc.interpret.regression.trends import (
 )
 from nnunet_unc.runtime.parallel import Processes, Progress, executor, no_progress, run_all
 
-MIN_ROWS, MIN_TEST_ROWS = 30, 10
+MIN_ROWS = 30
+MIN_TEST_ROWS = 10
 _FEW_ROWS = 200
 """Up to so many rows, one search of the grid is over before worker processes have started."""
-SIZE, SIZE_AND_FEATURES = "size", "size_and_features"
+SIZE = "size"
+SIZE_AND_FEATURES = "size_and_features"
 ONLY_IOU, NO_IOU, ALL = "only_iou", "no_iou", "all"
 """The paper's three feature sets."""
 _SCORE_COLUMNS = [
@@ -183,7 +185,8 @@ def _feature_sets(data: _Data, rows_name: str, *, has_reference: bool) -> tuple[
     def with_reference(sample: Sample) -> Sample:
         return sample.take(sample.with_features([IOU]).features[IOU].notna().to_numpy())
 
-    train, messages = with_reference(data.train), []
+    train = with_reference(data.train)
+    messages = []
     if problem := train.shortfall(rows_name, MIN_ROWS, FOLDS):
         return without_iou, [f"The adjusted IoU is left out: with a reference, {problem}."]
     test = with_reference(data.test) if data.test else None
@@ -234,7 +237,8 @@ def _fit_forest(data: _Data) -> _Fit:
 
 def _fit_estimator(estimator: Any, inputs: Callable[[Sample], np.ndarray], data: _Data, seed: int) -> _Fit:
     """Cross-validate a scikit-learn estimator that has nothing to tune. `inputs` picks its columns from a sample."""
-    x, y = inputs(data.train), data.train.target
+    x = inputs(data.train)
+    y = data.train.target
     held_out = cross_val_predict(estimator, x, y, cv=patient_folds(data.train.patients, seed))
     return _Fit(held_out, estimator.fit(x, y).predict(inputs(data.test)) if data.test else None)
 

@@ -40,7 +40,8 @@ class Predictions:
 
     def _unexplained(self) -> np.ndarray:
         """Return 1 - R^2, averaged over the seeds: for all patients, and then without each group of them in turn."""
-        target, groups = self.sample.target, patient_groups(list(self.sample.patients))
+        target = self.sample.target
+        groups = patient_groups(list(self.sample.patients))
         squared_errors = np.square(self.values - target).mean(axis=0)
         subsets = [np.ones(len(target), bool), *(groups != group for group in np.unique(groups))]
         shares = np.full(len(subsets), np.nan)

@@ -77,7 +77,8 @@ class ElasticNets:
     def fit(cls, sample: Sample, points: Sequence[GridPoint], seed: int) -> "ElasticNets":
         """Fit all points on one ranking of the features. `seed` breaks the decision tree's ties."""
         scaler = standardiser()
-        x, y = scaler.fit_transform(sample.features.to_numpy(float)), sample.target
+        x = scaler.fit_transform(sample.features.to_numpy(float))
+        y = sample.target
         n_features = x.shape[1]
         n_kept = {point.share: max(int(point.share * n_features), 1) for point in points}
         ranking = np.arange(n_features)
@@ -86,7 +87,8 @@ class ElasticNets:
             ranking = np.argsort(elimination.fit(x, y).ranking_, kind="stable")
 
         centred = y - y.mean()
-        gram, products = x.T @ x, x.T @ centred
+        gram = x.T @ x
+        products = x.T @ centred
         # The features have mean 0, so an intercept changes no slope, and points that differ only in it share a fit.
         problems = [(n_kept[point.share], point.alpha, point.l1_ratio) for point in points]
         slopes = {problem: np.zeros(n_features) for problem in problems}
@@ -142,7 +144,9 @@ class Selection:
 def select_model(fit: Callable[[Sample], Predictor], sample: Sample, seed: int) -> Selection:
     """Compare the candidates that `fit` makes, in cross-validation that never splits a patient."""
     folds = patient_folds(sample.patients, seed)
-    predictions, scores, errors = [], [], []
+    predictions = []
+    scores = []
+    errors = []
     for training, validation in folds:
         predicted = fit(sample.take(training))(sample.take(validation))
         predictions.append(predicted)

@@ -35,7 +35,8 @@ def near_copies(features: pd.DataFrame) -> pd.Series:
 
 def size_correlations(sample: Sample) -> pd.Series:
     """Return each feature's Spearman correlation with the number of voxels."""
-    size, correlations = pd.Series(sample.size[:, 0]), {}
+    size = pd.Series(sample.size[:, 0])
+    correlations = {}
     for name, column in sample.features.reset_index(drop=True).items():
         defined = column.notna()  # both are ranked among these rows alone
         can_tell = defined.sum() >= _MIN_ROWS and column.nunique() > 1 and size[defined].nunique() > 1
@@ -116,7 +117,8 @@ def sample_split_inference(sample: Sample) -> Significance:
         )
     shuffled = np.random.default_rng(0).permutation(np.unique(sample.patients))
     is_testing = np.isin(sample.patients, shuffled[: max(MIN_PATIENTS, len(shuffled) // 2)])
-    choosing, testing = sample.take(~is_testing), sample.take(is_testing)
+    choosing = sample.take(~is_testing)
+    testing = sample.take(is_testing)
     if np.ptp(choosing.target) == 0 or np.ptp(testing.target) == 0:
         return _no_tests("the target does not vary among the patients who choose the features, or those who test them")
     if len(choosing) < _MIN_ROWS:

@@ -71,7 +71,8 @@ class BiasCorrection:
         full.SetSpacing(spacing[axes][::-1].tolist())
         factors = np.minimum((self.resolution_mm / spacing[axes]).round(), np.array(voxels.shape) // _MIN_VOXELS)
         small = sitk.Shrink(full, factors.clip(1).astype(int)[::-1].tolist())
-        dark, bright = 0, 1
+        dark = 0
+        bright = 1
         foreground = sitk.OtsuThreshold(small, dark, bright, _OTSU_BINS) * (small > 0)
         inside = sitk.GetArrayFromImage(foreground) > 0
         if inside.sum() < 2 or np.ptp(sitk.GetArrayFromImage(small)[inside]) == 0:

@@ -32,7 +32,8 @@ def whole_box(shape: tuple[int, ...]) -> Box:
 
 def bounding_box(mask: np.ndarray) -> Box:
     """Return the smallest box that holds all true voxels of a boolean image. It is empty if there are none."""
-    dimensions, box = mask.ndim, []
+    dimensions = mask.ndim
+    box = []
     for _ in range(dimensions):
         occupied = np.flatnonzero(mask.any(axis=tuple(range(1, mask.ndim))))
         if not len(occupied):

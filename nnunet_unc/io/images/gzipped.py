@@ -44,8 +44,10 @@ class SplicedGzip:
     """
 
     def __init__(self, file: IO[bytes], *, thorough: bool) -> None:
-        self._file, self._thorough = file, thorough
-        self._checksum, self._length = 0, 0
+        self._file = file
+        self._thorough = thorough
+        self._checksum = 0
+        self._length = 0
         file.write(_GZIP_HEADER)
 
     def write(self, blocks: Iterable[bytes | memoryview]) -> None:
@@ -76,7 +78,8 @@ class SplicedGzip:
 @lru_cache(maxsize=256)
 def _packed_repeats(value: bytes, count: int) -> tuple[bytes, int]:
     """Return the packed stretch in which a value is repeated, and the checksum of the unpacked one."""
-    stretch, packer = value * count, zlib_ng.compressobj(wbits=_WITHOUT_HEADER)
+    stretch = value * count
+    packer = zlib_ng.compressobj(wbits=_WITHOUT_HEADER)
     return packer.compress(stretch) + packer.flush(zlib_ng.Z_SYNC_FLUSH), isal_zlib.crc32(stretch)
 
 

@@ -61,7 +61,8 @@ class MedicalFormat(ImageFormat):
                     yield readable
 
     def _copy_nifti(self, path: Path, copy: Path) -> None:
-        grid, voxels = self._grid(path), nifti.read_voxels(path)
+        grid = self._grid(path)
+        voxels = nifti.read_voxels(path)
         self._require_readable_nifti(grid)
         require_finite(voxels, path)
         with blame_temporary_folder(path):

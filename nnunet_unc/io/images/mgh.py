@@ -31,7 +31,8 @@ def read_voxels(path: Path) -> np.ndarray:
     """Read the voxels as (z, y, x)."""
     with gzipped.open_for_reading(path) as file:
         header = _read_header(file, path)
-        sizes, dtype = [int(size) for size in header.get_data_shape()], header.get_data_dtype()
+        sizes = [int(size) for size in header.get_data_shape()]
+        dtype = header.get_data_dtype()
         content = gzipped.read_to_end(file, math.prod(sizes) * dtype.itemsize, path)
     return np.frombuffer(content, dtype, math.prod(sizes)).reshape(sizes[::-1])
 

@@ -92,7 +92,8 @@ def read_voxels(path: Path) -> np.ndarray:
     """Read the voxels as (z, y, x), with the header's slope and intercept applied."""
     with gzipped.open_for_reading(path) as file:
         header = _read_header(file)
-        shape, dtype = _array_shape(header), header.get_data_dtype()
+        shape = _array_shape(header)
+        dtype = header.get_data_dtype()
         offset = max(header.get_data_offset(), header.single_vox_offset)
         require_no_excess(path, offset, 0)
         file.seek(offset)
@@ -108,8 +109,10 @@ def read_box(path: Path, box: Box) -> np.ndarray:
     """Read the voxels (z, y, x) within a box, from a file that `write_box` wrote and that is known to be unchanged."""
     with gzipped.open_for_reading(path) as file:
         header = _read_header(file)
-        plane_shape, dtype = _array_shape(header)[1:], header.get_data_dtype()
-        plane_bytes, voxels = math.prod(plane_shape) * dtype.itemsize, np.empty(box_shape(box), dtype.newbyteorder("="))
+        plane_shape = _array_shape(header)[1:]
+        dtype = header.get_data_dtype()
+        plane_bytes = math.prod(plane_shape) * dtype.itemsize
+        voxels = np.empty(box_shape(box), dtype.newbyteorder("="))
         file.seek(header.get_data_offset() + box[0].start * plane_bytes)
         for planes in _blocks(voxels, plane_bytes):
             planes[...] = np.frombuffer(file.read(len(planes) * plane_bytes), dtype).reshape(-1, *plane_shape)[
@@ -133,9 +136,11 @@ def write_box(path: Path, values: np.ndarray, box: Box, outside: float, grid: Gr
 
     The planes before and after the box take next to no time.
     """
-    header, header_bytes = _new_header(grid.shape, values.dtype, grid), io.BytesIO()
+    header = _new_header(grid.shape, values.dtype, grid)
+    header_bytes = io.BytesIO()
     header.write_to(header_bytes)
-    fill, plane_voxels = np.array(outside, header.get_data_dtype()), math.prod(grid.shape[1:])
+    fill = np.array(outside, header.get_data_dtype())
+    plane_voxels = math.prod(grid.shape[1:])
 
     def whole_planes() -> Iterator[memoryview]:
         blocks = _blocks(values, plane_voxels * fill.nbytes)
@@ -218,7 +223,8 @@ def _affines(header: Nifti1Header, signed_pixdim: np.ndarray, *, like_itk: bool)
             if not forms:
                 raise
     if not forms:
-        as_itk, as_nibabel = np.diag([*(signed_pixdim * [-1, -1, 1]), 1]), header.get_base_affine()
+        as_itk = np.diag([*(signed_pixdim * [-1, -1, 1]), 1])
+        as_nibabel = header.get_base_affine()
         return [as_itk, as_nibabel] if like_itk else [as_nibabel, as_itk]
     # ITK takes the directions from one of the forms, but always the voxel size from pixdim.
     rescaled = [form @ np.diag([*(signed_pixdim / voxel_sizes(form)), 1]) for form in forms if is_invertible(form)]

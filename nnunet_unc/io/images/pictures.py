@@ -123,7 +123,8 @@ def _indices_are_labels(picture: PIL.Image.Image) -> bool:
 
 def _painted_values(rgba: np.ndarray, path: Path) -> np.ndarray:
     """Reduce a mask of shape (y, x, 4) to its grey values or, if it has one colour, to the painted shape."""
-    colours, alpha = rgba[..., :3], rgba[..., 3]
+    colours = rgba[..., :3]
+    alpha = rgba[..., 3]
     if not alpha.any() and not _is_flat(colours.reshape(-1, 3)):  # the alpha channel was never filled in
         alpha = np.full_like(alpha, _FULL)
     visible = alpha > 0

@@ -67,7 +67,8 @@ def read_heads(path: Path, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
         else:
             heads = (_read_values(file, math.prod(shape[1:]), dtype).reshape(shape[1:]) for _ in range(shape[0]))
         for head in heads:
-            low, high = head.min(), head.max()
+            low = head.min()
+            high = head.max()
             if not -_ROUNDING <= low <= high <= 1 + _ROUNDING:
                 raise UserError(f"{path} holds values from {low:g} to {high:g}, which are no probabilities. {_REMEDY}")
             yield head.clip(0, 1) if low < 0 or high > 1 else head
@@ -94,9 +95,11 @@ class _DeflatedEntry(io.BufferedIOBase):
     def __init__(self, archive: IO[bytes], entry: zipfile.ZipInfo) -> None:
         archive.seek(entry.header_offset)
         archive.seek(sum(_LOCAL_HEADER.unpack(archive.read(_LOCAL_HEADER.size))), io.SEEK_CUR)
-        self._archive, self._entry = archive, entry
+        self._archive = archive
+        self._entry = entry
         self._decompressor = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_DEFLATE)
-        self._bytes_left, self._crc = entry.file_size, 0
+        self._bytes_left = entry.file_size
+        self._crc = 0
 
     def read(self, size: int | None = -1) -> bytes:
         """Return the next `size` bytes, or as many as are left."""

@@ -52,7 +52,8 @@ def prepare_case(result: Result, name: str, images: Mapping[int, Path], pictures
         raise UserError(f"{name} has more than {MAX_VOXELS:,} voxels, which is too much for a browser. Use `export`.")
     writer = PictureWriter(pictures, name, to_canonical(case.grid))
     channels = [_channel(result, case.grid, number, path, writer) for number, path in sorted(images.items())]
-    labels, confidences = [], []
+    labels = []
+    confidences = []
     for label in result.probability_labels:
         assessment = case.assessment(label)
         labels.append(_label(case, label, assessment, writer))
@@ -91,13 +92,15 @@ def _geometry(grid: Grid) -> dict[str, Any]:
 
 def _channel(result: Result, grid: Grid, number: int, path: Path, writer: PictureWriter) -> dict[str, Any]:
     """A channel has one plane of grey values, or three if it is a colour picture."""
-    image_format, names = result.dataset.reader.format, result.dataset.channels
+    image_format = result.dataset.reader.format
+    names = result.dataset.channels
     planes = [image_format.read_grey(path, grid)]
     name = names[number] if number < len(names) else f"channel {number}"
     if image_format.colour:
         with PIL.Image.open(path) as picture:
             if picture.mode in ("RGB", "RGBA"):
-                name, planes = "colour", [np.asarray(picture.getchannel(band))[None] for band in "RGB"]
+                name = "colour"
+                planes = [np.asarray(picture.getchannel(band))[None] for band in "RGB"]
     return {"number": number, "name": name, "planes": [writer.image(plane) for plane in planes]}
 
 
@@ -126,11 +129,14 @@ def _label(case: CaseResult, label: str, assessment: Assessment, writer: Picture
 
 def _number_findings(assessment: Assessment) -> BoxedMap:
     """Number the voxels of the lesions from 1, and those of the candidates on from the last lesion."""
-    lesions, candidates = assessment.lesions.components, assessment.candidates.components
+    lesions = assessment.lesions.components
+    candidates = assessment.candidates.components
     dtype = np.min_scalar_type(len(lesions) + len(candidates))
-    of_lesions, of_candidates = BoxedMap.of_components(lesions), BoxedMap.of_components(candidates)
+    of_lesions = BoxedMap.of_components(lesions)
+    of_candidates = BoxedMap.of_components(candidates)
     box = enclosing_box([of_lesions.box, of_candidates.box])
-    numbers, later = of_lesions.within(box).astype(dtype), of_candidates.within(box).astype(dtype)
+    numbers = of_lesions.within(box).astype(dtype)
+    later = of_candidates.within(box).astype(dtype)
     numbers[later > 0] = later[later > 0] + len(lesions)
     return BoxedMap(lesions.shape, box, numbers)
 

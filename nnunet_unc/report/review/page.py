@@ -15,7 +15,8 @@ from nnunet_unc.results.decisions import FORMAT
 from nnunet_unc.results.result import Result
 from nnunet_unc.triaging.table import VERDICTS, Verdict
 
-PAGE, PICTURES = "review.html", "pictures"
+PAGE = "review.html"
+PICTURES = "pictures"
 Verdicts = Mapping[tuple[str, str], Verdict]
 _COLOUR_MAPS = {"probability": PROBABILITY_COLOURS, "variance": UNCERTAINTY_COLOURS, "entropy": UNCERTAINTY_COLOURS}
 
@@ -41,7 +42,8 @@ def review_files(
     notices = [note] if note else []
     if left_out:
         notices.append(f"Left out, since they could not be read: {', '.join(sorted(left_out))}.")
-    title, calibration = result.folder.resolve().name, result.run.settings.calibration
+    title = result.folder.resolve().name
+    calibration = result.run.settings.calibration
     fits = calibration.labels if calibration else {}
     data = {
         # The browser keeps decisions under this and the page's address. It stays the same when cases are added.

@@ -44,7 +44,8 @@ class PictureWriter:
         only far outside it.
         """
         low, high = grey_window(values)
-        lowest, step = float(np.fmin.reduce(values, axis=None)), 1.0
+        lowest = float(np.fmin.reduce(values, axis=None))
+        step = 1.0
         if values.dtype.kind == "f" or float(values.max()) - lowest >= _GREY_LEVELS:
             step = (high - low) / _LEVELS_PER_WINDOW
             lowest = float(np.fmax(lowest, low - step * _GREY_LEVELS / 4))

@@ -81,7 +81,8 @@ def _quote_difference(difference: Difference) -> str:
 
 def _caveat(difference: Difference) -> str:
     """Return the clause, with its comma, that says why a difference which has a value cannot be told from 0."""
-    patients, needed = counted(difference.n_patients, "patient"), number(difference.min_patients, 0)
+    patients = counted(difference.n_patients, "patient")
+    needed = number(difference.min_patients, 0)
     clauses: dict[Reason | None, str] = {
         Reason.WITHIN_CHANCE: ", which may be chance",
         Reason.FEW_PATIENTS: f", but a test takes {needed} patients, and this rests on {patients}",
@@ -102,7 +103,8 @@ def _change(subject: str, difference: Difference) -> str:
 
 def about_calibration(score: CohortScore, run: RunRecord) -> Answer:
     """Say whether a run's probabilities are calibrated, with one bin as an example."""
-    question, verdict = "Can its probabilities be believed?", judge_calibration(score)
+    question = "Can its probabilities be believed?"
+    verdict = judge_calibration(score)
     if verdict is None:
         return Answer(question, CANNOT_TELL, _why_no_probabilities(score, run))
     headline, tone = _calibration_headline(verdict)
@@ -120,7 +122,8 @@ def about_calibration(score: CohortScore, run: RunRecord) -> Answer:
     if outside >= _NOTABLE_SHARE_OUTSIDE:
         sentences.append(f"This leaves out the {percent(outside)} of the reference's voxels that got less than 1%.")
     if score.failed_folds:
-        headline, tone = f"{headline}; but a fold seems to have failed", "bad"
+        headline = f"{headline}; but a fold seems to have failed"
+        tone = "bad"
         sentences.append(
             "A failed fold blurs the probabilities, which can hide overconfidence, so do not rely on this."
         )
@@ -151,7 +154,8 @@ def _against_chance(verdict: CalibrationVerdict, run: RunRecord) -> str:
     """Set the average gap beside that of a perfect model, or say why that is not possible."""
     when = " before calibration" if run.settings.calibration else ""
     gap = f"Over the voxels that it gave 1% or more{when}, the average gap (ECE) is {percent(verdict.ece)}"
-    patients, chance = counted(verdict.n_patients, "patient"), percent(verdict.chance_ece)
+    patients = counted(verdict.n_patients, "patient")
+    chance = percent(verdict.chance_ece)
     needed = f"telling that from chance takes {reliability.MIN_PATIENTS} patients"
     if verdict.reason == Reason.FEW_PATIENTS:
         return f"{gap}, but {needed}, and this rests on {patients}."
@@ -172,10 +176,12 @@ def _against_chance(verdict: CalibrationVerdict, run: RunRecord) -> str:
 
 def about_masks(score: CohortScore) -> Answer:
     """Give a run's Dice, and the lesions that it finds."""
-    question, dice = "How good are its masks?", printed(score("dice"), MEASURES["dice"])
+    question = "How good are its masks?"
+    dice = printed(score("dice"), MEASURES["dice"])
     if math.isnan(score("dice").value):
         return Answer(question, CANNOT_TELL, f"No case has any {score.label}, either predicted or in its reference.")
-    predicted, reference = score("lesions").value, score("reference_lesions").value
+    predicted = score("lesions").value
+    reference = score("reference_lesions").value
     recall = f"It finds {percent(score('lesion_recall').value)} of the {counted(reference, 'reference lesion')}."
     precision = f"Of its {counted(predicted, 'lesion')}, {percent(score('lesion_precision').value)} are true."
     text = _sentences(
@@ -207,7 +213,8 @@ def _gain_in_words(gain: verdicts.Gain) -> str:
 def about_guide(score: CohortScore, scale: Scale) -> Answer:
     """Say whether uncertainty picks out false lesions, or poor cases, better than their small size does."""
     errors = "false lesions" if scale == Scale.LESION else "poor cases"
-    question, verdict = f"Does uncertainty find {errors} better than size does?", verdicts.judge_guide(score, scale)
+    question = f"Does uncertainty find {errors} better than size does?"
+    verdict = verdicts.judge_guide(score, scale)
     if obstacle := _obstacle_to_ranking(score, scale):
         return Answer(question, CANNOT_TELL, obstacle)
     if verdict is None:
@@ -215,7 +222,8 @@ def about_guide(score: CohortScore, scale: Scale) -> Answer:
         if scale == Scale.LESION or Need.MEMBERS in score.available:
             text = f"Some {scale}s have no measure of uncertainty."
         return Answer(question, CANNOT_TELL, text)
-    guide, difference = MEASURES[verdict.guide], verdict.against_size
+    guide = MEASURES[verdict.guide]
+    difference = verdict.against_size
     with_guide, with_size = (score(f"retention_{scale}_{name}").value for name in (guide.name, verdict.baseline))
     text = (
         f"A reader who checks {scale}s in the order of their {_in_sentence(guide.title)}, and stops at any point, "
@@ -258,7 +266,8 @@ def _obstacle_to_ranking(score: CohortScore, scale: Scale) -> str:
 
 def about_ensemble(score: CohortScore, run: RunRecord) -> Answer:
     """Say whether all members together are better than one of them."""
-    question, verdict = "Is the ensemble worth its cost?", verdicts.judge_ensemble(score)
+    question = "Is the ensemble worth its cost?"
+    verdict = verdicts.judge_ensemble(score)
     if verdict is None:
         return Answer(question, CANNOT_TELL, _why_one_member(run))
     text = f"From one member to all {verdict.n_members}, {_change('Dice', verdict.masks)}"
@@ -292,14 +301,20 @@ def _why_one_member(run: RunRecord) -> str:
 
 def about_raters(verdict: verdicts.RaterVerdict, score: CohortScore) -> Answer:
     """Say whether a run is unsure where the raters disagree, and how its masks compare with theirs."""
-    ncc, beyond, dice = verdict.ncc, verdict.beyond_outline, verdict.dice
-    headline, outcome = CANNOT_TELL, Outcome.CANNOT_TELL
+    ncc = verdict.ncc
+    beyond = verdict.beyond_outline
+    dice = verdict.dice
+    headline = CANNOT_TELL
+    outcome = Outcome.CANNOT_TELL
     if ncc.outcome == Outcome.WORSE:
-        headline, outcome = "No", Outcome.WORSE
+        headline = "No"
+        outcome = Outcome.WORSE
     elif ncc.outcome == Outcome.BETTER and beyond.outcome == Outcome.BETTER:
-        headline, outcome = "Yes, better than its outline does", Outcome.BETTER
+        headline = "Yes, better than its outline does"
+        outcome = Outcome.BETTER
     elif ncc.outcome == Outcome.BETTER and beyond.outcome == Outcome.WORSE:
-        headline, outcome = "Less than its outline does", Outcome.WORSE
+        headline = "Less than its outline does"
+        outcome = Outcome.WORSE
     elif ncc.outcome == Outcome.BETTER:
         headline = "Yes, but its outline may do as well"
     correlation = f"Their correlation (NCC) is {_quote(score, 'ncc')}{_caveat(ncc)}."
@@ -337,10 +352,12 @@ def about_bounds(verdict: verdicts.BoundsVerdict) -> Answer:
     text = _sentences(f"They promise {100 * verdict.level:g}%.", *sentences)
     tone: Tone = "good"
     if verdict.broken:
-        headline, tone = "No", "bad"
+        headline = "No"
+        tone = "bad"
         text += " Bounds hold only for patients like those of the calibration."
     elif len(verdict.untested) == len(verdict.shares):
-        headline, tone = CANNOT_TELL, ""
+        headline = CANNOT_TELL
+        tone = ""
     elif verdict.untested:
         headline = "Yes, as far as can be tested"
     else:

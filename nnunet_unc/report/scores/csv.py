@@ -31,7 +31,8 @@ def _parts(column: str, parts: Mapping[Any, Mapping[str, Estimate]]) -> Iterator
 
 def _bins(score: CohortScore) -> Iterator[Row]:
     for region, calibration in score.calibration.items():
-        counts, predicted = calibration.histogram.counts, calibration.histogram.predicted
+        counts = calibration.histogram.counts
+        predicted = calibration.histogram.predicted
         for index, share in enumerate(calibration.shares):
             row = {"region": region, "bin": index + 1, "voxels": counts[index], "mean_probability": predicted[index]}
             yield row | _interval(share, "reference_share")

@@ -24,7 +24,8 @@ from nnunet_unc.report.figures import short_names, wrapped
 from nnunet_unc.report.formats import number
 
 logger = logging.getLogger(__name__)
-_MAX_CASES, _MAX_RUNS = 4, 3
+_MAX_CASES = 4
+_MAX_RUNS = 3
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,8 @@ _WIDTH = 9
 """In inches. It does not grow with the columns, since the page would then shrink the text."""
 _MAX_PANEL_WIDTH = 2.2
 _FONT_SIZE = 10
-_LINE_HEIGHT, _CAPTION_HEIGHT = 0.2, 0.3
+_LINE_HEIGHT = 0.2
+_CAPTION_HEIGHT = 0.3
 _REFERENCE_COLOUR = np.array([0.9, 0.62, 0, 0.9])
 
 
@@ -191,7 +193,8 @@ def _draw_row(
         panels[0].text(x, 0.5, side, **on_image)
     pictures = {}
     for panel, column in zip(panels[2:], columns, strict=True):
-        kind, values = column[1], row.maps.get(column)
+        kind = column[1]
+        values = row.maps.get(column)
         if kind == "mask":
             draw_image(panel, values)
         elif values is not None:

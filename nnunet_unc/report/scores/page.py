@@ -66,7 +66,8 @@ def page_files(
         reference, cases: the folder of references and the table of cases, for the commands that the page suggests.
         note: a line for the top of the page.
     """
-    runs, labels = evaluation.study.runs, verdicts.worst_first(evaluation.labels)
+    runs = evaluation.study.runs
+    labels = verdicts.worst_first(evaluation.labels)
     files: dict[str, bytes] = {}
     parts = []
     for label in labels:
@@ -76,7 +77,8 @@ def page_files(
             files |= figures.figure_files(drawings, label.label)
             parts.append(part)
     scores = {run: [score for label in labels for score in label.scores if score.run == run] for run in runs}
-    summary, overview = parts[0].answers, []
+    summary = parts[0].answers
+    overview = []
     if len(labels) > 1:
         summary = {run: [calibration_tally(scores[run], runs[run])] for run in runs}
         overview = overview_tables(labels, runs)

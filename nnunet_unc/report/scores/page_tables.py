@@ -143,7 +143,8 @@ def _annotated_cell(score: CohortScore, name: str, region: str) -> Cell | None:
     def has(ending: str) -> bool:
         return (region, base + ending) in score.metrics and not math.isnan(score(base + ending, region).value)
 
-    cell, notes = score_cell(score, name, region), []
+    cell = score_cell(score, name, region)
+    notes = []
     if cell is None:
         return None
     if name != base and has("_q1"):
@@ -175,7 +176,8 @@ class LabelTables:
     """Makes the tables of one label. Measures are rows and runs are columns, wherever that is possible."""
 
     def __init__(self, label: LabelEvaluation) -> None:
-        self._label, self._scores = label, label.scores
+        self._label = label
+        self._scores = label.scores
         self._names = short_names([score.run for score in label.scores])
 
     def by_topic(self) -> dict[Topic, list[Table]]:

@@ -58,7 +58,8 @@ class RunPlots:
 
     def _plot_with_band(self, axes: Axes, score: CohortScore, x: Any, estimates: Sequence[Estimate]) -> None:
         style = self._style(score)
-        low, high = [estimate.low for estimate in estimates], [estimate.high for estimate in estimates]
+        low = [estimate.low for estimate in estimates]
+        high = [estimate.high for estimate in estimates]
         axes.fill_between(x, low, high, color=style["color"], alpha=0.14, linewidth=0)
         axes.plot(x, [estimate.value for estimate in estimates], **style)
 
@@ -93,10 +94,12 @@ class RunPlots:
     def bland_altman(self) -> Figure:
         """Draw each case's error in volume against its volume, with the bias and the limits of agreement."""
         figure = Figure(figsize=(_NARROW, 3.8), layout="constrained")
-        axes, unit = figure.subplots(), self._scores[0].unit
+        axes = figure.subplots()
+        unit = self._scores[0].unit
         scores = [score for score in self._scores if score.unit == unit]
         for score in scores:
-            (predicted, reference), style = score.volumes(), self._style(score)
+            (predicted, reference) = score.volumes()
+            style = self._style(score)
             points: dict[str, Any] = style | {"linestyle": "", "alpha": 0.7}
             axes.plot((predicted + reference) / 2, predicted - reference, **points)
             line = {"color": style["color"], "linestyle": style["linestyle"]}
@@ -111,15 +114,18 @@ class RunPlots:
     def froc(self) -> Figure:
         """Draw the FROC curves, with the interval at each of the usual numbers of false lesions a scan."""
         figure = Figure(figsize=(_NARROW, 3.6), layout="constrained")
-        axes, rates = figure.subplots(), np.array(FALSE_LESION_RATES)
+        axes = figure.subplots()
+        rates = np.array(FALSE_LESION_RATES)
         curves = {score: score.froc for score in self._scores if score.froc}
         most = max(2 * rates[-1], *(froc.curve.false_lesions_per_scan[-1] for froc in curves.values()))
         for score, froc in curves.items():
-            style, sensitivities = self._style(score), froc.sensitivities.values()
+            style = self._style(score)
+            sensitivities = froc.sensitivities.values()
             x = np.union1d(np.geomspace(rates[0] / 2, most, 200), rates)
             y = [froc.curve.sensitivity_at(rate) for rate in x]
             axes.plot(x, y, markevery=np.searchsorted(x, rates).tolist(), **style)
-            low, high = [share.low for share in sensitivities], [share.high for share in sensitivities]
+            low = [share.low for share in sensitivities]
+            high = [share.high for share in sensitivities]
             axes.fill_between(rates, low, high, color=style["color"], alpha=0.14, linewidth=0)
         axes.set(xscale="log", xlabel="False lesions a scan", ylabel="Reference lesions with a partner", ylim=(0, 1.02))
         ticks = 2.0 ** np.arange(np.log2(rates[0]), np.log2(most) + 1e-9)
@@ -166,11 +172,14 @@ class RunPlots:
 
 def _bin_counts(axes: Axes, histogram: Reliability, binning: str, *, slot: tuple[int, int], colour: str) -> None:
     """Draw one run's number of voxels in each bin. `slot` is the run's place, and the number of runs side by side."""
-    (place, n_runs), n_bins = slot, len(histogram.counts)
+    (place, n_runs) = slot
+    n_bins = len(histogram.counts)
     if binning == "width":
-        centres, room = (np.arange(n_bins) + 0.5) / n_bins, 0.86 / n_bins
+        centres = (np.arange(n_bins) + 0.5) / n_bins
+        room = 0.86 / n_bins
     else:  # bins of equal count have no fixed edges, so a thin bar stands at each one's mean
-        centres, room = np.nan_to_num(histogram.predicted), 0.012 * n_runs
+        centres = np.nan_to_num(histogram.predicted)
+        room = 0.012 * n_runs
     width = room / n_runs
     axes.bar(centres - room / 2 + place * width, histogram.counts, width, align="edge", color=colour)
 

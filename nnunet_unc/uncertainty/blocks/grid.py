@@ -8,7 +8,8 @@ import numpy as np
 
 from nnunet_unc.uncertainty.workspace import Array, Workspace
 
-_BLOCK, _FLAT_BLOCK = (8, 8, 16), (1, 32, 32)
+_BLOCK = (8, 8, 16)
+_FLAT_BLOCK = (1, 32, 32)
 _SMALL_VALUES = 2**20
 _SLABS_PER_BAND = 8
 
@@ -104,7 +105,8 @@ class Interpolation:
 
     def neighbours(self, axis: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return, for each target voxel of an axis, the two source voxels around its centre and the second's weight."""
-        source, target = self.source[axis], self.target[axis]
+        source = self.source[axis]
+        target = self.target[axis]
         centres = (source / target * (np.arange(target) + 0.5) - 0.5).clip(0, source - 1)
         if axis == self.nearest_axis:
             centres = np.floor(centres + 0.5)
@@ -140,7 +142,8 @@ class _AxisWindows:
         self.is_nearest = not weight.any()
         self.ends = np.column_stack([low[:, 0], high[:, -1] + 1])
         self.needed = workspace.from_host((low[:, :1] + np.arange(self.width)).clip(max=high[:, -1:]))
-        low, high = low - self.starts[:, None], high - self.starts[:, None]
+        low = low - self.starts[:, None]
+        high = high - self.starts[:, None]
         self.is_copy = self.is_nearest and self.width == low.shape[1] and (low == np.arange(self.width)).all()
         self.low, self.high, self.weight = map(workspace.from_host, (low, high, weight))
 
@@ -154,10 +157,13 @@ class BlockSampler:
     """
 
     def __init__(self, interpolation: Interpolation, grid: BlockGrid, workspace: Workspace) -> None:
-        self._grid, self._workspace = grid, workspace
+        self._grid = grid
+        self._workspace = workspace
         self._axes = [_AxisWindows(interpolation, axis, grid, workspace) for axis in range(3)]
         self.blends = not all(axis.is_nearest for axis in self._axes)
-        along_z, self.rows, stop = self._axes[0], [], 0
+        along_z = self._axes[0]
+        self.rows = []
+        stop = 0
         for layers in grid.bands:
             start = min(int(along_z.starts[layers.start]), stop)
             stop = int(along_z.starts[layers.stop - 1]) + along_z.width
@@ -175,7 +181,8 @@ class BlockSampler:
 
     def sample(self, source: Array, band: int, heads: np.ndarray, blocks: np.ndarray) -> Array:
         """Return the values (count, blocks, block_voxels) of some heads (count, blocks) in some blocks (blocks,)."""
-        workspace, xp = self._workspace, self._workspace.xp
+        workspace = self._workspace
+        xp = self._workspace.xp
         positions = np.tile(self._grid.positions(band, blocks), len(heads))
         corners = np.array([axis.starts[position] for axis, position in zip(self._axes, positions, strict=True)])
         corners[0] -= self.rows[band].start
@@ -196,7 +203,8 @@ class BlockSampler:
         if axis.is_copy:
             return values
         workspace = self._workspace
-        planes, firsts = values.reshape(len(values) * axis.width, -1), pairs[:, None] * axis.width
+        planes = values.reshape(len(values) * axis.width, -1)
+        firsts = pairs[:, None] * axis.width
         resampled = workspace.take(planes, (axis.low[places] + firsts).reshape(-1))
         if not axis.is_nearest:
             above = workspace.take(planes, (axis.high[places] + firsts).reshape(-1))

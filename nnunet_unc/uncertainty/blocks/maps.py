@@ -67,8 +67,12 @@ class BlockMaps:
         dtype: type[np.generic] = np.float32,
         outside: float = 0,
     ) -> None:
-        self._grid, self._frame, self._workspace, self._shelf = grid, frame, workspace, shelf
-        self._dtype, self._outside = dtype, outside
+        self._grid = grid
+        self._frame = frame
+        self._workspace = workspace
+        self._shelf = shelf
+        self._dtype = dtype
+        self._outside = outside
         self._parts: dict[int, list[_Part]] = {}
         self._added: list[_Added] = []
 
@@ -112,11 +116,13 @@ class BlockMaps:
         if label not in self._parts:
             empty = np.zeros((0, 0, 0), self._dtype)
             return BoxedMap(self._frame.full_shape, enclosing_box([]), empty, self._outside)
-        parts, block = self._parts[label], np.array(self._grid.block)
+        parts = self._parts[label]
+        block = np.array(self._grid.block)
         if self._grid.is_small and parts[0].rows:
             return self._on_scan(self._shelf.read(parts[0].added, parts[0].rows).reshape(block), np.zeros(3, int))
         positions = np.concatenate([part.positions for part in parts], axis=1)
-        low, high = positions.min(axis=1), positions.max(axis=1) + 1
+        low = positions.min(axis=1)
+        high = positions.max(axis=1) + 1
         by_block = np.zeros(np.column_stack([high - low, block]).ravel(), self._dtype)
         if self._outside:
             by_block.fill(self._outside)
@@ -126,7 +132,8 @@ class BlockMaps:
                 by_block[z, :, y, :, x, :] = part.constant
             else:
                 by_block[z, :, y, :, x, :] = self._shelf.read(part.added, part.rows).reshape(-1, *block)
-        start, stop = low * block, np.minimum(high * block, self._grid.shape)
+        start = low * block
+        stop = np.minimum(high * block, self._grid.shape)
         values = by_block.reshape((high - low) * block)[tuple(map(slice, stop - start))]
         return self._on_scan(values, start)
 
@@ -157,17 +164,20 @@ class Winners:
     def __init__(
         self, labels: LabelScheme, grid: BlockGrid, frame: Reorientation, workspace: Workspace, shelf: Shelf
     ) -> None:
-        self._labels, self._workspace = labels, workspace
+        self._labels = labels
+        self._workspace = workspace
         self._label_map = BlockMaps(grid, frame, workspace, shelf, dtype=labels.dtype)
 
     def add(self, band: ActiveBand) -> None:
         """Add a band of probabilities."""
-        xp, painted = self._workspace.xp, np.array(self._labels.painted, np.float32)
+        xp = self._workspace.xp
+        painted = np.array(self._labels.painted, np.float32)
         for label, blocks in certain_blocks(band).items():
             self._label_map.add_constant(band.number, 0, blocks, self._labels.painted[label])
         if not band.groups:
             return
-        dtype, parts = xp.uint8 if self._labels.dtype is np.uint8 else xp.int32, []
+        dtype = xp.uint8 if self._labels.dtype is np.uint8 else xp.int32
+        parts = []
         for group in band.groups:
             values = self._workspace.from_host(painted[group.labels][:, :, None])
             parts.append(xp.asarray(argmax_labels(xp, group.values[0], group.values[1:], values), dtype=dtype))
@@ -189,7 +199,9 @@ class MemberMaps:
     """One member's part of members/CASE.npz, gathered band by band."""
 
     def __init__(self, labels: LabelScheme, grid: BlockGrid, frame: Reorientation, workspace: Workspace) -> None:
-        self._labels, self._workspace, shelf = labels, workspace, Shelf(workspace, _ASSURED_BYTES)
+        self._labels = labels
+        self._workspace = workspace
+        shelf = Shelf(workspace, _ASSURED_BYTES)
         self._steps = BlockMaps(grid, frame, workspace, shelf, dtype=np.uint8)
         self._winners = Winners(labels, grid, frame, workspace, shelf) if labels.several_classes else None
 
@@ -199,8 +211,11 @@ class MemberMaps:
             self._winners.add(band)
         for label, blocks in certain_blocks(band).items():
             self._steps.add_constant(band.number, label, blocks, _CERTAIN_STEP)
-        workspace, xp = self._workspace, self._workspace.xp
-        kept_labels, kept_blocks, steps = [], [], []
+        workspace = self._workspace
+        xp = self._workspace.xp
+        kept_labels = []
+        kept_blocks = []
+        steps = []
         for group in band.groups:
             foreground = group.values[self._labels.first_head :].reshape(group.labels.size, -1)
             likely = np.flatnonzero(workspace.to_host(xp.amax(foreground, 1)) > FLOOR)

@@ -36,7 +36,10 @@ class _BlockRows:
     def __init__(
         self, names: Sequence[str], shape: tuple[int, int], block_voxels: int, workspace: Workspace, shelf: Shelf
     ) -> None:
-        self._names, self._block_voxels, self._workspace, self._shelf = names, block_voxels, workspace, shelf
+        self._names = names
+        self._block_voxels = block_voxels
+        self._workspace = workspace
+        self._shelf = shelf
         self._key = object()
         self.rows = np.full(shape, _NO_ROW, np.int32)
         self.labels, self.blocks = np.zeros((2, 0), np.int64)
@@ -47,9 +50,11 @@ class _BlockRows:
         is_new = self.rows[labels, blocks] == _NO_ROW
         if not is_new.any():
             return
-        labels, blocks = labels[is_new], blocks[is_new]
+        labels = labels[is_new]
+        blocks = blocks[is_new]
         self.rows[labels, blocks] = len(self.labels) + np.arange(len(labels))
-        self.labels, self.blocks = np.append(self.labels, labels), np.append(self.blocks, blocks)
+        self.labels = np.append(self.labels, labels)
+        self.blocks = np.append(self.blocks, blocks)
 
     def load(self) -> None:
         """Take the arrays from the shelf."""
@@ -101,7 +106,10 @@ class RunningMoments:
     def __init__(
         self, labels: LabelScheme, grid: BlockGrid, workspace: Workspace, shelf: Shelf, groups: Sequence[Hashable]
     ) -> None:
-        self._labels, self._grid, self._workspace, self._groups = labels, grid, workspace, list(groups)
+        self._labels = labels
+        self._grid = grid
+        self._workspace = workspace
+        self._groups = list(groups)
         self.count = 0
         names = ["mean", "squares"]
         self._splits_variance = 1 < len(set(groups)) < len(groups)
@@ -109,7 +117,8 @@ class RunningMoments:
             if len(list(itertools.groupby(groups))) != len(set(groups)):
                 raise ValueError("The members of each fold must follow each other.")
             names += ["earlier_mean", "between_squares"]
-        sizes, n_labels = [grid.blocks_in(band) for band in range(len(grid.bands))], len(labels.names)
+        sizes = [grid.blocks_in(band) for band in range(len(grid.bands))]
+        n_labels = len(labels.names)
         n_entropies = n_labels if labels.regions else 1
         self._moments = [_BlockRows(names, (n_labels, size), grid.block_voxels, workspace, shelf) for size in sizes]
         self._entropies = [
@@ -125,7 +134,8 @@ class RunningMoments:
 
     def add(self, band: ActiveBand) -> None:
         """Add one band of the current member's probabilities."""
-        moments, entropies = self._moments[band.number], self._entropies[band.number]
+        moments = self._moments[band.number]
+        entropies = self._entropies[band.number]
         were_certain = self._reserve(band)
         moments.load()
         entropies.load()
@@ -134,7 +144,8 @@ class RunningMoments:
                 moments.arrays[name][self._workspace.index(were_certain)] = 1
         is_constant = np.ones(len(moments.labels), bool)
         for group in band.groups:
-            foreground, rows = group.values[self._labels.first_head :], moments.rows[group.pairs]
+            foreground = group.values[self._labels.first_head :]
+            rows = moments.rows[group.pairs]
             self._update(moments, rows, foreground.reshape(len(rows), -1))
             is_constant[rows] = False
             with entropies.changing(entropies.rows[self._entropy_pairs(group)], ["sum"]) as parts:
@@ -149,7 +160,8 @@ class RunningMoments:
 
     def _reserve(self, band: ActiveBand) -> np.ndarray:
         """Reserve the rows that a band needs, and return the new ones to which all earlier members gave 1."""
-        moments, always = self._moments[band.number], self._always_certain[band.number]
+        moments = self._moments[band.number]
+        always = self._always_certain[band.number]
         for group in band.groups:
             moments.reserve(*group.pairs)
             self._entropies[band.number].reserve(*self._entropy_pairs(group))
@@ -192,8 +204,10 @@ class RunningMoments:
         Returns:
             The mean probabilities. The background has what the classes leave.
         """
-        workspace, xp = self._workspace, self._workspace.xp
-        moments, entropies = self._moments[band], self._entropies[band]
+        workspace = self._workspace
+        xp = self._workspace.xp
+        moments = self._moments[band]
+        entropies = self._entropies[band]
         groups = []
         # Two members that are certain of different classes have no entropy, but their mean has.
         if not self._labels.regions:
@@ -207,7 +221,8 @@ class RunningMoments:
             heads = mean if self._labels.regions else xp.concatenate([background_probability(mean)[None], mean])
             group = BlockGroup(labels, blocks, heads)
             groups.append(group)
-            pairs, entropy_of_mean = self._entropy_pairs(group), self._entropy(mean)
+            pairs = self._entropy_pairs(group)
+            entropy_of_mean = self._entropy(mean)
             maps["entropy"].add(band, *pairs, entropy_of_mean)
             if self.count > 1:
                 sums = workspace.take(entropies.arrays["sum"], workspace.index(entropies.rows[pairs]))
@@ -221,7 +236,8 @@ class RunningMoments:
 
     def _sum_where_likely(self, band: int) -> None:
         """Sum a band's squares, for each label, over the voxels whose mean probability exceeds `SHARE_FLOOR`."""
-        workspace, moments = self._workspace, self._moments[band]
+        workspace = self._workspace
+        moments = self._moments[band]
         # Where each group has one member, all of the variance lies between groups.
         between = "between_squares" if self._splits_variance else "squares"
         for start in range(0, len(moments.labels), self._max_pairs):

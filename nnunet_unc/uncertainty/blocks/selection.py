@@ -68,7 +68,9 @@ class BlockSelector:
     def __init__(
         self, labels: LabelScheme, interpolation: Interpolation, grid: BlockGrid, workspace: Workspace
     ) -> None:
-        self._labels, self._grid, self._workspace = labels, grid, workspace
+        self._labels = labels
+        self._grid = grid
+        self._workspace = workspace
         self._sampler = BlockSampler(interpolation, grid, workspace)
         self._is_whole = grid.is_small and interpolation.source == interpolation.target
         self._negligible = NEGLIGIBLE if len(labels.names) > FEW_LABELS else NEGLIGIBLE**2
@@ -79,7 +81,8 @@ class BlockSelector:
         Yields:
             The band's number, its source (heads, rows, y, x), and those of its rows that no earlier band had.
         """
-        xp, remaining = self._workspace.xp, iter(slabs)
+        xp = self._workspace.xp
+        remaining = iter(slabs)
         held: deque[tuple[int, Array]] = deque()  # each slab with its first row
         rows_read = rows_given = 0
         for band, rows in enumerate(self._sampler.rows):
@@ -123,7 +126,8 @@ class BlockSelector:
 
     def _bounds(self, band: int, source: Array, *, logits: bool) -> np.ndarray:
         """Return (heads, blocks) what no head's probability exceeds in the source voxels of a block."""
-        xp, maxima = self._workspace.xp, self._sampler.maxima(source, band)
+        xp = self._workspace.xp
+        maxima = self._sampler.maxima(source, band)
         if logits:
             return self._workspace.to_host(xp.exp(maxima.clip(_LOWEST_LOGIT, 0)))
         if not self._labels.regions:  # stored probabilities need not sum to 1, but a certain class must be 1
@@ -152,7 +156,8 @@ class BlockSelector:
         Between two source voxels that different classes win, both classes' logits dip below 0, and that raises the
         probability of all others. The classes that were sampled give a limit to the dip, and so to that rise.
         """
-        workspace, xp = self._workspace, self._workspace.xp
+        workspace = self._workspace
+        xp = self._workspace.xp
         lowest = xp.concatenate([xp.amin(xp.amax(group.values, 0), 1) for group in groups])
         blocks = np.concatenate([group.blocks for group in groups])
         dips = -workspace.to_host(lowest).clip(_LOWEST_LOGIT)
