@@ -13,7 +13,7 @@ import numpy as np
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from scipy.special import expit, logit
 
-from nnunet_unc.calibration.conformal import MaskSize, conformal_quantile, total_doubt
+from nnunet_unc.calibration.conformal import MaskSize, conformal_quantile, total_uncertainty
 from nnunet_unc.io.json_model import Part, Share
 from nnunet_unc.lesions.boxed_map import BoxedMap
 from nnunet_unc.uncertainty.findings import Assessment
@@ -30,7 +30,8 @@ class CaseSignals(Part):
             probability p and the mask m. For an empty mask it is 1 minus the highest probability.
         max_probability: the highest raw probability.
         pairwise_dice: the mean Dice between the members, or None if there is only one.
-        voxels, lesions, doubt: as in `MaskSize`.
+        voxels, lesions: as in `MaskSize`.
+        doubt: the stored name of its `uncertainty`.
     """
 
     confidence: UnitInterval
@@ -57,7 +58,7 @@ class CaseSignals(Part):
             pairwise_dice=None if np.isnan(pairwise_dice) else pairwise_dice,
             voxels=voxels,
             lesions=len(lesions),
-            doubt=total_doubt(probability.values),
+            doubt=total_uncertainty(probability.values),
         )
 
     @property

@@ -18,10 +18,10 @@ from pydantic import NonNegativeFloat
 
 from nnunet_unc.errors import NotFittedError
 from nnunet_unc.io.json_model import Part
-from nnunet_unc.uncertainty.quantization import levels_of
+from nnunet_unc.uncertainty.quantization import quantizer_of
 
 _RELATIVE_ERROR = 0.15
-"""The share of its volume that even a sure mask is taken to be in doubt by. It shapes the interval, not its level."""
+"""The relative volume error that is assumed even for a confident mask. It shapes the interval, not its level."""
 _SLACK = 1e-6
 """Keeps a true value whose score equals the limit inside the interval, whatever the rounding."""
 
@@ -57,7 +57,7 @@ def _quantile(scores: Iterable[float], level: float, unseen: int) -> float:
     return float(ordered[math.ceil(round(level * len(ordered), 9)) - 1])
 
 
-def total_doubt(probability: np.ndarray) -> float:
+def total_uncertainty(probability: np.ndarray) -> float:
     """Return 1 + the sum of p (1 - p) over a probability map (z, y, x), which is in voxels."""
     return 1 + math.fsum(float((plane * (1 - plane)).sum(dtype=np.float64)) for plane in probability)
 
@@ -69,19 +69,19 @@ class MaskSize:
     Attributes:
         voxels: the volume of the mask.
         lesions: its number of lesions.
-        doubt: the `total_doubt` of the raw probability.
+        uncertainty: the `total_uncertainty` of the raw probability.
     """
 
     voxels: int
     lesions: int
-    doubt: float
+    uncertainty: float
 
     @property
     def _squared_unit(self) -> float:
-        return self.doubt**2 + (_RELATIVE_ERROR * self.voxels) ** 2
+        return self.uncertainty**2 + (_RELATIVE_ERROR * self.voxels) ** 2
 
     def volume_score(self, true_voxels: int) -> float:
-        """Return |true^2 - predicted^2| over a unit that grows with the doubt and the volume.
+        """Return |true^2 - predicted^2| over a unit that grows with the uncertainty and the volume.
 
         For small errors that is symmetric. For large ones the interval reaches 0 long before it reaches twice the
         volume, so that masks which are wholly false do not push the upper end up.
@@ -144,7 +144,7 @@ def format_1_volume_interval(probability: np.ndarray, voxels: int, factor: float
     It lies around the volume above 0.5, whatever the threshold, and is widened to include the mask's own `voxels`.
     """
     centre = int(np.count_nonzero(probability > 0.5))
-    margin = factor * total_doubt(probability)
+    margin = factor * total_uncertainty(probability)
     low, high = _whole_numbers(max(centre - margin, 0), centre + margin)
     return min(low, voxels), max(high, voxels)
 
@@ -152,8 +152,8 @@ def format_1_volume_interval(probability: np.ndarray, voxels: int, factor: float
 MAX_TIMES_REFERENCE = 20
 MAX_BACKGROUND_SHARE = 0.5
 """A mask says nothing if, in the median case, it is larger than either of these two allows."""
-_LEVELS = levels_of("probability")
-_THRESHOLDS = np.concatenate([np.zeros(1, np.float32), _LEVELS.edges[_LEVELS.edges <= 0.5]])
+_QUANTIZER = quantizer_of("probability")
+_THRESHOLDS = np.concatenate([np.zeros(1, np.float32), _QUANTIZER.edges[_QUANTIZER.edges <= 0.5]])
 """No probability is rounded past one of these, so the mask is the same before and after a map is stored."""
 
 
@@ -163,7 +163,7 @@ def generous_mask(probability: np.ndarray, threshold: float) -> np.ndarray:
     Formats 1 and 2 have thresholds that a probability can be rounded past. The level that it then has counts too.
     """
     lowest = np.array([threshold], np.float32)
-    return ((probability >= lowest) | (probability == _LEVELS.round(lowest))).astype(np.uint8)
+    return ((probability >= lowest) | (probability == _QUANTIZER.round(lowest))).astype(np.uint8)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from nnunet_unc.metrics.intervals import patient_groups
 
 MIN_OF_EACH = 10
 """The fewest true lesions, and the fewest false ones, that a model is fitted on."""
-Doubt = Literal["lsu", "mean_entropy"]
+UncertaintyColumn = Literal["lsu", "mean_entropy"]
 Size = Literal["volume_ml", "voxels"]
 
 
@@ -22,13 +22,13 @@ class LesionModel(Part):
     """A logistic regression of whether a lesion is a true positive, on its uncertainty and the logarithm of its size.
 
     Attributes:
-        doubt: the column of lesions.csv that gives the uncertainty.
+        doubt: the column of lesions.csv that gives the uncertainty. This is its stored name.
         size: the column that gives the size.
         coefficients: the log-odds for a unit of each of the two.
         intercept: the log-odds where both are 0.
     """
 
-    doubt: Doubt
+    doubt: UncertaintyColumn
     size: Size
     coefficients: tuple[float, float]
     intercept: float
@@ -38,8 +38,8 @@ class LesionModel(Part):
         return expit(_features(lesions, self.doubt, self.size) @ self.coefficients + self.intercept)
 
 
-def _features(lesions: pd.DataFrame, doubt: Doubt, size: Size) -> np.ndarray:
-    return np.column_stack([lesions[doubt].to_numpy(float), np.log(lesions[size].to_numpy(float))])
+def _features(lesions: pd.DataFrame, uncertainty: UncertaintyColumn, size: Size) -> np.ndarray:
+    return np.column_stack([lesions[uncertainty].to_numpy(float), np.log(lesions[size].to_numpy(float))])
 
 
 def fit_lesion_model(lesions: pd.DataFrame) -> tuple[LesionModel, dict[str, float]]:
@@ -67,12 +67,12 @@ def fit_lesion_model(lesions: pd.DataFrame) -> tuple[LesionModel, dict[str, floa
     for of_one_kind in (folds[real], folds[~real]):
         if len(of_one_kind) < MIN_OF_EACH or len(set(of_one_kind)) < 2:
             raise NotFittedError(f"it needs {MIN_OF_EACH} true and {MIN_OF_EACH} false lesions, in several patients")
-    doubt: Doubt = "mean_entropy" if lesions["lsu"].isna().any() else "lsu"
+    uncertainty: UncertaintyColumn = "mean_entropy" if lesions["lsu"].isna().any() else "lsu"
     size: Size = "voxels" if lesions["volume_ml"].isna().any() else "volume_ml"
-    if lesions[doubt].isna().any():
+    if lesions[uncertainty].isna().any():
         raise NotFittedError("it needs several members, or the entropy map")
 
-    features = _features(lesions, doubt, size)
+    features = _features(lesions, uncertainty, size)
     pipeline = make_pipeline(StandardScaler(), LogisticRegression())
     held_out = cross_val_predict(pipeline, features, real, cv=PredefinedSplit(folds), method="predict_proba")[:, 1]
     scores = {
@@ -82,4 +82,4 @@ def fit_lesion_model(lesions: pd.DataFrame) -> tuple[LesionModel, dict[str, floa
     scaler, regression = pipeline.fit(features, real)
     coefficients = regression.coef_[0] / scaler.scale_
     intercept = regression.intercept_[0] - coefficients @ scaler.mean_
-    return LesionModel(doubt=doubt, size=size, coefficients=tuple(coefficients), intercept=intercept), scores
+    return LesionModel(doubt=uncertainty, size=size, coefficients=tuple(coefficients), intercept=intercept), scores

@@ -137,7 +137,7 @@ def reliability(
 MIN_PATIENTS = 3
 """With fewer, nothing can be said about how patients differ."""
 RARE_PATIENT_MARGIN = 1.5
-"""The factor on the simulated 95th percentile, since the patients at hand may lack the rare one with a huge error."""
+"""The factor on the simulated 95th percentile, since the given patients may lack the rare one with a huge error."""
 _COHORT_DRAWS = 1000
 _CASE_DRAWS = 200
 

@@ -16,7 +16,7 @@ _ENDING = ".nii.gz"
 
 
 def phantom(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Draw an image and its lesion mask, each (z, y, x). The faintest lesions are near the noise, and so in doubt."""
+    """Draw an image and its lesion mask, each (z, y, x). The faintest lesions are near the noise, and so uncertain."""
     position = np.indices(SHAPE) - (np.array(SHAPE)[:, None, None, None] - 1) / 2
 
     def ripple(smoothness: float) -> np.ndarray:

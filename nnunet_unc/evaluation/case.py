@@ -121,7 +121,7 @@ def _available(case: CaseResult, label: str, assessment: Assessment, reference: 
         Need.MASKS: True,
         Need.PROBABILITIES: case.has("probability", label),
         Need.MEMBERS: case.members > 1,
-        Need.MEMBERS_PER_FOLD: 1 < len(set(case.training_runs())) < case.members,
+        Need.MEMBERS_PER_FOLD: 1 < len(set(case.fold_ids())) < case.members,
         Need.BOUNDS: has_interval or case.has(GENEROUS, label),
         Need.P_REAL: "p_real" in assessment.lesions.table,
         Need.RATERS: bool(reference.raters),
@@ -257,7 +257,7 @@ def _score(result: Result, case: CaseResult, label: str, reference: Reference, o
     if case.has("probability", label):
         candidates = find_candidates(case, label)
         voxels = score_voxels(case, label, reference, candidates, options.bins)
-    fold = case.training_runs()[0]
+    fold = case.fold_ids()[0]
     if is_validation_folder(result.mask_path(case.name).parent):
         fold = result.mask_path(case.name).parent.resolve().parent.name
     score = score_label(case, label, reference, voxels, tolerance_mm=options.tolerance_mm, fold=fold)

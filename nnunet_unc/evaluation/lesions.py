@@ -127,7 +127,7 @@ class CohortLesions:
         rankings = [name for name in _FROC_RANKINGS if np.isfinite(self.predicted[name]).all()]
         if not rankings or not self._n_predicted[0] or not self._n_reference[0]:
             return None
-        confidence = -MEASURES[rankings[0]].doubt[Scale.LESION] * self.predicted[rankings[0]]
+        confidence = -MEASURES[rankings[0]].uncertainty_sign[Scale.LESION] * self.predicted[rankings[0]]
         matched = self.predicted["matched"]
         n_scans = self._n_scans.clip(1)
         samples = np.empty((len(n_scans), len(FALSE_LESION_RATES)))

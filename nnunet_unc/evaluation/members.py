@@ -92,7 +92,7 @@ def score_members(case: CaseResult, label: str, reference: Reference) -> MemberS
     with case.sparse_members() as stored:
         subsets = _score_subsets(case, stored, label, reference)
         member_dice, between_members = _score_single_members(case, stored, label, reference)
-    folds = case.training_runs()
+    folds = case.fold_ids()
     by_fold = {}
     for fold in dict.fromkeys(folds):
         defined = member_dice[np.equal(folds, fold) & ~np.isnan(member_dice)]
@@ -125,7 +125,7 @@ def _score_subsets(
 ) -> dict[Subset, SubsetScore]:
     """Score each subset's mean probability."""
     index = case.labels.index(label)
-    subsets = choose_subsets(case.training_runs())
+    subsets = choose_subsets(case.fold_ids())
     stored_voxels = (stored.read(member, index).indices for member in range(case.members))
     voxels = union_of(itertools.chain([reference.label_map.runs(label).indices()], stored_voxels), case.mask.size)
     half_steps = {subset: np.zeros(len(voxels), np.uint32) for subset in subsets}

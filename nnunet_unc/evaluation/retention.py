@@ -9,7 +9,7 @@ from nnunet_unc.evaluation.voxels import VoxelScores
 from nnunet_unc.metrics.intervals import Estimate, Jackknife
 from nnunet_unc.metrics.measure import Scale
 from nnunet_unc.metrics.retention import Retention
-from nnunet_unc.metrics.table import MEASURES, SIZE_BASELINES, doubt_measures
+from nnunet_unc.metrics.table import MEASURES, SIZE_BASELINES, error_predictors
 
 IDEAL = "ideal"
 
@@ -41,7 +41,7 @@ def rank_voxels(cases: Sequence[VoxelScores], jackknife: Jackknife) -> dict[str,
 def rank_items(
     scale: Scale, items: Mapping[str, np.ndarray], errors: np.ndarray, cases: np.ndarray, jackknife: Jackknife
 ) -> dict[str, Ranking]:
-    """Rank lesions or cases by each guide to errors that all of them have, and ideally.
+    """Rank lesions or cases by each predictor of errors that all of them have, and ideally.
 
     Args:
         items: their columns (items,).
@@ -49,15 +49,15 @@ def rank_items(
         cases: (items,) the position of each item's case.
     """
     known = ~np.isnan(errors)
-    doubts = {}
-    for measure in doubt_measures(scale):
+    uncertainties = {}
+    for measure in error_predictors(scale):
         if measure.name in items and not np.isnan(items[measure.name][known]).any():
-            doubts[measure.name] = measure.doubt[scale] * items[measure.name][known]
-    doubts[IDEAL] = errors[known]
+            uncertainties[measure.name] = measure.uncertainty_sign[scale] * items[measure.name][known]
+    uncertainties[IDEAL] = errors[known]
     rankings = {}
-    for name, doubt in doubts.items():
-        samples = Retention.of_samples(doubt, errors[known], jackknife.samples(cases[known]))
-        rankings[name] = Ranking(Retention.of(doubt, errors[known]), np.array([curve.area for curve in samples]))
+    for name, uncertainty in uncertainties.items():
+        samples = Retention.of_samples(uncertainty, errors[known], jackknife.samples(cases[known]))
+        rankings[name] = Ranking(Retention.of(uncertainty, errors[known]), np.array([curve.area for curve in samples]))
     return rankings
 
 

@@ -166,7 +166,7 @@ def judge_ensemble(score: CohortScore) -> EnsembleVerdict | None:
 
 @dataclass(frozen=True)
 class GuideVerdict:
-    """A measure of uncertainty against size, as a guide to errors.
+    """A measure of uncertainty against size, as a predictor of errors.
 
     Attributes:
         guide: the name of the measure.

@@ -20,7 +20,7 @@ from nnunet_unc.metrics.additive import ratio
 from nnunet_unc.metrics.intervals import Estimate, Jackknife
 from nnunet_unc.metrics.measure import Scale
 from nnunet_unc.metrics.retention import Retention
-from nnunet_unc.metrics.table import MEASURES, doubt_measures
+from nnunet_unc.metrics.table import MEASURES, error_predictors
 from nnunet_unc.results.case import CaseResult
 from nnunet_unc.results.layout import RAW_PROBABILITY
 
@@ -103,7 +103,7 @@ def _score_candidates(
 
     wrong = case.label_map.has_at(label, voxels) != truth
     retention = {}
-    for kind in (measure.name for measure in doubt_measures(Scale.VOXEL)):
+    for kind in (measure.name for measure in error_predictors(Scale.VOXEL)):
         if case.has(kind, label):
             uncertainty = case.boxed_map(kind, label).at(voxels)
             retention[kind] = Retention.of_voxels(uncertainty, wrong, case.labels.largest(kind))

@@ -1,4 +1,4 @@
-"""The colours of segments, as red, green and blue from 0 to 1. Warm colours are kept for what is in doubt."""
+"""The colours of segments, as red, green and blue from 0 to 1. Warm colours are kept for what is uncertain."""
 
 import colorsys
 

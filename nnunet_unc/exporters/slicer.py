@@ -49,7 +49,7 @@ def write_slicer_files(result: Result, name: str, folder: Path, max_doubtful: in
     """Write the segmentation and the point list of the case `name` into a folder.
 
     Every label of the mask becomes a segment. So do the `max_doubtful` most doubtful findings of all labels together,
-    unless the result is one plain mask, which cannot tell what is in doubt.
+    unless the result is one plain mask, which cannot tell what is uncertain.
     """
     is_plain_mask = result.run.settings.from_masks and len(result.run.members) == 1
     findings = []

@@ -19,7 +19,7 @@ from nnunet_unc.io.images.grid import Grid, Reorientation, check_size
 from nnunet_unc.io.nnunet.readers import Scan
 from nnunet_unc.models.model import Model, Preprocessed
 from nnunet_unc.uncertainty.blocks.grid import CoarseSlabs, Interpolation, is_small
-from nnunet_unc.uncertainty.workspace import Shelf, Workspace
+from nnunet_unc.uncertainty.workspace import SpillStore, Workspace
 
 
 def resample(slabs: Iterable[Tensor], model: Model, case: Preprocessed, slab_rows: int) -> Iterator[Tensor]:
@@ -102,13 +102,13 @@ def reorder_axes(
     """Turn consecutive slabs (heads, z, y, x) on `source` into slabs on `target`, the same box in another order."""
     if source.extent != target.extent:
         raise UserError("The models crop the image differently. Predict with each, then use `nnunet-unc combine`.")
-    shelf = Shelf(workspace)
+    store = SpillStore(workspace)
     count = 0
     for count, slab in enumerate(slabs, 1):
-        shelf.put_on_host(count, workspace.to_host(slab))
+        store.put_on_host(count, workspace.to_host(slab))
 
     def channel(head: int) -> np.ndarray:
-        parts = [shelf.read(number, slice(head, head + 1))[0] for number in range(1, count + 1)]
+        parts = [store.read(number, slice(head, head + 1))[0] for number in range(1, count + 1)]
         return target.view(source.restore(np.concatenate(parts)))
 
     yield from workspace.regroup(map(channel, range(heads)), (heads, *target.shape))

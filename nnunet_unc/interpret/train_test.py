@@ -127,11 +127,11 @@ class TrainTestRuns:
                 yield f"{name}: {caveat}"
             counts = Counter(run[self.split_of[case]].record(case).provenance for case in cases)
             if seen := counts[Provenance.TRAINED_ON]:
-                yield f"{name}: its members were trained on {seen} of these cases, and may be less sure of new ones."
+                yield f"{name}: its members were trained on {seen} of these cases, and may be less confident on new ones."
             if unknown := counts[Provenance.UNKNOWN]:
                 yield (
                     f"{name}: for {unknown} case(s) it could not be checked whether its members were trained on them. "
-                    "If they were, the model is surer of these cases than it would be of new ones."
+                    "If they were, the model is more confident on these cases than it would be on new ones."
                 )
 
 

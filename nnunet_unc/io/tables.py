@@ -141,7 +141,7 @@ def _candidate_tables(path: Path) -> Iterator[Iterable[Sequence[Any]]]:
 
     content = io.BytesIO(path.read_bytes())
     if sum(entry.file_size for entry in zipfile.ZipFile(content).infolist()) > MAX_TABLE_BYTES:
-        raise UserError(f"{path} unpacks to more than {MAX_TABLE_BYTES // 10**6} MB. Save the one sheet as CSV.")
+        raise UserError(f"{path} decompresses to more than {MAX_TABLE_BYTES // 10**6} MB. Save the one sheet as CSV.")
     for sheet in openpyxl.load_workbook(content, data_only=True, read_only=True):
         yield sheet.iter_rows(values_only=True)
 

@@ -93,7 +93,8 @@ class Measure:
         tail: how far its interval allows for rare patients; see `SkewedEstimate`.
         tail_side: the side on which those lie. By default it is the worse side, or both if neither is worse.
         min_patients: the fewest patients with whom its interval covers, or infinity if it gets none.
-        doubt: the scales at which it is tried as a guide to errors, each with the sign that makes it grow with doubt.
+        uncertainty_sign: the scales at which it is tried as a predictor of errors. Each has the sign that makes it grow
+            with the uncertainty.
         from_members: the function that computes it for a result's cases.csv.
         from_reference: the function that computes it for the report's cases.csv.
     """
@@ -112,7 +113,7 @@ class Measure:
     tail: float = LIGHT_TAIL
     tail_side: Side | None = None
     min_patients: float = MIN_PATIENTS
-    doubt: Mapping[Scale, int] = field(default_factory=dict, hash=False)
+    uncertainty_sign: Mapping[Scale, int] = field(default_factory=dict, hash=False)
     from_members: Callable[[MemberOverlaps], float] | None = None
     from_reference: Callable[[CaseComparison], float] | None = None
 

@@ -78,7 +78,7 @@ def rater_scores(
 
 
 def outline_band(mask: np.ndarray, spacing: np.ndarray) -> np.ndarray:
-    """Return a map of doubt that knows only a mask (z, y, x): b (1 - b), where b is the mask blurred by a Gaussian.
+    """Return an uncertainty map from a mask (z, y, x) alone: b (1 - b), where b is the mask blurred by a Gaussian.
 
     Its standard deviation is the smallest of the voxel's sizes `spacing` (z, y, x). The NCC has to beat this map.
     """

@@ -16,7 +16,7 @@ from nnunet_unc.metrics.intervals import HEAVY_TAIL, LIGHT_TAIL, MEDIUM_TAIL
 from nnunet_unc.metrics.measure import NON_NEGATIVE, UNLIMITED, Direction, Measure, Need, Scale, Side, Summary
 
 SIZE_BASELINES = {Scale.LESION: "voxels", Scale.CASE: "volume_voxels"}
-"""The measure of size that every other guide to errors is compared with."""
+"""The measure of size that every other predictor of errors is compared with."""
 
 _calibration = partial(Measure, scale=Scale.VOXEL, needs=Need.PROBABILITIES, direction=Direction.LOWER, tail=HEAVY_TAIL)
 _detection = partial(Measure, scale=Scale.LESION, direction=Direction.HIGHER)
@@ -33,7 +33,7 @@ def _volumes(
     row = replace(Measure(name, title, definition, limits=NON_NEGATIVE, style="number"), **fields)
     in_ml = None if voxels is None else lambda case: voxels(case) * case.grid.voxel_ml
     return (
-        replace(row, name=f"{name}_ml", unit="ml", from_reference=in_ml, doubt={}),
+        replace(row, name=f"{name}_ml", unit="ml", from_reference=in_ml, uncertainty_sign={}),
         replace(row, name=f"{name}_voxels", unit="voxels", from_reference=voxels),
     )
 
@@ -118,7 +118,7 @@ _ROWS = (
         "Size",
         "The volume of the predicted mask.",
         lambda case: case.predicted_voxels,
-        doubt={Scale.CASE: -1},
+        uncertainty_sign={Scale.CASE: -1},
     ),
     Measure(
         "volume_sd_ml",
@@ -137,7 +137,7 @@ _ROWS = (
         "Patient structural uncertainty: 1 minus the mean overlap (IoU) of the mask with each member's.",
         needs=Need.MEMBERS,
         summary=Summary.MEAN,
-        doubt={Scale.CASE: 1},
+        uncertainty_sign={Scale.CASE: 1},
         from_members=case_scores.psu,
     ),
     Measure(
@@ -146,7 +146,7 @@ _ROWS = (
         "The mean Dice between the masks of two members.",
         needs=Need.MEMBERS,
         summary=Summary.MEAN,
-        doubt={Scale.CASE: -1},
+        uncertainty_sign={Scale.CASE: -1},
         from_members=case_scores.pairwise_dice,
     ),
     Measure(
@@ -259,7 +259,7 @@ _ROWS = (
         direction=Direction.HIGHER,
         style="percent",
     ),
-    # Guides to errors among voxels and lesions.
+    # Predictors of errors among voxels and lesions.
     Measure(
         "entropy",
         "Entropy",
@@ -267,7 +267,7 @@ _ROWS = (
         Scale.VOXEL,
         limits=NON_NEGATIVE,
         needs=Need.PROBABILITIES,
-        doubt={Scale.VOXEL: 1},
+        uncertainty_sign={Scale.VOXEL: 1},
     ),
     Measure(
         "variance",
@@ -275,7 +275,7 @@ _ROWS = (
         "The variance of the members' probabilities.",
         Scale.VOXEL,
         needs=Need.MEMBERS,
-        doubt={Scale.VOXEL: 1},
+        uncertainty_sign={Scale.VOXEL: 1},
     ),
     Measure(
         "mutual_information",
@@ -284,7 +284,7 @@ _ROWS = (
         Scale.VOXEL,
         limits=NON_NEGATIVE,
         needs=Need.MEMBERS,
-        doubt={Scale.VOXEL: 1},
+        uncertainty_sign={Scale.VOXEL: 1},
     ),
     Measure(
         "lsu",
@@ -292,7 +292,7 @@ _ROWS = (
         "Lesion structural uncertainty: 1 minus the mean overlap (IoU) of a lesion with each member's version.",
         Scale.LESION,
         needs=Need.MEMBERS,
-        doubt={Scale.LESION: 1},
+        uncertainty_sign={Scale.LESION: 1},
     ),
     Measure(
         "mean_entropy",
@@ -301,7 +301,7 @@ _ROWS = (
         Scale.LESION,
         limits=NON_NEGATIVE,
         needs=Need.PROBABILITIES,
-        doubt={Scale.LESION: 1, Scale.CASE: 1},
+        uncertainty_sign={Scale.LESION: 1, Scale.CASE: 1},
     ),
     Measure(
         "mean_variance",
@@ -309,7 +309,7 @@ _ROWS = (
         "The mean variance over a lesion's voxels.",
         Scale.LESION,
         needs=Need.MEMBERS,
-        doubt={Scale.LESION: 1},
+        uncertainty_sign={Scale.LESION: 1},
     ),
     Measure(
         "mean_mutual_information",
@@ -318,7 +318,7 @@ _ROWS = (
         Scale.LESION,
         limits=NON_NEGATIVE,
         needs=Need.MEMBERS,
-        doubt={Scale.LESION: 1},
+        uncertainty_sign={Scale.LESION: 1},
     ),
     Measure(
         "mean_probability",
@@ -326,11 +326,14 @@ _ROWS = (
         "The mean probability over a lesion's voxels.",
         Scale.LESION,
         needs=Need.PROBABILITIES,
-        doubt={Scale.LESION: -1},
+        uncertainty_sign={Scale.LESION: -1},
     ),
-    _count("voxels", "Size", "The number of voxels in a lesion.", Scale.LESION, doubt={Scale.LESION: -1}),
+    _count("voxels", "Size", "The number of voxels in a lesion.", Scale.LESION, uncertainty_sign={Scale.LESION: -1}),
     _p_real(
-        "p_real", "p_real", "A calibration's probability that a lesion is a true positive.", doubt={Scale.LESION: -1}
+        "p_real",
+        "p_real",
+        "A calibration's probability that a lesion is a true positive.",
+        uncertainty_sign={Scale.LESION: -1},
     ),
     # What a calibration promises.
     _coverage(
@@ -474,9 +477,9 @@ _ROWS = (
 )
 
 
-def doubt_measures(scale: Scale) -> list[Measure]:
-    """List the measures that are tried as guides to errors at a scale. Each gets a retention curve."""
-    return [row for row in _ROWS if scale in row.doubt]
+def error_predictors(scale: Scale) -> list[Measure]:
+    """List the measures that are tried as predictors of errors at a scale. Each gets a retention curve."""
+    return [row for row in _ROWS if scale in row.uncertainty_sign]
 
 
 def _summary_rows(row: Measure) -> Iterator[Measure]:
@@ -499,7 +502,7 @@ def _summary_rows(row: Measure) -> Iterator[Measure]:
                 title=f"{row.title}, {words}",
                 definition=f"The {words} of {row.title} over the cases.",
                 summary=Summary.NONE,
-                doubt={},
+                uncertainty_sign={},
                 from_members=None,
                 from_reference=None,
             )
@@ -526,7 +529,7 @@ def _retention_rows(scale: Scale) -> Iterator[Measure]:
     tail_side: Side = "high" if scale == Scale.VOXEL else "both"
     area = partial(Measure, scale=scale, direction=Direction.LOWER, tail=tail, tail_side=tail_side)
     yield area(f"retention_{scale}_ideal", "Ideal", "The area under the retention curve if the errors were known.")
-    for row in doubt_measures(scale):
+    for row in error_predictors(scale):
         name = f"retention_{scale}_{row.name}"
         yield area(
             name,

@@ -147,7 +147,7 @@ def thick_axis(spacing: Sequence[float]) -> int | None:
 def find_training_orientation(
     plans: Mapping[str, Any], ending: str, model_folder: Path | None = None
 ) -> Orientation | None:
-    """Read the orientation that a model's training images share from the headers that are at hand.
+    """Read the orientation that a model's training images share from the headers that are available.
 
     Args:
         plans: The content of plans.json, which names the dataset and the reader.
@@ -155,7 +155,7 @@ def find_training_orientation(
         model_folder: A trained model. nnU-Net gave the masks in its validation folders their images' headers.
 
     Returns:
-        The mean orientation. It is None if no header is at hand, if the images have their axes in different orders,
+        The mean orientation. It is None if no header is available, if the images have their axes in different orders,
         or if the model's reader reorients each image by itself.
     """
     if plans.get("image_reader_writer") not in _READERS_THAT_KEEP_THE_ORDER:

@@ -12,7 +12,7 @@ from nnunet_unc.calibration.conformal import (
     MaskSize,
     format_1_volume_interval,
     generous_mask,
-    total_doubt,
+    total_uncertainty,
     volume_columns,
 )
 from nnunet_unc.calibration.file import Bounds, Calibration
@@ -26,7 +26,7 @@ from nnunet_unc.results.layout import GENEROUS, RAW_PROBABILITY
 from nnunet_unc.results.maps import CaseMaps, MeanLogitProbability
 from nnunet_unc.results.result import Result
 from nnunet_unc.uncertainty.prediction import MEAN_LOGIT
-from nnunet_unc.uncertainty.quantization import levels_of
+from nnunet_unc.uncertainty.quantization import quantizer_of
 from nnunet_unc.uncertainty.sparse_members import MemberReader
 
 logger = logging.getLogger(__name__)
@@ -85,7 +85,7 @@ class Recalibrated(CaseMaps):
             return probability.tightened()
         # The background takes what is left, so only a sum above 1 is renormalised.
         values = probability.values / np.maximum(self._sum_of_classes()[probability.box], 1)
-        return replace(probability, values=levels_of(kind, recalibrated=True).round(values)).tightened()
+        return replace(probability, values=quantizer_of(kind, recalibrated=True).round(values)).tightened()
 
     def _sum_of_classes(self) -> np.ndarray:
         """Return the sum (z, y, x) of all classes' recalibrated probabilities."""
@@ -144,7 +144,7 @@ class Recalibrated(CaseMaps):
             return volume_columns(
                 *format_1_volume_interval(probability, voxels, bounds.volume_factor), self._grid.voxel_ml
             )
-        size = MaskSize(voxels, len(lesions), total_doubt(probability))
+        size = MaskSize(voxels, len(lesions), total_uncertainty(probability))
         return bounds.interval_columns(size, self._grid.voxel_ml)
 
 

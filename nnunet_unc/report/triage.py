@@ -28,7 +28,7 @@ class Slice:
     """The slice of a case that holds most of its mask, or the middle one.
 
     Attributes:
-        image: (rows, columns) grey values from 0 to 1, which are 0 if the image is not at hand.
+        image: (rows, columns) grey values from 0 to 1, which are 0 if the image is not available.
         mask: (rows, columns) whether a pixel has any label.
         pixel_size: its height and its width.
     """

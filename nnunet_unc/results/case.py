@@ -260,9 +260,9 @@ class CaseResult:
     def _scores_of_mask(self) -> dict[str, dict[str, float]]:
         return self.case_scores(self.mask)
 
-    def training_runs(self) -> list[str]:
+    def fold_ids(self) -> list[str]:
         """Name the trained fold that each of the case's members comes from."""
-        return [self._run.members[number].training_run for number in self.record.inputs.members]
+        return [self._run.members[number].fold_id for number in self.record.inputs.members]
 
     def kinds_to_show(self, label: str) -> list[str]:
         """List the maps that a page shows, as far as they exist: the probability, and the variance or the entropy."""

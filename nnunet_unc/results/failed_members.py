@@ -11,7 +11,7 @@ from nnunet_unc.uncertainty.fold_agreement import MIN_FOLDS, OutlyingFold, fold_
 
 def comparison_groups(members: Sequence[MemberRecord]) -> list[str]:
     """Name the group in which each member is compared: its fold or, where there are too few folds, its checkpoint."""
-    folds = [member.training_run for member in members]
+    folds = [member.fold_id for member in members]
     return folds if len(set(folds)) >= MIN_FOLDS else [member.name for member in members]
 
 
@@ -64,7 +64,7 @@ def how_to_leave_out(run: RunRecord, failed: Sequence[str]) -> str:
         return "To leave it out, take it off the list after `combine -i`."
     if any(member.name in failed for member in run.members):
         return "To leave it out, choose the other checkpoints with `predict -chk`."
-    if len({member.training_run.partition("/")[0] for member in run.members}) > 1:
+    if len({member.fold_id.partition("/")[0] for member in run.members}) > 1:
         return "To leave it out, name the other models with `predict -m`, or the other folds with `-f`."
-    others = dict.fromkeys(str(member.fold) for member in run.members if member.training_run not in failed)
+    others = dict.fromkeys(str(member.fold) for member in run.members if member.fold_id not in failed)
     return f"To leave it out, predict with `-f {' '.join(others)}`."

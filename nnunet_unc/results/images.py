@@ -64,7 +64,7 @@ class ResultImages:
         """A stock folder does not say which configuration predicted it, so that is taken to be the usual one."""
         dataset = self.result.dataset
         planned = (dataset.plans or {}).get("configurations", {})
-        named = self.result.run.members[0].training_run.partition("/")[0].rpartition("__")[2]
+        named = self.result.run.members[0].fold_id.partition("/")[0].rpartition("__")[2]
         configuration = next((name for name in (named, "3d_fullres", *planned) if name in planned), "")
         return TrainingImages.of(dataset, self.result.folder, configuration)
 

@@ -77,7 +77,7 @@ _WRITABLE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 def write_map(layout: Layout, path: Path, boxed: BoxedMap, grid: Grid) -> None:
     """Write a map or a mask on the whole of `grid`, in the format that the ending of `path` names."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    if path.name.lower().endswith(nifti.PACKED_ENDING):
+    if path.name.lower().endswith(nifti.COMPRESSED_ENDING):
         nifti.write_box(path, boxed.values, boxed.box, boxed.outside, grid)
     else:
         layout.dataset.reader.format.write(path, boxed.dense(), grid)
@@ -98,7 +98,7 @@ def read_map(layout: Layout, path: Path, record: CaseRecord, grid: Grid) -> Boxe
     recorded = record.boxes.get(layout.name_of(path))
     if recorded is None:
         return BoxedMap.whole(image_format.read(path, grid))
-    if path.name.lower().endswith(nifti.PACKED_ENDING):
+    if path.name.lower().endswith(nifti.COMPRESSED_ENDING):
         with wrap_read_errors(path, REPAIR):
             values = nifti.read_box(path, recorded.box)
     else:

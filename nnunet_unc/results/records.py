@@ -156,7 +156,7 @@ class MemberRecord(_Record):
     """The id and the settings of the training, if one of our trainers did it."""
 
     @property
-    def training_run(self) -> str:
+    def fold_id(self) -> str:
         """A name that the snapshots, dropout samples and views of one trained fold share."""
         return self.name if self.fold is None else self.name.rpartition("/")[0]
 
@@ -219,7 +219,7 @@ class RunRecord(_Record):
     def count_members(self, numbers: Sequence[int]) -> MemberCount:
         """Count the members at these places in `members`, and the checkpoints or dropout samples that they are of."""
         members = [self.members[number] for number in numbers]
-        viewed = {(member.training_run, member.sha256, member.sample) for member in members if member.view}
+        viewed = {(member.fold_id, member.sha256, member.sample) for member in members if member.view}
         return MemberCount(len(members), len(viewed) + sum(not member.view for member in members))
 
     def is_ensemble_of(self, calibration: Calibration) -> bool:

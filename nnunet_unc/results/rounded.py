@@ -11,7 +11,7 @@ from nnunet_unc.results.maps import CaseMaps, MapSource
 from nnunet_unc.uncertainty.blocks.maps import BlockMaps
 from nnunet_unc.uncertainty.moments import argmax_labels, background_probability
 from nnunet_unc.uncertainty.prediction import MAPS, MEAN_LOGIT, Prediction
-from nnunet_unc.uncertainty.quantization import levels_of
+from nnunet_unc.uncertainty.quantization import quantizer_of
 from nnunet_unc.uncertainty.sparse_members import MemberReader
 
 
@@ -47,7 +47,7 @@ class RoundedMaps(CaseMaps):
         with self._rounding[kind]:
             if kind not in self._rounded:
                 is_contested = kind == "probability" and self.labels.several_classes
-                rounding = _round_classes if is_contested else levels_of(kind).round
+                rounding = _round_classes if is_contested else quantizer_of(kind).round
                 self._rounded[kind] = self._prediction.block_maps(kind).transformed(rounding)
         boxed = self._rounded[kind].boxed(self.labels.index(label) if self.labels.owner(kind, label) else 0)
         # A box of blocks is tight enough, unless the case is so small that it is one block.
@@ -71,7 +71,7 @@ class RoundedMaps(CaseMaps):
 
 def _round_classes(exact: np.ndarray) -> np.ndarray:
     """Round the probabilities (labels, ...) of all classes, but not where another would become the most probable."""
-    rounded = levels_of("probability").round(exact)
+    rounded = quantizer_of("probability").round(exact)
     numbers = np.arange(1, len(exact) + 1, dtype=np.float32)[:, None, None]
     before, after = (argmax_labels(np, background_probability(p), p, numbers) for p in (exact, rounded))
     np.copyto(rounded, exact, where=before != after)

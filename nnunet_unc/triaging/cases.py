@@ -15,7 +15,7 @@ class TriageCase:
 
     Attributes:
         record: its record, without the tables of its lesions.
-        scan: what is known of its image, or None if that was never checked and is not at hand.
+        scan: what is known of its image, or None if that was never checked and is not available.
         edited: whether its mask was edited by hand.
         voxel_ml: the volume of a voxel, or NaN for an image without units.
         rows: for each label, its row of cases.csv.

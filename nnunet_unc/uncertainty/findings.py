@@ -20,6 +20,8 @@ LESION_COLUMNS = (
     *("voxels", "volume_ml", "x", "y", "z", "lsu", "votes"),
     *("mean_probability", "mean_variance", "mean_entropy", "mean_mutual_information", "volume_cv"),
 )
+Columns = dict[str, np.ndarray]
+"""Columns of a table, by name."""
 _FIRST_CASE_COLUMNS = ("volume_ml", "volume_sd_ml", "lesions", "psu", "pairwise_dice", "between_fold_share")
 _MAX_HELD_RUNS = 2**23
 """The members' components are kept for the second pass over them if they have no more runs than this."""
@@ -80,6 +82,10 @@ class Findings:
         boxed = values if isinstance(values, BoxedMap) else BoxedMap.whole(values)
         return self.components.sum_runs(boxed.sum_runs(self.components.runs)) / self.components.sizes
 
+    def map_measures(self, kind: str, values: np.ndarray | BoxedMap) -> Columns:
+        """Compute the columns of `table` that come from a kind of map (z, y, x), such as "entropy"."""
+        return {f"mean_{kind}": self.means(values)}
+
 
 @dataclass(frozen=True)
 class Assessment:
@@ -105,10 +111,19 @@ class Assessment:
             return math.nan
         return float(np.average(table["mean_entropy"].to_numpy(), weights=table["voxels"].to_numpy()))
 
+    def map_measures(self, kind: str, values: np.ndarray | BoxedMap) -> tuple[Columns, Columns]:
+        """Compute the lesions' and the candidates' columns that come from a kind of map (z, y, x)."""
+        return self.lesions.map_measures(kind, values), self.candidates.map_measures(kind, values)
+
+    def add_columns(self, of_lesions: Columns, of_candidates: Columns) -> None:
+        """Fill what `map_measures` gave into the tables."""
+        for findings, columns in ((self.lesions, of_lesions), (self.candidates, of_candidates)):
+            for name, values in columns.items():
+                findings.table[name] = values
+
     def measure(self, kind: str, values: np.ndarray | BoxedMap) -> None:
-        """Fill in the column that averages a map (z, y, x), such as "entropy". One thread at a time may do so."""
-        for findings in (self.lesions, self.candidates):
-            findings.table[f"mean_{kind}"] = findings.means(values)
+        """Fill in the columns that come from a kind of map (z, y, x)."""
+        self.add_columns(*self.map_measures(kind, values))
 
 
 def assess(

@@ -20,7 +20,7 @@ from nnunet_unc.uncertainty.blocks.running_moments import RunningMoments
 from nnunet_unc.uncertainty.blocks.selection import ActiveBand, BlockSelector
 from nnunet_unc.uncertainty.moments import activate, background_probability, recover_logits
 from nnunet_unc.uncertainty.sparse_members import MemberReader, MemberWriter
-from nnunet_unc.uncertainty.workspace import Array, Shelf, Workspace
+from nnunet_unc.uncertainty.workspace import Array, SpillStore, Workspace
 
 MAPS = ("probability", "variance", "entropy", "mutual_information")
 """The kinds of map that a user can choose from."""
@@ -62,14 +62,14 @@ class Prediction:
         self._sums_logits = len(groups) != 1
         self._averages_logits = average == "logits" and self._sums_logits
         self._grid = BlockGrid(frame.shape, labels.heads, workspace)
-        self._shelf = Shelf(workspace)
-        self._moments = RunningMoments(labels, self._grid, workspace, self._shelf, groups)
+        self._store = SpillStore(workspace)
+        self._moments = RunningMoments(labels, self._grid, workspace, self._store, groups)
         self._selectors: dict[Interpolation, BlockSelector] = {}
         self._members_file = MemberWriter(workspace.scratch)
         self._member_written: Future[None] | None = None
-        self._maps = {kind: BlockMaps(self._grid, frame, workspace, self._shelf) for kind in MAPS}
-        self._maps[MEAN_LOGIT] = BlockMaps(self._grid, frame, workspace, self._shelf, outside=-_MAX_LOGIT)
-        self._winners = Winners(labels, self._grid, frame, workspace, self._shelf) if labels.several_classes else None
+        self._maps = {kind: BlockMaps(self._grid, frame, workspace, self._store) for kind in MAPS}
+        self._maps[MEAN_LOGIT] = BlockMaps(self._grid, frame, workspace, self._store, outside=-_MAX_LOGIT)
+        self._winners = Winners(labels, self._grid, frame, workspace, self._store) if labels.several_classes else None
 
     def add_member(self, slabs: Iterable[Array] | CoarseSlabs, *, logits: bool) -> None:
         """Add a member's logits or probabilities, as consecutive slabs (heads, z, y, x) that fill the frame.
@@ -104,12 +104,12 @@ class Prediction:
         Resampling is linear, so this is done on the network's grid, which has the fewer voxels.
         """
         workspace = self._workspace
-        total = self._shelf.pop(("logits", band)) if self.members > 1 else workspace.zeros(values.shape)
+        total = self._store.pop(("logits", band)) if self.members > 1 else workspace.zeros(values.shape)
         for rows in workspace.slabs(values.shape):
             part = total[:, rows]
             slab = values[:, rows]
             part += slab if logits else recover_logits(workspace.xp, slab, regions=self.labels.regions)
-        self._shelf.put(("logits", band), total)
+        self._store.put(("logits", band), total)
 
     def _activate(self, band: ActiveBand) -> None:
         """Replace a band's logits by their probabilities."""
@@ -148,7 +148,7 @@ class Prediction:
     def _finish_logits(self) -> None:
         """Resample the mean logits like one more member, and keep them or the probabilities that they give."""
         (selector,) = self._selectors.values()
-        means = (self._shelf.pop(("logits", band)) / self.members for band in range(len(self._grid.bands)))
+        means = (self._store.pop(("logits", band)) / self.members for band in range(len(self._grid.bands)))
         for number, source, _ in selector.bands(means, logits=True):
             band = selector.select(number, source, logits=True, find_certain=self._averages_logits)
             if self._averages_logits:

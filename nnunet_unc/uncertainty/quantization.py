@@ -1,7 +1,7 @@
-"""The levels that a result's maps are rounded to, so that they compress well.
+"""Quantization of a result's maps, so that they compress well.
 
 No value moves by more than `MAX_ERROR`. Below about 0.001 that alone would leave only 0, but the log loss, a
-recalibration and the ranking of sure voxels read such values. So there the levels are even in the logarithm.
+recalibration and the ranking of confident voxels read such values. So there the levels are even in the logarithm.
 """
 
 import math
@@ -31,7 +31,7 @@ _BLOCK = 2**17
 
 
 @dataclass(frozen=True)
-class Levels:
+class Quantizer:
     """A rounding that keeps the order of values.
 
     Attributes:
@@ -85,13 +85,13 @@ class Levels:
 
 
 @cache
-def levels_of(kind: str, *, recalibrated: bool = False) -> Levels:
+def quantizer_of(kind: str, *, recalibrated: bool = False) -> Quantizer:
     """Return the levels of a kind of map, such as "variance". A `recalibrated` probability has finer ones."""
     if kind == "probability":
-        return _probability_levels(ratio=2**0.5 if recalibrated else 4)
+        return _probability_quantizer(ratio=2**0.5 if recalibrated else 4)
     if kind == MEAN_LOGIT:
-        return _logit_levels()
-    return _levels_between(_edges(_SMALLEST_BY_KIND[kind], _MAX_ENTROPY, ratio=4))
+        return _logit_quantizer()
+    return _quantizer_between(_edges(_SMALLEST_BY_KIND[kind], _MAX_ENTROPY, ratio=4))
 
 
 def _edges(smallest: float, largest: float, ratio: float) -> np.ndarray:
@@ -100,23 +100,27 @@ def _edges(smallest: float, largest: float, ratio: float) -> np.ndarray:
     return np.concatenate([smallest * ratio**powers, np.arange(1.5 * _STEP, largest, _STEP)])
 
 
-def _probability_levels(ratio: float) -> Levels:
+def _probability_quantizer(ratio: float) -> Quantizer:
     """Each threshold that `apply` allows is a level of its own, so that no probability is rounded past one."""
     lower_half = _edges(SMALLEST_PROBABILITY, 0.5, ratio)
     thresholds = (np.arange(1, STEPS) / STEPS).astype(np.float32)
-    return _levels_between(np.concatenate([lower_half, 1 - lower_half, thresholds, np.nextafter(thresholds, 1), [1]]))
+    return _quantizer_between(
+        np.concatenate([lower_half, 1 - lower_half, thresholds, np.nextafter(thresholds, 1), [1]])
+    )
 
 
-def _logit_levels() -> Levels:
+def _logit_quantizer() -> Quantizer:
     """Negative logits are as fine as probabilities. Positive ones stay even, since two classes may both have one."""
     negative = logit(_edges(SMALLEST_PROBABILITY, 0.25, ratio=4))
     even = np.arange(_LOGIT_STEP / 2 - _MAX_LOGIT, _MAX_LOGIT, _LOGIT_STEP)
     edges = np.concatenate([negative, even[even > negative[-1]]])
     middles = np.rint((edges[1:] + edges[:-1]) / 2 * 2**12) / 2**12
-    return Levels(edges.astype(np.float32), np.concatenate([[-_MAX_LOGIT], middles, [_MAX_LOGIT]]).astype(np.float32))
+    return Quantizer(
+        edges.astype(np.float32), np.concatenate([[-_MAX_LOGIT], middles, [_MAX_LOGIT]]).astype(np.float32)
+    )
 
 
-def _levels_between(edges: np.ndarray) -> Levels:
+def _quantizer_between(edges: np.ndarray) -> Quantizer:
     """Put a level between every two positive edges: the shortest binary fraction near their middle.
 
     Such a float32 ends in bytes of zeros. The first level is 0, and the last is the last edge.
@@ -131,4 +135,4 @@ def _levels_between(edges: np.ndarray) -> Levels:
     for bits in range(26, 0, -1):
         shorter = np.rint(middle * 2**bits) / 2**bits
         levels = np.where(np.abs(shorter - middle) <= slack, shorter, levels)
-    return Levels(edges, np.concatenate([[0], levels, edges[-1:]]).astype(np.float32))
+    return Quantizer(edges, np.concatenate([[0], levels, edges[-1:]]).astype(np.float32))

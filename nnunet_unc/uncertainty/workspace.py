@@ -23,7 +23,7 @@ _MEMORY_SHARE = 1 / 3
 """The share of the free memory that one case's arrays may take. The rest is for tiles, the network and other cases."""
 _MIN_MAPPED_BYTES = 2**20
 _BYTES_BETWEEN_LOOKS = 2**26
-"""The free memory is looked up again whenever so much has been put, so that a shelf gives way if it shrinks."""
+"""The free memory is looked up again whenever so much has been put, so that a store gives way if it shrinks."""
 _BYTES_BETWEEN_RELEASES = 2**29
 """Freed memory is given back whenever so much has been put. Only a large case gets there, and has gaps worth it."""
 
@@ -65,7 +65,7 @@ class Workspace:
     Attributes:
         scratch: the folder for the arrays that do not fit in memory; None is the system's temporary folder.
         slab_values: the number of values in a slab. On a CPU, a slab's temporary arrays should stay in the cache.
-        room: the bytes that a `Shelf` may take on an accelerator.
+        room: the bytes that a `SpillStore` may take on an accelerator.
     """
 
     scratch: Path | None = None
@@ -126,11 +126,11 @@ class Workspace:
 
     def regroup(self, channels: Iterable[np.ndarray], shape: tuple[int, ...]) -> Iterator[Array]:
         """Turn whole channels (z, y, x), which come one after the other, into the slabs of an array of `shape`."""
-        shelf = Shelf(self)
+        store = SpillStore(self)
         slabs = list(self.slabs(shape))
         for number, channel in enumerate(channels):
-            shelf.put_on_host(number, channel)
-        return (self.from_host(np.stack([shelf.read(number, rows) for number in range(shape[0])])) for rows in slabs)
+            store.put_on_host(number, channel)
+        return (self.from_host(np.stack([store.read(number, rows) for number in range(shape[0])])) for rows in slabs)
 
 
 @dataclass(frozen=True)
@@ -143,7 +143,7 @@ class _Stored:
     dtype: np.dtype
 
 
-class Shelf:
+class SpillStore:
     """The arrays of one case by any keys, each on the accelerator, in memory or in a file, as far as there is room.
 
     Several threads may `read` at once.

@@ -9,7 +9,6 @@ import pytest
 import torch
 
 import nnunet_unc
-from nnunet_unc.inference import network
 from nnunet_unc.inference.optimization import ChannelsLastInstanceNorm
 
 EXACT = {"precision": "fp32", "device": "cpu", "mirror": False}
@@ -49,7 +48,7 @@ def test_a_faulty_optimised_network_gives_way_to_the_untouched_one(reason, model
 
 
 def test_so_does_one_that_cannot_be_built(model, monkeypatch):
-    monkeypatch.setattr(network, "optimize_for_inference", fail)
+    monkeypatch.setattr("nnunet_unc.inference.network.optimize_for_inference", fail)
     found, network = variance_and_network(model)
     assert "no kernel" in network
     np.testing.assert_array_equal(found, variance_and_network(model, plain_network=True)[0])

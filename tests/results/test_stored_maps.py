@@ -17,7 +17,7 @@ import nnunet_unc
 from nnunet_unc.calibration.conformal import generous_mask
 from nnunet_unc.io.images import nifti
 from nnunet_unc.io.images.medical import Itk
-from nnunet_unc.uncertainty.quantization import levels_of
+from nnunet_unc.uncertainty.quantization import quantizer_of
 from nnunet_unc.workflows import report
 
 LIMIT = 5e-4
@@ -26,7 +26,7 @@ STORED = Path(__file__).parents[1] / "stored"
 
 def probes(kind, largest):
     """Every edge with its neighbours, and random values of all magnitudes."""
-    edges, rng = levels_of(kind).edges, np.random.default_rng(0)
+    edges, rng = quantizer_of(kind).edges, np.random.default_rng(0)
     random = np.r_[rng.uniform(0, largest, 20_000), expit(rng.uniform(-30, 20, 20_000)) * largest, 0, largest]
     values = np.sort(np.r_[edges, np.nextafter(edges, 0), np.nextafter(edges, 99), random].astype(np.float32))
     return values[values <= largest]
@@ -36,7 +36,7 @@ def probes(kind, largest):
     ("kind", "largest"), [("probability", 1), ("variance", 0.25), ("entropy", 11), ("mutual_information", 11)]
 )
 def test_rounding_keeps_the_order_and_moves_no_value_far(kind, largest):
-    levels, values = levels_of(kind), probes(kind, largest)
+    levels, values = quantizer_of(kind), probes(kind, largest)
     rounded = levels.round(values)
     np.testing.assert_array_equal(rounded, levels.values[np.searchsorted(levels.edges, values, side="right")])
     assert np.abs(rounded - values).max() < LIMIT and (np.diff(rounded) >= 0).all() and rounded[0] == 0
@@ -45,7 +45,7 @@ def test_rounding_keeps_the_order_and_moves_no_value_far(kind, largest):
 
 def test_no_probability_is_rounded_past_a_threshold_and_small_ones_are_kept():
     values = probes("probability", 1)
-    rounded = levels_of("probability").round(values)
+    rounded = quantizer_of("probability").round(values)
     for threshold in (np.arange(1, 201) / 200).astype(np.float32):
         assert np.array_equal(rounded > threshold, values > threshold)
         assert np.array_equal(rounded >= threshold, values >= threshold)
@@ -55,11 +55,11 @@ def test_no_probability_is_rounded_past_a_threshold_and_small_ones_are_kept():
 
 def test_a_mean_logit_is_as_fine_as_a_probability():
     logits = np.random.default_rng(0).uniform(-20, 20, 50_000).astype(np.float32)
-    rounded = levels_of("mean_logit").round(logits)
-    edges, values = levels_of("mean_logit").edges, levels_of("mean_logit").values
+    rounded = quantizer_of("mean_logit").round(logits)
+    edges, values = quantizer_of("mean_logit").edges, quantizer_of("mean_logit").values
     for probe in (logits, edges, np.nextafter(edges, -np.inf)):
         np.testing.assert_array_equal(
-            levels_of("mean_logit").round(probe), values[np.searchsorted(edges, probe, "right")]
+            quantizer_of("mean_logit").round(probe), values[np.searchsorted(edges, probe, "right")]
         )
     assert np.abs(expit(rounded) - expit(logits)).max() < 1.1 * LIMIT
     assert np.abs(rounded - logits)[logits > -1].max() <= 2**-9 and (rounded[logits < -17] == -128).all()
@@ -68,7 +68,7 @@ def test_a_mean_logit_is_as_fine_as_a_probability():
 @pytest.mark.parametrize("threshold", [2e-7, 9e-4, 0.0131, 0.5])
 def test_an_earlier_generous_threshold_loses_no_voxel_to_the_rounding(threshold):
     values = probes("probability", 1)
-    stored = generous_mask(levels_of("probability").round(values), threshold) > 0
+    stored = generous_mask(quantizer_of("probability").round(values), threshold) > 0
     assert stored[values >= np.float32(threshold)].all() and not stored[values < threshold / 4].any()
 
 

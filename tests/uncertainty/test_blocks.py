@@ -17,12 +17,11 @@ from nnunet_unc.io.labels import LabelScheme
 from nnunet_unc.results.maps import most_probable_class
 from nnunet_unc.results.rounded import RoundedMaps
 from nnunet_unc.runtime import memory
-from nnunet_unc.uncertainty import workspace
 from nnunet_unc.uncertainty.blocks import grid as blocks
 from nnunet_unc.uncertainty.blocks.grid import CoarseSlabs, Interpolation
 from nnunet_unc.uncertainty.prediction import MAPS, MEAN_LOGIT, Prediction
-from nnunet_unc.uncertainty.quantization import levels_of
-from nnunet_unc.uncertainty.workspace import Shelf, Workspace
+from nnunet_unc.uncertainty.quantization import quantizer_of
+from nnunet_unc.uncertainty.workspace import _BYTES_BETWEEN_LOOKS, SpillStore, Workspace
 
 
 @pytest.fixture(autouse=True)
@@ -146,7 +145,7 @@ def test_any_ensemble_equals_the_dense_computation(seed, monkeypatch):
     if seed >= 21:  # an untrained network
         logits = rng.normal(0, 3, logits.shape).astype(np.float32)
     if seed % 3 == 1:
-        monkeypatch.setattr(workspace, "free_memory", lambda: 30_000)
+        monkeypatch.setattr("nnunet_unc.uncertainty.workspace.free_memory", lambda: 30_000)
     workspace = (Workspace, TorchWorkspace)[rng.integers(2)](slab_values=int(rng.choice([1500, 2**20])))
     average = "logits" if seed % 3 == 2 else "probabilities"
     prediction = predicted(labels, frame, workspace, logits, interpolation, average, groups)
@@ -192,7 +191,7 @@ def test_maps_that_are_rounded_in_blocks_give_the_same_mask(average):
     np.testing.assert_array_equal(rounded.most_probable_class(), prediction.segmentation())
     for kind in filter(lambda kind: prediction.has(kind, "l2"), [*MAPS, MEAN_LOGIT]):
         exact, values = prediction.map(kind, "l2"), rounded.boxed_map(kind, "l2").dense()
-        is_exempt = values != levels_of(kind).round(exact)
+        is_exempt = values != quantizer_of(kind).round(exact)
         assert (values == exact)[is_exempt].all() and is_exempt.mean() < 0.2
         assert is_exempt.any() == (kind == "probability")
 
@@ -241,21 +240,21 @@ def test_a_network_on_a_finer_scan_gives_the_same_in_blocks_and_whole(tmp_path, 
         np.testing.assert_allclose(in_blocks.map(kind, "tumour"), whole.map(kind, "tumour"), atol=1e-5)
 
 
-def test_a_shelf_takes_a_third_of_the_free_memory_and_reuses_its_file(tmp_path, monkeypatch):
-    shelf, arrays = Shelf(Workspace(tmp_path)), np.random.default_rng(0).random((5, 25, 5))
-    monkeypatch.setattr(workspace, "free_memory", lambda: 6100)
+def test_a_store_takes_a_third_of_the_free_memory_and_reuses_its_file(tmp_path, monkeypatch):
+    store, arrays = SpillStore(Workspace(tmp_path)), np.random.default_rng(0).random((5, 25, 5))
+    monkeypatch.setattr("nnunet_unc.uncertainty.workspace.free_memory", lambda: 6100)
     for number, values in enumerate(arrays):
-        shelf.put(number, values)
-    assert [np.shares_memory(shelf.read(n, slice(None)), arrays) for n in range(5)] == [True, True, False, False, False]
+        store.put(number, values)
+    assert [np.shares_memory(store.read(n, slice(None)), arrays) for n in range(5)] == [True, True, False, False, False]
     for number in [4, 0, 2, 3] * 3:
-        shelf.put(number, shelf.pop(number) + 1)
-    np.testing.assert_allclose([shelf.read(n, slice(3, 7)) for n in (2, 4)], arrays[[2, 4], 3:7] + 3)
-    assert shelf._file_bytes == 3000
+        store.put(number, store.pop(number) + 1)
+    np.testing.assert_allclose([store.read(n, slice(3, 7)) for n in (2, 4)], arrays[[2, 4], 3:7] + 3)
+    assert store._file_bytes == 3000
 
-    monkeypatch.setattr(workspace, "free_memory", lambda: 0)  # another process has taken it
-    shelf.put("large", np.zeros(workspace._BYTES_BETWEEN_LOOKS, np.uint8))
-    shelf.put(1, shelf.pop(1))
-    assert not np.shares_memory(shelf.read(1, slice(None)), arrays)
+    monkeypatch.setattr("nnunet_unc.uncertainty.workspace.free_memory", lambda: 0)  # another process has taken it
+    store.put("large", np.zeros(_BYTES_BETWEEN_LOOKS, np.uint8))
+    store.put(1, store.pop(1))
+    assert not np.shares_memory(store.read(1, slice(None)), arrays)
 
 
 @pytest.mark.parametrize(

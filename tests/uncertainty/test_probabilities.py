@@ -160,8 +160,8 @@ def test_a_temporary_file_on_a_full_disk_goes_without_a_traceback(monkeypatch):
     monkeypatch.setattr(workspace.tempfile, "TemporaryFile", lambda dir: files[0])
     monkeypatch.setattr(sys, "unraisablehook", unraisable.append)
     monkeypatch.setattr(workspace, "free_memory", lambda: 0)
-    shelf = workspace.Shelf(workspace.Workspace())
-    shelf.put("ones", np.ones((2, 2)))  # stays in the buffer
-    del shelf
+    store = workspace.SpillStore(workspace.Workspace())
+    store.put("ones", np.ones((2, 2)))  # stays in the buffer
+    del store
     gc.collect()
     assert files[0].closed and not unraisable

@@ -19,7 +19,7 @@ class DicomExporter:
     """Finds each case's series, and writes SEG files that refer to it.
 
     Args:
-        images: the result, and its images as far as they are at hand.
+        images: the result, and its images as far as they are available.
         source: the folder that holds the series, at any depth.
         probability: whether the probabilities are written too.
         failures: gets the cause for each case that fits no series.

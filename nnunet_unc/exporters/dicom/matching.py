@@ -1,7 +1,7 @@
 """Which series a case was converted from.
 
 Positions say where a case would lie in a series. They do not say whose series it is: two patients, or two sequences of
-one study, can have the same. So the pixels are compared too, and a case that leaves a doubt is refused.
+one study, can have the same. So the pixels are compared too, and an ambiguous case is refused.
 """
 
 import math
@@ -53,7 +53,7 @@ def placements_of(grid: Grid, stacks: Sequence[Stack]) -> list[Placement]:
 
 
 def choose_by_position(placements: Sequence[Placement], other_cases: Collection[str]) -> Placement:
-    """Choose for a case whose image is not at hand. `other_cases` are those that fit one of the same series."""
+    """Choose for a case whose image is not available. `other_cases` are those that fit one of the same series."""
     chosen = _of_one_series(placements, f"the position of the case. {_GIVE_IMAGES}")
     if other_cases:
         raise UserError(f"The case {min(other_cases)} lies in {chosen.stack} as well. {_GIVE_IMAGES}")

@@ -24,7 +24,7 @@ _TISSUE = Code("85756007", "SCT", "Tissue")
 _ARTIFICIAL_INTELLIGENCE = Code("123110", "DCM", "Artificial Intelligence")
 _MASK_SERIES_NUMBER = 9000
 _MAX_TEXT_BYTES = 64
-_LEVELS = 255
+_QUANTIZER = 255
 
 
 def _describe(number: int, label: str, label_index: int, algorithm: str) -> highdicom.seg.SegmentDescription:
@@ -82,7 +82,7 @@ class SegWriter:
         """Write probability/LABEL/CASE.dcm from a label's probability map (z, y, x)."""
         index = self._case.labels.index(label)
         # It is rounded first, so that a frame whose probabilities all round to 0 is left out.
-        pixels = self._to_frames(np.round(probability.clip(0, 1) * _LEVELS) / np.float32(_LEVELS))
+        pixels = self._to_frames(np.round(probability.clip(0, 1) * _QUANTIZER) / np.float32(_QUANTIZER))
         path = folder / "probability" / file_name(label) / f"{self._case.name}.dcm"
         segments = [_describe(1, label, index, "AUTOMATIC")]
         self._write(path, pixels, segments, f"nnU-Net probability of {label}", _MASK_SERIES_NUMBER + 1 + index)
@@ -127,7 +127,7 @@ class SegWriter:
             manufacturer_model_name="nnunet-unc",
             software_versions=__version__,
             device_serial_number="0",
-            max_fractional_value=_LEVELS,
+            max_fractional_value=_QUANTIZER,
             content_label="NNUNET",
             content_description="For research use; not a medical device",
             specific_character_set="ISO_IR 192",

@@ -138,7 +138,7 @@ def require_length(path: Path, present_bytes: int, needed_bytes: int) -> None:
 
 
 def require_no_excess(path: Path, present_bytes: int, needed_bytes: int) -> None:
-    """Refuse a compressed file that unpacks to far more than its header describes."""
+    """Refuse a compressed file that decompresses to far more than its header describes."""
     if present_bytes > needed_bytes + MAX_SPARE_BYTES:
         raise UserError(f"{path} holds far more data than its header describes. Export it again.")
 

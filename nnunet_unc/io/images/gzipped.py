@@ -1,4 +1,4 @@
-"""Files that may be packed with gzip as a whole. ISA-L does the packing, several times faster than zlib."""
+"""Files that may be compressed with gzip as a whole. ISA-L does the compression, several times faster than zlib."""
 
 import struct
 from collections.abc import Iterable, Iterator
@@ -12,7 +12,7 @@ from zlib_ng import zlib_ng
 
 from nnunet_unc.io.images.base import BLOCK_BYTES, require_length, require_no_excess
 
-_PACKED_SUFFIXES = (".gz", ".mgz")
+_COMPRESSED_SUFFIXES = (".gz", ".mgz")
 _GZIP_HEADER = b"\x1f\x8b\x08" + bytes(6) + b"\xff"
 """It names the method, which is deflate, and no file, time or operating system."""
 _LAST_BLOCK = b"\x03\x00"
@@ -20,27 +20,27 @@ _WITHOUT_HEADER = -zlib_ng.MAX_WBITS
 
 
 def open_for_reading(path: Path) -> IO[bytes]:
-    """Open a file, and unpack it on the way if its ending says that it is packed."""
-    return igzip.open(path) if path.suffix.lower() in _PACKED_SUFFIXES else path.open("rb")
+    """Open a file, and decompress it on the way if its ending says that it is compressed."""
+    return igzip.open(path) if path.suffix.lower() in _COMPRESSED_SUFFIXES else path.open("rb")
 
 
 @contextmanager
 def open_for_writing(path: Path) -> Iterator[IO[bytes]]:
-    """Open a new file, and pack it on the way if its ending asks for that. It records neither its name nor the time."""
+    """Open a new file, and compress it if its ending asks for that. It records neither its name nor the time."""
     with path.open("wb") as file:
-        if path.suffix.lower() in _PACKED_SUFFIXES:
-            with igzip.IGzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as packing:
-                yield packing
+        if path.suffix.lower() in _COMPRESSED_SUFFIXES:
+            with igzip.IGzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as compressing:
+                yield compressing
         else:
             yield file
 
 
 class SplicedGzip:
-    """Writes one ordinary gzip stream from stretches that are packed apart, so that a repeated one is packed once.
+    """Writes one gzip stream from stretches that are compressed apart, so that a repeated one is compressed once.
 
     Args:
         file: a new file. Call `finish` before closing it.
-        thorough: whether zlib-ng does the packing. That saves a third of the bytes, but takes five times as long.
+        thorough: whether zlib-ng does the compression. That saves a third of the bytes, but takes five times as long.
     """
 
     def __init__(self, file: IO[bytes], *, thorough: bool) -> None:
@@ -64,8 +64,8 @@ class SplicedGzip:
         """Append the bytes of one value `count` times, in stretches whose lengths are powers of 2."""
         while count:
             values = min(2 ** (count.bit_length() - 1), BLOCK_BYTES // len(value))
-            packed, checksum = _packed_repeats(value, values)
-            self._file.write(packed)
+            compressed, checksum = _compressed_repeats(value, values)
+            self._file.write(compressed)
             self._checksum = isal_zlib.crc32_combine(self._checksum, checksum, values * len(value))
             self._length += values * len(value)
             count -= values
@@ -76,8 +76,8 @@ class SplicedGzip:
 
 
 @lru_cache(maxsize=256)
-def _packed_repeats(value: bytes, count: int) -> tuple[bytes, int]:
-    """Return the packed stretch in which a value is repeated, and the checksum of the unpacked one."""
+def _compressed_repeats(value: bytes, count: int) -> tuple[bytes, int]:
+    """Return the compressed stretch in which a value is repeated, and the checksum of the decompressed one."""
     stretch = value * count
     packer = zlib_ng.compressobj(wbits=_WITHOUT_HEADER)
     return packer.compress(stretch) + packer.flush(zlib_ng.Z_SYNC_FLUSH), isal_zlib.crc32(stretch)

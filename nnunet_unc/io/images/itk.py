@@ -78,7 +78,7 @@ class ItkHeader:
     Attributes:
         grid: The geometry.
         values_per_voxel: More than 1 for colours, vectors and the layers of a Slicer segmentation.
-        voxel_bytes: The size of all voxels together, unpacked.
+        voxel_bytes: The size of all voxels together, decompressed.
         metadata: The header's other fields by name.
     """
 

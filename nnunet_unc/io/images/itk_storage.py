@@ -51,7 +51,7 @@ def data_files(path: Path) -> list[Path]:
 
 
 def require_whole(path: Path, voxel_bytes: int) -> None:
-    """Refuse the faults that ITK overlooks in a file whose unpacked voxels take `voxel_bytes`."""
+    """Refuse the faults that ITK overlooks in a file whose decompressed voxels take `voxel_bytes`."""
     if path.suffix.lower() == ".gipl":
         require_length(path, path.stat().st_size, _GIPL_HEADER_BYTES + voxel_bytes)
     storage = _storage(path)
@@ -69,15 +69,15 @@ def _unpacked_size(path: Path, offset: int, voxel_bytes: int) -> int:
         file.seek(offset)
         decompressor = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_GZIP if is_gzip else igzip_lib.DECOMP_ZLIB)
         while not decompressor.eof:
-            packed = b""
+            compressed = b""
             if decompressor.needs_input:
-                packed = file.read(BLOCK_BYTES)
-                if not packed:
+                compressed = file.read(BLOCK_BYTES)
+                if not compressed:
                     raise DamagedFileError(
                         f"{path} is truncated: its compressed voxels end early. Copy or export it again."
                     )
             try:
-                size += len(decompressor.decompress(packed, BLOCK_BYTES))
+                size += len(decompressor.decompress(compressed, BLOCK_BYTES))
             except igzip_lib.IsalError as error:
                 raise DamagedFileError(f"{path} is damaged ({error}). Copy or export it again.") from error
             require_no_excess(path, size, voxel_bytes)

@@ -46,7 +46,7 @@ class MedicalFormat(ImageFormat):
 
     @contextmanager
     def opened(self, path: Path) -> Iterator[Path]:
-        """nnU-Net gets a checked, unpacked NIfTI-1 copy of a NIfTI file, for the reasons that `nifti` gives."""
+        """nnU-Net gets a checked, decompressed NIfTI-1 copy of a NIfTI file, for the reasons that `nifti` gives."""
         with wrap_read_errors(path, DAMAGED):
             if _has_ending(path, nifti.ENDINGS):
                 with temporary_folder(path) as folder:

@@ -1,7 +1,7 @@
-"""NIfTI-1 and NIfTI-2 files. nibabel reads and writes the header, and ISA-L packs the voxels.
+"""NIfTI-1 and NIfTI-2 files. nibabel reads and writes the header, and ISA-L compresses the voxels.
 
 ITK is not used for them, whatever the model's reader. It fills a truncated file with zeros, turns NaN into 0, takes the
-voxels of `a.nii.gz` from an `a.nii` beside it, keeps only one of sform and qform, and packs ten times more slowly.
+voxels of `a.nii.gz` from an `a.nii` beside it, keeps only one of sform and qform, and compresses ten times more slowly.
 """
 
 import io
@@ -23,12 +23,12 @@ from nnunet_unc.io.images import gzipped
 from nnunet_unc.io.images.base import BLOCK_BYTES, is_invertible, our_note, require_no_excess
 from nnunet_unc.io.images.grid import Box, Grid, box_shape, check_size, reverse_axes, same_position
 
-PACKED_ENDING = ".nii.gz"
-ENDINGS = (PACKED_ENDING, ".nii")
+COMPRESSED_ENDING = ".nii.gz"
+ENDINGS = (COMPRESSED_ENDING, ".nii")
 MAX_NIFTI1_SIZE = 2**15 - 1
 """The most voxels that NIfTI-1 allows along an axis."""
 _MAX_THOROUGH_VOXELS = 2**21
-"""A map of up to this many voxels is packed thoroughly, which takes a few hundredths of a second."""
+"""A map of up to this many voxels is compressed thoroughly, which takes a few hundredths of a second."""
 _GEOMETRY_FIELDS = (
     *("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
     *("sform_code", "srow_x", "srow_y", "srow_z"),

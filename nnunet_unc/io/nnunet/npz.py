@@ -38,7 +38,7 @@ def checksum(path: Path) -> str:
 
 
 def read_shape(path: Path) -> tuple[int, ...]:
-    """Return the shape of the probabilities, normally (heads, z, y, x), without unpacking them."""
+    """Return the shape of the probabilities, normally (heads, z, y, x), without decompressing them."""
     with _open_probabilities(path) as file:
         shape, _, _ = read_npy_header(file)
     return shape
@@ -87,9 +87,9 @@ def write_heads(path: Path, heads: Iterable[np.ndarray], shape: tuple[int, ...])
 
 
 class _DeflatedEntry(io.BufferedIOBase):
-    """A deflated entry of a ZIP file, unpacked by ISA-L and checked against its CRC.
+    """A deflated entry of a ZIP file, decompressed by ISA-L and checked against its CRC.
 
-    Unpacking is most of the time that `combine` takes, and zipfile can only use the slower zlib.
+    Decompressing is most of the time that `combine` takes, and zipfile can only use the slower zlib.
     """
 
     def __init__(self, archive: IO[bytes], entry: zipfile.ZipInfo) -> None:
@@ -106,12 +106,12 @@ class _DeflatedEntry(io.BufferedIOBase):
         wanted = self._bytes_left if size is None or size < 0 else min(size, self._bytes_left)
         blocks = []
         while wanted:
-            packed = b""
+            compressed = b""
             if self._decompressor.needs_input:
-                packed = self._archive.read(_BLOCK_BYTES)
-                if not packed:
+                compressed = self._archive.read(_BLOCK_BYTES)
+                if not compressed:
                     raise EOFError("The file ends within its probabilities")
-            block = self._decompressor.decompress(packed, wanted)
+            block = self._decompressor.decompress(compressed, wanted)
             self._crc = isal_zlib.crc32(block, self._crc)
             self._bytes_left -= len(block)
             wanted -= len(block)

@@ -32,7 +32,7 @@ class ReviewCase:
     Attributes:
         content: the JSON data that the page reads.
         objections: the ways in which `predict` found its image to be unlike those that the model knows, in sentences.
-        confidence: the soft Dice confidence of its least sure label.
+        confidence: the soft Dice confidence of its least confident label.
     """
 
     name: str

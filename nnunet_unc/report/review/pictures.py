@@ -1,6 +1,6 @@
-"""The voxels that the review page shows. templates/review/pictures.js unpacks them.
+"""The voxels that the review page shows. templates/review/pictures.js decompresses them.
 
-They are packed into scripts, since a page that is opened from disk can load no other data.
+They are compressed into scripts, since a page that is opened from disk can load no other data.
 """
 
 import base64
@@ -86,8 +86,8 @@ class PictureWriter:
         checksum = hashlib.sha256(ascii(self.case).encode())
         checksum.update(content)
         name = checksum.hexdigest()[:20]
-        packed = base64.b64encode(isal_zlib.compress(content, 1))
-        (self.folder / f"{name}.js").write_bytes(b'document.currentScript.receive({"bytes": "' + packed + b'"});\n')
+        compressed = base64.b64encode(isal_zlib.compress(content, 1))
+        (self.folder / f"{name}.js").write_bytes(b'document.currentScript.receive({"bytes": "' + compressed + b'"});\n')
         return name
 
 

@@ -14,7 +14,7 @@ from nnunet_unc.evaluation.verdicts import Difference, Outcome
 from nnunet_unc.evaluation.voxels import ALL, CANDIDATES, REGIONS
 from nnunet_unc.metrics.intervals import Estimate
 from nnunet_unc.metrics.measure import Direction, Measure, Need, Scale
-from nnunet_unc.metrics.table import MEASURES, doubt_measures
+from nnunet_unc.metrics.table import MEASURES, error_predictors
 from nnunet_unc.report.figures import short_names
 from nnunet_unc.report.formats import counted, number, printed
 from nnunet_unc.report.scores.answers import TONES, Tone
@@ -252,7 +252,7 @@ class LabelTables:
         rows: list[Row] = []
         for scale in Scale:
             region = CANDIDATES if scale == Scale.VOXEL else ALL
-            guides = {f"retention_{scale}_{guide.name}": guide for guide in doubt_measures(scale)}
+            guides = {f"retention_{scale}_{guide.name}": guide for guide in error_predictors(scale)}
             for name, guide in (guides | {f"retention_{scale}_ideal": MEASURES[f"retention_{scale}_ideal"]}).items():
                 cells = []
                 for score in scores:

@@ -18,7 +18,7 @@ from nnunet_unc.evaluation.voxels import ALL, REGIONS
 from nnunet_unc.metrics.detection import FALSE_LESION_RATES
 from nnunet_unc.metrics.intervals import Estimate
 from nnunet_unc.metrics.measure import Scale
-from nnunet_unc.metrics.table import MEASURES, SIZE_BASELINES, doubt_measures
+from nnunet_unc.metrics.table import MEASURES, SIZE_BASELINES, error_predictors
 from nnunet_unc.report.figures import COLOURS, legend, short_names, wrapped
 
 _WIDE, _NARROW = 10, 7
@@ -136,7 +136,7 @@ class RunPlots:
         return figure
 
     def retention(self) -> Figure:
-        """Draw a row for each run and a column for each scale, with the retention curve of each guide to errors."""
+        """Draw a row for each run and a column for each scale, with the retention curve of each predictor of errors."""
         scores = [score for score in self._scores if has_uncertainty(score)]
         scales = [scale for scale in Scale if any(score.retention[scale] for score in scores)]
         figure = Figure(figsize=(_WIDE, 3.3 * len(scores)), layout="constrained")
@@ -192,7 +192,7 @@ def _retention_panel(axes: Axes, score: CohortScore, scale: Scale) -> None:
         axes.text(0.5, 0.5, "No errors to find" if score.retention[scale] else "No map of uncertainty", ha="center")
         return
     numbers = itertools.count()
-    for measure in doubt_measures(scale):
+    for measure in error_predictors(scale):
         style = _SIZE if measure.name == SIZE_BASELINES.get(scale) else _line_style(next(numbers))
         if measure.name in curves:
             axes.plot(*curves[measure.name].curve(), label=measure.title, **style)

@@ -15,12 +15,12 @@ from nnunet_unc.uncertainty.blocks.grid import BlockGrid
 from nnunet_unc.uncertainty.blocks.selection import NO_LABEL, ActiveBand
 from nnunet_unc.uncertainty.moments import argmax_labels
 from nnunet_unc.uncertainty.sparse_members import FLOOR, MemberWriter, to_steps
-from nnunet_unc.uncertainty.workspace import Array, Shelf, Workspace
+from nnunet_unc.uncertainty.workspace import Array, SpillStore, Workspace
 
 
 @dataclass(frozen=True, eq=False)
 class _Added:
-    """One array that was added. It is its own key on the shelf, where its rows are sorted by label.
+    """One array that was added. It is its own key in the store, where its rows are sorted by label.
 
     Attributes:
         labels, blocks: (pairs,) the label and the block of each sorted row.
@@ -37,7 +37,7 @@ class _Added:
 
 @dataclass(frozen=True)
 class _Part:
-    """Some blocks of one label: their positions (3, blocks), and their `rows` on a shelf or else their one value."""
+    """Some blocks of one label: their positions (3, blocks), and their `rows` in a store or else their one value."""
 
     positions: np.ndarray
     added: _Added | None = None
@@ -52,7 +52,7 @@ class BlockMaps:
         grid: the blocks.
         frame: how the grid's image lies in the scan.
         workspace: where the arrays that are added come from.
-        shelf: where they are kept.
+        store: where they are kept.
         dtype: their data type.
         outside: the value of all other voxels.
     """
@@ -62,7 +62,7 @@ class BlockMaps:
         grid: BlockGrid,
         frame: Reorientation,
         workspace: Workspace,
-        shelf: Shelf,
+        store: SpillStore,
         *,
         dtype: type[np.generic] = np.float32,
         outside: float = 0,
@@ -70,7 +70,7 @@ class BlockMaps:
         self._grid = grid
         self._frame = frame
         self._workspace = workspace
-        self._shelf = shelf
+        self._store = store
         self._dtype = dtype
         self._outside = outside
         self._parts: dict[int, list[_Part]] = {}
@@ -81,7 +81,7 @@ class BlockMaps:
         order = np.argsort(labels, kind="stable")
         added = _Added(band, labels[order], blocks[order], order, tuple(values.shape))
         by_label = self._workspace.take(values.reshape(len(order), -1), self._workspace.index(order))
-        self._shelf.put_on_host(added, self._workspace.to_host(by_label).astype(self._dtype, copy=False))
+        self._store.put_on_host(added, self._workspace.to_host(by_label).astype(self._dtype, copy=False))
         self._added.append(added)
         positions = self._grid.positions(band, added.blocks)
         for start, stop in itertools.pairwise([*find_changes(added.labels).tolist(), len(order)]):
@@ -99,12 +99,12 @@ class BlockMaps:
         outside value and constant blocks stay as they are.
         """
         host = Workspace(self._workspace.scratch)
-        maps = BlockMaps(self._grid, self._frame, host, Shelf(host), dtype=self._dtype, outside=self._outside)
+        maps = BlockMaps(self._grid, self._frame, host, SpillStore(host), dtype=self._dtype, outside=self._outside)
         for label, parts in self._parts.items():
             if constant_parts := [part for part in parts if part.added is None]:
                 maps._parts[label] = constant_parts
         for added in self._added:
-            as_added = self._shelf.read(added, slice(None))[np.argsort(added.order)].reshape(added.shape)
+            as_added = self._store.read(added, slice(None))[np.argsort(added.order)].reshape(added.shape)
             values = function(as_added).reshape(len(added.order), -1)
             kept = (values != self._outside).any(axis=1)[added.order]
             if kept.any():
@@ -119,7 +119,7 @@ class BlockMaps:
         parts = self._parts[label]
         block = np.array(self._grid.block)
         if self._grid.is_small and parts[0].rows:
-            return self._on_scan(self._shelf.read(parts[0].added, parts[0].rows).reshape(block), np.zeros(3, int))
+            return self._on_scan(self._store.read(parts[0].added, parts[0].rows).reshape(block), np.zeros(3, int))
         positions = np.concatenate([part.positions for part in parts], axis=1)
         low = positions.min(axis=1)
         high = positions.max(axis=1) + 1
@@ -131,7 +131,7 @@ class BlockMaps:
             if part.rows is None:
                 by_block[z, :, y, :, x, :] = part.constant
             else:
-                by_block[z, :, y, :, x, :] = self._shelf.read(part.added, part.rows).reshape(-1, *block)
+                by_block[z, :, y, :, x, :] = self._store.read(part.added, part.rows).reshape(-1, *block)
         start = low * block
         stop = np.minimum(high * block, self._grid.shape)
         values = by_block.reshape((high - low) * block)[tuple(map(slice, stop - start))]
@@ -162,11 +162,11 @@ class Winners:
     """The most probable of several exclusive classes in each voxel, gathered band by band."""
 
     def __init__(
-        self, labels: LabelScheme, grid: BlockGrid, frame: Reorientation, workspace: Workspace, shelf: Shelf
+        self, labels: LabelScheme, grid: BlockGrid, frame: Reorientation, workspace: Workspace, store: SpillStore
     ) -> None:
         self._labels = labels
         self._workspace = workspace
-        self._label_map = BlockMaps(grid, frame, workspace, shelf, dtype=labels.dtype)
+        self._label_map = BlockMaps(grid, frame, workspace, store, dtype=labels.dtype)
 
     def add(self, band: ActiveBand) -> None:
         """Add a band of probabilities."""
@@ -201,9 +201,9 @@ class MemberMaps:
     def __init__(self, labels: LabelScheme, grid: BlockGrid, frame: Reorientation, workspace: Workspace) -> None:
         self._labels = labels
         self._workspace = workspace
-        shelf = Shelf(workspace, _ASSURED_BYTES)
-        self._steps = BlockMaps(grid, frame, workspace, shelf, dtype=np.uint8)
-        self._winners = Winners(labels, grid, frame, workspace, shelf) if labels.several_classes else None
+        store = SpillStore(workspace, _ASSURED_BYTES)
+        self._steps = BlockMaps(grid, frame, workspace, store, dtype=np.uint8)
+        self._winners = Winners(labels, grid, frame, workspace, store) if labels.several_classes else None
 
     def add(self, band: ActiveBand) -> None:
         """Add a band of probabilities."""

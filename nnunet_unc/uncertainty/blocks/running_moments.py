@@ -17,7 +17,7 @@ from nnunet_unc.uncertainty.moments import (
     mutual_information,
     welford_update,
 )
-from nnunet_unc.uncertainty.workspace import Array, Shelf, Workspace
+from nnunet_unc.uncertainty.workspace import Array, SpillStore, Workspace
 
 _NO_ROW = -1
 _HEADROOM = 1.125
@@ -34,12 +34,12 @@ class _BlockRows:
     """
 
     def __init__(
-        self, names: Sequence[str], shape: tuple[int, int], block_voxels: int, workspace: Workspace, shelf: Shelf
+        self, names: Sequence[str], shape: tuple[int, int], block_voxels: int, workspace: Workspace, store: SpillStore
     ) -> None:
         self._names = names
         self._block_voxels = block_voxels
         self._workspace = workspace
-        self._shelf = shelf
+        self._store = store
         self._key = object()
         self.rows = np.full(shape, _NO_ROW, np.int32)
         self.labels, self.blocks = np.zeros((2, 0), np.int64)
@@ -57,22 +57,22 @@ class _BlockRows:
         self.blocks = np.append(self.blocks, blocks)
 
     def load(self) -> None:
-        """Take the arrays from the shelf."""
+        """Take the arrays from the store."""
         needed = len(self.labels)
         for name in self._names:
-            if (self._key, name) not in self._shelf:
+            if (self._key, name) not in self._store:
                 self.arrays[name] = self._workspace.zeros((needed, self._block_voxels))
                 continue
-            self.arrays[name] = held = self._shelf.pop((self._key, name))
+            self.arrays[name] = held = self._store.pop((self._key, name))
             if len(held) < needed:
                 self.arrays[name] = self._workspace.zeros((min(int(_HEADROOM * needed), self.rows.size), held.shape[1]))
                 self.arrays[name][: len(held)] = held
 
     def store(self) -> None:
-        """Put the arrays back on the shelf."""
+        """Put the arrays back in the store."""
         for name in self._names:
             if len(values := self.arrays.pop(name)):
-                self._shelf.put((self._key, name), values)
+                self._store.put((self._key, name), values)
 
     @contextmanager
     def changing(self, rows: np.ndarray, names: Sequence[str]) -> Iterator[dict[str, Array]]:
@@ -96,7 +96,7 @@ class RunningMoments:
         labels: the dataset's labels.
         grid: the blocks.
         workspace: where the arithmetic is done.
-        shelf: where the moments are kept.
+        store: where the moments are kept.
         groups: the trained fold of each member, with the members of a fold next to each other, or empty if unknown.
 
     Attributes:
@@ -104,7 +104,7 @@ class RunningMoments:
     """
 
     def __init__(
-        self, labels: LabelScheme, grid: BlockGrid, workspace: Workspace, shelf: Shelf, groups: Sequence[Hashable]
+        self, labels: LabelScheme, grid: BlockGrid, workspace: Workspace, store: SpillStore, groups: Sequence[Hashable]
     ) -> None:
         self._labels = labels
         self._grid = grid
@@ -120,9 +120,9 @@ class RunningMoments:
         sizes = [grid.blocks_in(band) for band in range(len(grid.bands))]
         n_labels = len(labels.names)
         n_entropies = n_labels if labels.regions else 1
-        self._moments = [_BlockRows(names, (n_labels, size), grid.block_voxels, workspace, shelf) for size in sizes]
+        self._moments = [_BlockRows(names, (n_labels, size), grid.block_voxels, workspace, store) for size in sizes]
         self._entropies = [
-            _BlockRows(["sum"], (n_entropies, size), grid.block_voxels, workspace, shelf) for size in sizes
+            _BlockRows(["sum"], (n_entropies, size), grid.block_voxels, workspace, store) for size in sizes
         ]
         self._always_certain = [np.full(size, NO_LABEL) for size in sizes]
         self._total_squares, self._between_squares = np.zeros((2, n_labels))
