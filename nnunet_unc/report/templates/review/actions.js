@@ -22,8 +22,8 @@ class Actions {
 
   /** Accept or reject the selected finding, but only while it is on the screen, and go to the next undecided one. */
   decide(verdict) {
-    const { worklist, viewer } = this.page,
-      { scan, finding } = worklist;
+    const { worklist, viewer } = this.page;
+    const { scan, finding } = worklist;
     if (!finding || !viewer.isSeen) return;
     if (!viewer.showsFinding) {
       viewer.recentre();
@@ -37,8 +37,8 @@ class Actions {
   }
 
   leaveUndecided() {
-    const { worklist } = this.page,
-      { finding } = worklist;
+    const { worklist } = this.page;
+    const { finding } = worklist;
     if (!finding || worklist.isUndecided(finding)) return;
     this.page.update(() => this.record(`clear ${finding.name}`, [this.verdictOn(finding, "")]));
   }
@@ -77,8 +77,8 @@ class Actions {
 
   /** Mark the case as "checked" or "unusable" and go to the next open one, or take that very mark back. */
   markCase(mark) {
-    const { worklist, decisions, viewer } = this.page,
-      { scan } = worklist;
+    const { worklist, decisions, viewer } = this.page;
+    const { scan } = worklist;
     if (!scan || !viewer.isSeen) return;
     this.page.update(() => {
       if (decisions.on(scan).decision === mark) return this.record(`reopen ${scan.name}`, [this.verdictOn(scan, "")]);

@@ -39,8 +39,8 @@ class CasePane {
   }
 
   render() {
-    const { worklist, decisions } = this.page,
-      { scan } = worklist;
+    const { worklist, decisions } = this.page;
+    const { scan } = worklist;
     const { decision, note } = decisions.on(scan ?? {});
     this.table.render(worklist.scans(), scan);
     this.renderProgress();
@@ -73,10 +73,10 @@ class CasePane {
   /** Give a label's volume and count as the model has them, with the calibration's intervals if there are any. */
   describe(scan, label) {
     const {
-        cohort: { unit },
-        data: { levels },
-      } = this.page,
-      { scores } = label;
+      cohort: { unit },
+      data: { levels },
+    } = this.page;
+    const { scores } = label;
     const interval = (low, high) => {
       if (low === undefined || high === undefined) return "";
       const name = levels[label.name] ? `${percent(levels[label.name])} interval` : "interval";
@@ -92,8 +92,8 @@ class CasePane {
 
   /** The list is made anew only when points come or go, since the reader may be typing in it. */
   renderPoints(points) {
-    const { actions, viewer, worklist } = this.page,
-      ids = points.map(subjectId).join("\n");
+    const { actions, viewer, worklist } = this.page;
+    const ids = points.map(subjectId).join("\n");
     if (ids !== this.shownPoints) {
       this.shownPoints = ids;
       byId("points").replaceChildren(

@@ -113,8 +113,8 @@ class Decisions {
   }
 
   changeRow({ subject, fields }) {
-    const id = subjectId(subject),
-      before = this.rows.get(id);
+    const id = subjectId(subject);
+    const before = this.rows.get(id);
     const row = { ...BLANK, ...subject, ...before, ...fields };
     const saysSomething = row.kind === "missed" ? fields !== null : row.decision || row.note;
     if (saysSomething) this.rows.set(id, row);

@@ -59,8 +59,8 @@ function readTable(text) {
   const headings = cells => cells.map(cell => cell.toLowerCase().replace(/[\s_-]+/g, "_"));
   const isHeader = cells => REQUIRED_COLUMNS.every(name => headings(cells).includes(name));
   for (const separator of ",;\t|") {
-    const rows = splitCsv(text, separator),
-      start = rows.slice(0, 20).findIndex(isHeader);
+    const rows = splitCsv(text, separator);
+    const start = rows.slice(0, 20).findIndex(isHeader);
     if (start < 0) continue;
     const header = headings(rows[start]);
     const ours = header.includes("format") ? COLUMNS : FORMAT_1_COLUMNS; // any other column is the user's own
@@ -82,8 +82,8 @@ function findSubject(cells, kind, cohort) {
   const labelName = cohort.labelNames.find(name => name.toLowerCase() === fromText(cells.label).toLowerCase());
   const check = cells.check.toLowerCase();
   if (KINDS.includes(kind)) {
-    const number = wholeNumber(cells.number),
-      label = scan?.labels.find(({ name }) => name === labelName);
+    const number = wholeNumber(cells.number);
+    const label = scan?.labels.find(({ name }) => name === labelName);
     if (!number) throw new Error(`“${cells.number}” is no number of a ${kind}`);
     return cohort.findingById.get(subjectId({ check: check || label?.findings[kind].check, kind, number }))?.subject;
   }
@@ -107,18 +107,18 @@ function readVerdict(cells, kind) {
  * cases of the `foreign` rows, which are about other masks. Throws if any row cannot be understood.
  */
 function readDecisions(text, cohort, newestFormat) {
-  const changes = new Map(),
-    foreign = [];
+  const changes = new Map();
+  const foreign = [];
   for (const { line, cells } of readTable(text)) {
-    const kind = cells.kind.toLowerCase(),
-      note = fromText(cells.note);
+    const kind = cells.kind.toLowerCase();
+    const note = fromText(cells.note);
     try {
       if (kind && cells.format && !(wholeNumber(cells.format) <= newestFormat)) {
         throw new Error(`format ${cells.format} needs a page from a later nnunet-unc`);
       }
       if (!cells.decision && !note && kind !== "missed") continue;
-      const subject = findSubject(cells, kind, cohort),
-        decision = readVerdict(cells, kind);
+      const subject = findSubject(cells, kind, cohort);
+      const decision = readVerdict(cells, kind);
       if (!subject) {
         foreign.push(fromText(cells.case));
         continue;

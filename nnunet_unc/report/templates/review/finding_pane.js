@@ -71,10 +71,10 @@ class FindingPane {
   }
 
   render() {
-    const { worklist, decisions } = this.page,
-      { scan, finding } = worklist;
-    const { decision, note } = decisions.on(finding ?? {}),
-      listed = worklist.findings();
+    const { worklist, decisions } = this.page;
+    const { scan, finding } = worklist;
+    const { decision, note } = decisions.on(finding ?? {});
+    const listed = worklist.findings();
     this.progress = worklist.progress(scan ? [scan] : []);
     this.table.render(listed, finding);
     byId("heading").textContent = byId("heading").title = this.heading(listed);
@@ -124,8 +124,8 @@ class FindingPane {
       paragraph(votes),
     ];
     if (scene) {
-      const voxel = scene.geometry.voxelOf(focus),
-        position = scene.geometry.positionOf(voxel);
+      const voxel = scene.geometry.voxelOf(focus);
+      const position = scene.geometry.positionOf(voxel);
       const millimetres = position ? ` · RAS ${position.map(value => fixed(value, 0)).join(", ")} mm` : "";
       const cursor = element("code", { id: "cursor", title: "x y z from 1, as in ITK-SNAP" }, voxel.join(" "));
       lines.push(element("p", { className: "soft" }, "Voxel ", cursor, millimetres));
@@ -135,25 +135,25 @@ class FindingPane {
 
   /** Name the acquired slices that a finding lies in, so that the reader knows to step through them. */
   slices(finding) {
-    const { scene } = this.page.viewer,
-      { geometry } = scene,
-      axis = geometry.acquiredAxis;
+    const { scene } = this.page.viewer;
+    const { geometry } = scene;
+    const axis = geometry.acquiredAxis;
     if (geometry.shape[axis] === 1) return "";
     const numbers = Object.values(scene.boxOf(finding)).map(corner => geometry.sliceNumber(axis, corner[axis]));
-    const first = Math.min(...numbers),
-      last = Math.max(...numbers);
+    const first = Math.min(...numbers);
+    const last = Math.max(...numbers);
     return first === last ? ` · slice ${first}` : ` · slices ${first}–${last}`;
   }
 
   renderProgress(undecided) {
-    const { worklist } = this.page,
-      { scan, rankBy, errorUnit } = worklist,
-      { share, left, total } = this.progress;
+    const { worklist } = this.page;
+    const { scan, rankBy, errorUnit } = worklist;
+    const { share, left, total } = this.progress;
     if (!total) return fillProgress(byId("case-progress"), 0, "", "");
     const lesions = scan.findings.filter(finding => finding.kind === "lesion");
     const size = rankBy === "count" ? lesions.length : sum(lesions, lesion => lesion.volume);
-    const start = Math.max(undecided.indexOf(worklist.finding), 0),
-      next = undecided.slice(start, start + NEXT_FEW);
+    const start = Math.max(undecided.indexOf(worklist.finding), 0);
+    const next = undecided.slice(start, start + NEXT_FEW);
     const nextShare = sum(next, finding => finding.expectedError(rankBy)) / total;
     const remainder =
       `Left: ${amount(left)} ${errorUnit}` + (size ? `, which is ${percent(left / size)} of the mask. ` : ". ");

@@ -1,16 +1,16 @@
 // Where a case's voxels lie: on the screen, in the stored image, and in the patient. Takes from pictures.js.
 "use strict";
 
-const PLANE_NAMES = ["axial", "coronal", "sagittal"],
-  PLANE_NAMES_WITHOUT_UNITS = ["xy", "xz", "yz"];
+const PLANE_NAMES = ["axial", "coronal", "sagittal"];
+const PLANE_NAMES_WITHOUT_UNITS = ["xy", "xz", "yz"];
 /** The side of the patient at the start and at the end of each shown axis, which is the radiological convention. */
 const SIDES = [
   ["S", "I"],
   ["A", "P"],
   ["R", "L"],
 ];
-const MIN_SLICES_TO_REFORMAT = 16,
-  MAX_THICKNESS_TO_REFORMAT = 3;
+const MIN_SLICES_TO_REFORMAT = 16;
+const MAX_THICKNESS_TO_REFORMAT = 3;
 
 /** A point is a voxel's index along the three shown axes. The fields are those of `_geometry` in review_case.py. */
 class Geometry {

@@ -158,9 +158,9 @@ class Page {
   }
 
   renderStatus() {
-    const { unsaved } = this.decisions,
-      rows = this.transfer.rows(),
-      strays = this.decisions.strays(this.cohort);
+    const { unsaved } = this.decisions;
+    const rows = this.transfer.rows();
+    const strays = this.decisions.strays(this.cohort);
     const decided = rows.filter(row => row.decision && KINDS.includes(row.kind)).length;
     const saved = rows.length ? ", saved" : "";
     byId("tally").textContent = `${decided} decided${unsaved ? ", not yet saved" : saved}`;

@@ -2,9 +2,9 @@
 "use strict";
 
 const ARRAY_OF_BYTES_PER_VOXEL = { 1: Uint8Array, 2: Uint16Array, 4: Uint32Array };
-const CACHE_BYTES = 2 ** 29,
-  CACHE_VOLUMES = 64,
-  VOLUMES_IN_A_SCENE = 6;
+const CACHE_BYTES = 2 ** 29;
+const CACHE_VOLUMES = 64;
+const VOLUMES_IN_A_SCENE = 6;
 
 /** Run a script of the pictures folder, and resolve to what it hands to its element's `receive`. */
 function loadScript(name, query = "") {
@@ -19,8 +19,8 @@ function loadScript(name, query = "") {
 }
 
 async function inflate(base64) {
-  const text = atob(base64),
-    packed = new Uint8Array(text.length);
+  const text = atob(base64);
+  const packed = new Uint8Array(text.length);
   for (let at = 0; at < text.length; at++) packed[at] = text.charCodeAt(at);
   const stream = new Blob([packed]).stream().pipeThrough(new DecompressionStream("deflate"));
   return new Uint8Array(await new Response(stream).arrayBuffer());
@@ -36,12 +36,12 @@ class Volume {
   }
 
   static async load(description) {
-    const volume = new Volume(description),
-      { voxels, bytesPerVoxel } = volume;
+    const volume = new Volume(description);
+    const { voxels, bytesPerVoxel } = volume;
     let start = 0;
     for (const name of description.files) {
-      const bytes = await inflate((await loadScript(name)).bytes),
-        count = bytes.length / bytesPerVoxel;
+      const bytes = await inflate((await loadScript(name)).bytes);
+      const count = bytes.length / bytesPerVoxel;
       voxels.set(bytes.subarray(0, count), start);
       for (let byte = 1; byte < bytesPerVoxel; byte++) {
         for (let at = 0; at < count; at++) voxels[start + at] |= bytes[byte * count + at] << (8 * byte);
@@ -53,15 +53,15 @@ class Volume {
 
   /** Return a function from a row and a column to the number there, in the slice `index` across `axis`. */
   slice(axis, index) {
-    const { origin, shape, strides, voxels } = this,
-      [down, across] = axesWithin(axis);
+    const { origin, shape, strides, voxels } = this;
+    const [down, across] = axesWithin(axis);
     if (index < origin[axis] || index >= origin[axis] + shape[axis]) return () => 0;
-    const top = origin[down],
-      bottom = top + shape[down],
-      rowStride = strides[down];
-    const left = origin[across],
-      right = left + shape[across],
-      columnStride = strides[across];
+    const top = origin[down];
+    const bottom = top + shape[down];
+    const rowStride = strides[down];
+    const left = origin[across];
+    const right = left + shape[across];
+    const columnStride = strides[across];
     const first = (index - origin[axis]) * strides[axis] - top * rowStride - left * columnStride;
     return (row, column) => {
       const inside = row >= top && row < bottom && column >= left && column < right;

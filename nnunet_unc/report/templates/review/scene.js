@@ -6,8 +6,8 @@ const boxesByVolume = new WeakMap();
 /** Return for each number in a volume its box as {low, high}, where both corners belong to the box. */
 function boxesOf(numbers) {
   if (boxesByVolume.has(numbers)) return boxesByVolume.get(numbers);
-  const boxes = new Map(),
-    { voxels, origin, shape, strides } = numbers;
+  const boxes = new Map();
+  const { voxels, origin, shape, strides } = numbers;
   for (let at = 0; at < voxels.length; at++) {
     if (!voxels[at]) continue;
     if (!boxes.has(voxels[at])) boxes.set(voxels[at], { low: [Infinity, Infinity, Infinity], high: [0, 0, 0] });
@@ -52,8 +52,8 @@ class Scene {
 
   /** Call `visit(row, column)` for each voxel that a finding has in the slice `index` across `axis`. */
   visitSlice(finding, axis, index, visit) {
-    const { low, high } = this.boxOf(finding),
-      [down, across] = axesWithin(axis);
+    const { low, high } = this.boxOf(finding);
+    const [down, across] = axesWithin(axis);
     const numberAt = this.numbers.slice(axis, index);
     for (let row = low[down]; row <= high[down]; row++) {
       for (let column = low[across]; column <= high[across]; column++) {
@@ -64,8 +64,8 @@ class Scene {
 
   /** Return a point of the finding: in its largest section across `axis`, the one nearest to that section's centroid. */
   focusOf(finding, axis) {
-    const { low, high } = this.boxOf(finding),
-      middle = (low[axis] + high[axis]) / 2;
+    const { low, high } = this.boxOf(finding);
+    const middle = (low[axis] + high[axis]) / 2;
     const sections = [];
     for (let index = low[axis]; index <= high[axis]; index++) {
       const section = { index, area: 0, rows: 0, columns: 0 };
@@ -88,8 +88,8 @@ class Scene {
 
   /** Return the lowest and the highest intensity of a finding's voxels in one slice. */
   intensityRange(finding, axis, index) {
-    let low = Infinity,
-      high = -Infinity;
+    let low = Infinity;
+    let high = -Infinity;
     for (const plane of this.planes) {
       const storedAt = plane.slice(axis, index);
       this.visitSlice(finding, axis, index, (row, column) => {

@@ -10,8 +10,8 @@ const OUTLINES = {
   selected: { colour: "#ffd23f", width: 2 },
 };
 const POINT_COLOUR = "#2ee6a6";
-const SMALL_FINDING_PIXELS = 22,
-  MAP_OPACITY = 0.6;
+const SMALL_FINDING_PIXELS = 22;
+const MAP_OPACITY = 0.6;
 
 /**
  * A canvas that shows a view: {axis, index} names the slice, `centre` is the point in the middle of the canvas, in
@@ -23,8 +23,8 @@ class SliceView {
   }
 
   clear() {
-    const { canvas } = this,
-      ratio = devicePixelRatio;
+    const { canvas } = this;
+    const ratio = devicePixelRatio;
     Object.assign(this, { view: null, width: canvas.clientWidth, height: canvas.clientHeight });
     Object.assign(canvas, { width: Math.round(this.width * ratio), height: Math.round(this.height * ratio) });
     this.context.scale(ratio, ratio);
@@ -87,13 +87,13 @@ class SliceView {
 
   /** Draw the visible voxels, whose RGBA bytes `colour(bytes, at, row, column)` sets. Tiny ones are sampled. */
   drawVoxels(colour, smooth) {
-    const [firstRow, endRow] = this.rows,
-      [firstColumn, endColumn] = this.columns;
+    const [firstRow, endRow] = this.rows;
+    const [firstColumn, endColumn] = this.columns;
     const step = Math.max(1, Math.floor(1 / (Math.max(this.rowHeight, this.columnWidth) * devicePixelRatio)));
-    const height = Math.ceil((endRow - firstRow) / step),
-      width = Math.ceil((endColumn - firstColumn) / step);
-    const pixels = new ImageData(width, height),
-      bytes = pixels.data;
+    const height = Math.ceil((endRow - firstRow) / step);
+    const width = Math.ceil((endColumn - firstColumn) / step);
+    const pixels = new ImageData(width, height);
+    const bytes = pixels.data;
     let at = 0;
     for (let row = firstRow; row < endRow; row += step) {
       for (let column = firstColumn; column < endColumn; column += step, at += 4) colour(bytes, at, row, column);
@@ -107,8 +107,8 @@ class SliceView {
 
   drawImage({ planes }, { window: [black, white], smooth }) {
     const [red, green, blue] = planes.map(plane => {
-      const storedAt = plane.slice(this.view.axis, this.view.index),
-        gain = 255 / (white - black);
+      const storedAt = plane.slice(this.view.axis, this.view.index);
+      const gain = 255 / (white - black);
       return (row, column) => (plane.offset + plane.step * storedAt(row, column) - black) * gain;
     });
     this.drawVoxels((bytes, at, row, column) => {
@@ -131,8 +131,8 @@ class SliceView {
   }
 
   drawOutlines(scene, { outlineOf }) {
-    const { numbers, mask, label } = scene,
-      { axis, index } = this.view;
+    const { numbers, mask, label } = scene;
+    const { axis, index } = this.view;
     const paths = Object.fromEntries(Object.keys(OUTLINES).map(name => [name, new Path2D()]));
     if (mask)
       this.trace(mask.slice(axis, index), value => (label.values.includes(value) ? null : "other labels"), paths);
@@ -152,18 +152,18 @@ class SliceView {
       for (let column = this.columns[0]; column < this.columns[1]; column++) {
         const number = numberAt(row, column);
         if (!number) continue;
-        const above = numberAt(row - 1, column) !== number,
-          below = numberAt(row + 1, column) !== number;
-        const before = numberAt(row, column - 1) !== number,
-          after = numberAt(row, column + 1) !== number;
+        const above = numberAt(row - 1, column) !== number;
+        const below = numberAt(row + 1, column) !== number;
+        const before = numberAt(row, column - 1) !== number;
+        const after = numberAt(row, column + 1) !== number;
         const name = (above || below || before || after) && outlineOf(number);
         if (!name) continue;
-        const path = paths[name],
-          gap = OUTLINES[name].width / 2;
-        const top = this.y(row) - (above ? gap : 0),
-          bottom = this.y(row + 1) + (below ? gap : 0);
-        const left = this.x(column) - (before ? gap : 0),
-          right = this.x(column + 1) + (after ? gap : 0);
+        const path = paths[name];
+        const gap = OUTLINES[name].width / 2;
+        const top = this.y(row) - (above ? gap : 0);
+        const bottom = this.y(row + 1) + (below ? gap : 0);
+        const left = this.x(column) - (before ? gap : 0);
+        const right = this.x(column + 1) + (after ? gap : 0);
         if (above) addLine(path, left, top, right, top);
         if (below) addLine(path, left, bottom, right, bottom);
         if (before) addLine(path, left, top, left, bottom);
@@ -174,12 +174,12 @@ class SliceView {
 
   /** Point at a finding that is small on the canvas with four ticks, which keep clear of it. */
   drawPointer({ low, high }) {
-    const { axis, index } = this.view,
-      [down, across] = axesWithin(axis);
-    const top = this.y(low[down]),
-      bottom = this.y(high[down] + 1);
-    const left = this.x(low[across]),
-      right = this.x(high[across] + 1);
+    const { axis, index } = this.view;
+    const [down, across] = axesWithin(axis);
+    const top = this.y(low[down]);
+    const bottom = this.y(high[down] + 1);
+    const left = this.x(low[across]);
+    const right = this.x(high[across] + 1);
     const size = Math.max(bottom - top, right - left);
     if (index < low[axis] || index > high[axis] || size > SMALL_FINDING_PIXELS) return;
     const length = Math.min(this.width, this.height) / 45;
@@ -187,11 +187,11 @@ class SliceView {
   }
 
   drawPoint(point, number) {
-    const { axis, index } = this.view,
-      [down, across] = axesWithin(axis);
+    const { axis, index } = this.view;
+    const [down, across] = axesWithin(axis);
     if (point[axis] !== index) return;
-    const x = this.x(point[across] + 0.5),
-      y = this.y(point[down] + 0.5);
+    const x = this.x(point[across] + 0.5);
+    const y = this.y(point[down] + 0.5);
     this.drawTicks(x, y, 6, 8, POINT_COLOUR);
     this.write(String(number), x + 13, y - 12, "center", POINT_COLOUR);
   }
@@ -224,8 +224,8 @@ class SliceView {
 
   /** Draw a ruler of a round number of millimetres. */
   drawRuler() {
-    const millimetres = 10 ** Math.floor(Math.log10(this.width / 3 / this.scale)),
-      right = this.width - 8;
+    const millimetres = 10 ** Math.floor(Math.log10(this.width / 3 / this.scale));
+    const right = this.width - 8;
     this.context.fillStyle = "#fff";
     this.context.fillRect(right - millimetres * this.scale, this.height - 9, millimetres * this.scale, 2);
     this.write(`${amount(millimetres)} mm`, right, this.height - 19, "right");
@@ -233,8 +233,8 @@ class SliceView {
 
   /** Frame the part of the slice that another view shows. */
   drawFrameOf({ rows, columns }) {
-    const left = this.x(columns[0]),
-      top = this.y(rows[0]);
+    const left = this.x(columns[0]);
+    const top = this.y(rows[0]);
     Object.assign(this.context, { strokeStyle: "#fff8", lineWidth: 1 });
     this.context.strokeRect(left, top, this.x(columns[1]) - left, this.y(rows[1]) - top);
   }

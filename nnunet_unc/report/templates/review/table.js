@@ -37,8 +37,8 @@ class Table {
 
   /** Show the rows around the selected one. Those further away are behind a line that says how many they are. */
   render(rows, selected) {
-    const hasMoved = selected !== this.selected,
-      at = rows.indexOf(selected);
+    const hasMoved = selected !== this.selected;
+    const at = rows.indexOf(selected);
     if (hasMoved && (at < this.first || at >= this.first + ROWS_AT_ONCE)) this.first = at - ROWS_AT_ONCE / 2;
     this.first = clamp(this.first, 0, Math.max(rows.length - ROWS_AT_ONCE, 0));
     this.selected = selected;

@@ -26,8 +26,8 @@ class Transfer {
       const scan = cohort.scanOf(row);
       return scan && new Geometry(scan.geometry).positionOf(row.voxel);
     };
-    const collator = new Intl.Collator("en", { numeric: true }),
-      keyOf = row => `${row.case} ${row.label} ${row.kind}`;
+    const collator = new Intl.Collator("en", { numeric: true });
+    const keyOf = row => `${row.case} ${row.label} ${row.kind}`;
     const ordered = rows.toSorted((a, b) => collator.compare(keyOf(a), keyOf(b)) || a.number - b.number);
     const file = new Blob([writeDecisions(ordered, data.format, positionOf)], { type: "text/csv" });
     element("a", { href: URL.createObjectURL(file), download: name }).click();

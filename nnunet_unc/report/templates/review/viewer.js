@@ -3,12 +3,12 @@
 "use strict";
 
 const FIELD_VOXELS = 110; // what is shown around a small finding, along the finest axis
-const FIELD_PER_EXTENT = 1.5,
-  ZOOM_STEP = 1.25,
-  MIN_FIELD_VOXELS = 8,
-  SIDE_VIEW_ZOOM = 1.6;
-const MIN_MILLISECONDS_SEEN = 150,
-  MESSAGE_MILLISECONDS = 4000;
+const FIELD_PER_EXTENT = 1.5;
+const ZOOM_STEP = 1.25;
+const MIN_FIELD_VOXELS = 8;
+const SIDE_VIEW_ZOOM = 1.6;
+const MIN_MILLISECONDS_SEEN = 150;
+const MESSAGE_MILLISECONDS = 4000;
 const MAX_PREFETCHED_VOXELS = 2 ** 24; // a larger image would slow the reader's present case down
 
 /**
@@ -50,8 +50,8 @@ class Viewer {
   }
 
   async load() {
-    const request = ++this.latestRequest,
-      { scan, finding } = this.target;
+    const request = ++this.latestRequest;
+    const { scan, finding } = this.target;
     this.setSeen(false);
     if (!scan) return this.say("");
     this.say(this.cursor ? "" : "Loading…", { lasting: true });
@@ -95,14 +95,14 @@ class Viewer {
   /** Go to the selected finding, with all of it in view. Without one, show the whole slice. */
   recentre() {
     if (!this.scene) return;
-    const { finding } = this.target,
-      { geometry } = this.scene;
+    const { finding } = this.target;
+    const { geometry } = this.scene;
     if (!finding) {
       this.cursor ??= geometry.middle;
       return this.showWhole();
     }
-    const { low, high } = this.scene.boxOf(finding),
-      within = axesWithin(this.axis);
+    const { low, high } = this.scene.boxOf(finding);
+    const within = axesWithin(this.axis);
     const extent = Math.max(...within.map(axis => (high[axis] - low[axis] + 1) * geometry.spacing[axis]));
     const usual = Math.min(FIELD_VOXELS * this.finestSpacing(), this.main.wholeField(geometry, this.axis));
     this.cursor = [...this.focus];
@@ -121,10 +121,10 @@ class Viewer {
 
   /** Move the centre so that no more of the canvas than necessary lies beyond the image. */
   keepWithinImage() {
-    const { shape, spacing } = this.scene.geometry,
-      { clientWidth, clientHeight } = this.main.canvas;
-    const [down, across] = axesWithin(this.axis),
-      perPixel = this.field / Math.min(clientWidth, clientHeight);
+    const { shape, spacing } = this.scene.geometry;
+    const { clientWidth, clientHeight } = this.main.canvas;
+    const [down, across] = axesWithin(this.axis);
+    const perPixel = this.field / Math.min(clientWidth, clientHeight);
     for (const [axis, pixels] of [
       [down, clientHeight],
       [across, clientWidth],
@@ -161,8 +161,8 @@ class Viewer {
   /** Zoom by so many steps, keeping a point where it is. The next findings are shown at this zoom too. */
   zoomBy(steps, fixedPoint = this.cursor) {
     if (!this.scene) return;
-    const finest = this.finestSpacing(),
-      whole = this.main.wholeField(this.scene.geometry, this.axis);
+    const finest = this.finestSpacing();
+    const whole = this.main.wholeField(this.scene.geometry, this.axis);
     const field = Math.min(Math.max(this.field / ZOOM_STEP ** steps, MIN_FIELD_VOXELS * finest), whole);
     const shrink = field / this.field;
     this.centre = this.centre.map((value, axis) => value + (fixedPoint[axis] + 0.5 - value) * (1 - shrink));
@@ -217,8 +217,8 @@ class Viewer {
 
   draw() {
     if (!this.scene) return;
-    const { scene, axis, main } = this,
-      { geometry } = scene;
+    const { scene, axis, main } = this;
+    const { geometry } = scene;
     const style = {
       window: this.windowing.window,
       colours: this.colours[scene.map?.kind],
@@ -237,9 +237,9 @@ class Viewer {
 
   /** Name the slice and the sides of the large picture, and give its scale. */
   annotate(main, geometry) {
-    const { axis, index } = main.view,
-      tilt = Math.round(geometry.tilt(axis)),
-      lines = [];
+    const { axis, index } = main.view;
+    const tilt = Math.round(geometry.tilt(axis));
+    const lines = [];
     if (geometry.shape[axis] > 1) {
       lines.push(`${geometry.planeName(axis)} ${geometry.sliceNumber(axis, index)}/${geometry.shape[axis]}`);
     }
@@ -251,11 +251,11 @@ class Viewer {
 
   /** Beside the large picture stand the other two planes, or the neighbours of a thick slice, and the whole slice. */
   drawSideViews(view, style) {
-    const { scene, cursor } = this,
-      { geometry } = scene,
-      [first, second, overview] = this.sides;
-    const field = this.field / SIDE_VIEW_ZOOM,
-      centre = cursor.map(index => index + 0.5);
+    const { scene, cursor } = this;
+    const { geometry } = scene;
+    const [first, second, overview] = this.sides;
+    const field = this.field / SIDE_VIEW_ZOOM;
+    const centre = cursor.map(index => index + 0.5);
     const others =
       geometry.reformatsWell || view.axis !== geometry.acquiredAxis
         ? axesWithin(view.axis).map(axis => ({ axis, index: cursor[axis], centre, field }))

@@ -1,8 +1,8 @@
 // The mouse on the pictures, and the controls and the legend around them. Takes from dom.js and slice_view.js.
 "use strict";
 
-const CLICK_PIXELS = 4,
-  WHEEL_PIXELS_PER_STEP = 40;
+const CLICK_PIXELS = 4;
+const WHEEL_PIXELS_PER_STEP = 40;
 
 /** Calls `onPick(finding)` for a click on a finding, and `onPoint(point)` for a click that marks a missed lesion. */
 class ViewerControls {
@@ -32,8 +32,8 @@ class ViewerControls {
     const inPixels = event.deltaMode === WheelEvent.DOM_DELTA_PIXEL;
     this.wheelPixels += inPixels ? event.deltaY : Math.sign(event.deltaY) * WHEEL_PIXELS_PER_STEP;
     if (Math.abs(this.wheelPixels) < WHEEL_PIXELS_PER_STEP || !this.viewer.scene) return;
-    const direction = Math.sign(this.wheelPixels),
-      { main } = this.viewer;
+    const direction = Math.sign(this.wheelPixels);
+    const { main } = this.viewer;
     this.wheelPixels = 0;
     if (!event.ctrlKey && !event.metaKey) this.viewer.stepSlice(direction);
     else this.viewer.zoomBy(-direction, event.target === main.canvas ? main.pointAt(event) : undefined);
@@ -52,8 +52,8 @@ class ViewerControls {
   onMove({ clientX, clientY }) {
     const { drag, viewer } = this;
     if (!drag || !viewer.scene) return;
-    const right = clientX - drag.x,
-      down = clientY - drag.y;
+    const right = clientX - drag.x;
+    const down = clientY - drag.y;
     if (!drag.hasMoved && Math.hypot(right, down) < CLICK_PIXELS) return;
     Object.assign(drag, { x: clientX, y: clientY, hasMoved: true });
     if (drag.setsWindow) viewer.windowing.drag(right, down);
@@ -105,8 +105,8 @@ class ViewerControls {
   }
 
   render() {
-    const { scene, axis, cursor, windowing, outlines, layer } = this.viewer,
-      { geometry, scan, label, map } = scene;
+    const { scene, axis, cursor, windowing, outlines, layer } = this.viewer;
+    const { geometry, scan, label, map } = scene;
     fillSelect(
       byId("channel"),
       scan.channels.map(({ number, name }) => [number, name]),

@@ -9,8 +9,8 @@ const CT_WINDOWS = {
   bone: [400, 1800],
   brain: [40, 80],
 };
-const HEADROOM = 0.05,
-  DRAG_PIXELS_PER_WIDTH = 250;
+const HEADROOM = 0.05;
+const DRAG_PIXELS_PER_WIDTH = 250;
 
 const windowOf = (level, width) => [level - width / 2, level + width / 2];
 const isCt = channel => channel.name.toLowerCase() === "ct";
@@ -23,8 +23,8 @@ class Windowing {
       this.choose(value in CT_WINDOWS ? windowOf(...CT_WINDOWS[value]) : null, value);
     };
     byId("level").oninput = byId("width").oninput = () => {
-      const level = byId("level").valueAsNumber,
-        width = byId("width").valueAsNumber;
+      const level = byId("level").valueAsNumber;
+      const width = byId("width").valueAsNumber;
       if (Number.isFinite(level) && width > 0) this.choose(windowOf(level, width), "custom");
     };
   }
@@ -58,8 +58,8 @@ class Windowing {
 
   /** Dragging right widens the window, and dragging down darkens the picture. */
   drag(right, down) {
-    const [black, white] = this.window,
-      width = white - black;
+    const [black, white] = this.window;
+    const width = white - black;
     const level = (black + white) / 2 + (down * width) / DRAG_PIXELS_PER_WIDTH;
     this.choose(windowOf(level, width * 2 ** (right / DRAG_PIXELS_PER_WIDTH)), "custom");
   }

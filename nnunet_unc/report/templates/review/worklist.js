@@ -97,8 +97,8 @@ class Worklist {
    * a decision, which may move the selected finding within the list. The last one leaves the reader in her case.
    */
   nextUndecided() {
-    const findings = this.findings(),
-      at = findings.indexOf(this.finding);
+    const findings = this.findings();
+    const at = findings.indexOf(this.finding);
     return [...findings.slice(at + 1), ...findings.slice(0, Math.max(at, 0))].find(finding =>
       this.isUndecided(finding),
     );
@@ -111,8 +111,8 @@ class Worklist {
 
   /** Return the `total` expected error of some cases, what is `left` of it, and the `share` that is dealt with. */
   progress(scans) {
-    let total = 0,
-      left = 0;
+    let total = 0;
+    let left = 0;
     for (const finding of scans.flatMap(scan => scan.findings)) {
       total += finding.expectedError(this.rankBy);
       if (this.isUndecided(finding)) left += finding.expectedError(this.rankBy);
@@ -131,8 +131,8 @@ class Worklist {
   }
 
   resume(place) {
-    const scan = this.cohort.scanByName.get(place.scan),
-      finding = this.cohort.findingById.get(place.finding);
+    const scan = this.cohort.scanByName.get(place.scan);
+    const finding = this.cohort.findingById.get(place.finding);
     if (finding) this.select(finding.scan, finding);
     else this.open(scan ?? this.scans()[0]);
   }
