@@ -1,13 +1,17 @@
 // Everything by which the reader changes her decisions. Takes from dom.js and cohort.js.
 "use strict";
 
-/** `page` is the Page of main.js. */
 class Actions {
+  /** @param {Page} page */
   constructor(page) {
     this.page = page;
   }
 
-  /** Record changes as one step, whose undoing leads back to the present selection. */
+  /**
+   * Record changes as one step, whose undoing leads back to the present selection.
+   * @param {string} title
+   * @param {Change[]} changes
+   */
   record(title, changes) {
     const {
       decisions,
@@ -16,11 +20,18 @@ class Actions {
     decisions.record(title, { scan, finding }, changes);
   }
 
+  /**
+   * @param {Finding | Scan} findingOrScan
+   * @param {Verdict} decision
+   */
   verdictOn({ subject }, decision, inGroup = false) {
     return { subject, fields: { decision, inGroup, reader: this.page.reader } };
   }
 
-  /** Accept or reject the selected finding, but only while it is on the screen, and go to the next undecided one. */
+  /**
+   * Accept or reject the selected finding, but only while it is on the screen, and go to the next undecided one.
+   * @param {"accept" | "reject"} verdict
+   */
   decide(verdict) {
     const { worklist, viewer } = this.page;
     const { scan, finding } = worklist;
@@ -65,7 +76,7 @@ class Actions {
       answers,
     );
     const group = groups[choices.findIndex(choice => choice.checked)].filter(finding => worklist.isUndecided(finding));
-    if (!["accept", "reject"].includes(verdict) || !group.length) return;
+    if ((verdict !== "accept" && verdict !== "reject") || !group.length) return;
     this.page.update(() => {
       this.record(
         `${verdict} ${counted(group.length, "finding")}`,
@@ -75,7 +86,10 @@ class Actions {
     });
   }
 
-  /** Mark the case as "checked" or "unusable" and go to the next open one, or take that very mark back. */
+  /**
+   * Mark the case as "checked" or "unusable" and go to the next open one, or take that very mark back.
+   * @param {"checked" | "unusable"} mark
+   */
   markCase(mark) {
     const { worklist, decisions, viewer } = this.page;
     const { scan } = worklist;
@@ -89,23 +103,32 @@ class Actions {
     });
   }
 
+  /** @param {Point} point */
   addPoint(point) {
-    const { scan, label, geometry } = this.page.viewer.scene;
+    const { scan, label, geometry } = required(this.page.viewer.scene);
     const subject = scan.pointSubject(label.name, geometry.voxelOf(point));
     this.page.update(() => this.record("missed lesion", [{ subject, fields: { reader: this.page.reader } }]));
-    byId("points").lastElementChild.scrollIntoView({ block: "nearest" });
+    byId("points").lastElementChild?.scrollIntoView({ block: "nearest" });
   }
 
+  /** @param {Subject} subject */
   removePoint(subject) {
     this.page.update(() => this.record("remove point", [{ subject, fields: null }]));
   }
 
-  /** A note is kept at every key, and its field has an undo of its own. */
+  /**
+   * A note is kept at every key, and its field has an undo of its own.
+   * @param {Subject} subject
+   * @param {string} note
+   */
   writeNote(subject, note) {
     this.page.update(() => this.page.decisions.change([{ subject, fields: { note } }]));
   }
 
-  /** `direction` is "undo" or "redo". The page returns to where the step was made, to show its effect. */
+  /**
+   * `direction` is "undo" or "redo". The page returns to where the step was made, to show its effect.
+   * @param {"undo" | "redo"} direction
+   */
   retrace(direction) {
     const { decisions, worklist } = this.page;
     this.page.update(() => {

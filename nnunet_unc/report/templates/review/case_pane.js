@@ -2,24 +2,37 @@
 // Takes from dom.js, cohort.js, geometry.js and table.js.
 "use strict";
 
-/** `page` is the Page of main.js. */
+const CASE_MARKS = /** @type {const} */ (["checked", "unusable"]);
+
 class CasePane {
+  /** @param {Page} page */
   constructor(page) {
     const { worklist, decisions, cohort, actions } = page;
-    Object.assign(this, { page, shownPoints: null });
+    this.page = page;
+    /** @type {string | null} */
+    this.shownPoints = null;
+    /** @param {Scan} scan */
     const markOf = scan => decisions.on(scan).decision;
+    /** @param {Scan} scan */
     const shareDone = scan => (markOf(scan) ? 2 : worklist.progress([scan]).share);
-    const doubt = cohort.scans[0].verdict
-      ? { title: "Triage", hint: "The verdict of triage", valueOf: scan => scan.rank, textOf: scan => scan.verdict }
+    /** @type {Column<Scan>} */
+    const priority = cohort.scans[0].verdict
+      ? {
+          title: "Triage",
+          hint: "The verdict of triage",
+          valueOf: scan => scan.rank,
+          textOf: scan => scan.verdict ?? "",
+        }
       : {
           title: "Sure",
           hint: "The model's own guess at the Dice; ! marks an odd image",
           valueOf: scan => scan.confidence,
           textOf: scan => (scan.reasons.length ? "! " : "") + fixed(scan.confidence, 2),
         };
+    /** @type {Column<Scan>[]} */
     const columns = [
       { title: "Case", valueOf: scan => scan.name, textOf: scan => scan.name },
-      doubt,
+      priority,
       {
         title: "Done",
         hint: "The share of its expected error that you have dealt with",
@@ -35,21 +48,24 @@ class CasePane {
           worklist.caseOrder = order;
         }),
     });
-    byId("case-note").oninput = ({ target }) => actions.writeNote(worklist.scan.subject, target.value);
+    byId("case-note").oninput = () => actions.writeNote(required(worklist.scan).subject, byId("case-note").value);
   }
 
   render() {
     const { worklist, decisions } = this.page;
     const { scan } = worklist;
-    const { decision, note } = decisions.on(scan ?? {});
+    const { decision, note } = decisions.on(scan);
     this.table.render(worklist.scans(), scan);
     this.renderProgress();
     byId("case-name").textContent = scan?.name ?? "";
     byId("reasons").textContent = scan?.reasons.join(" ") ?? "";
-    byId("volumes").replaceChildren(...(scan?.labels ?? []).map(label => paragraph(this.describe(scan, label))));
+    byId("volumes").replaceChildren(...(scan?.labels.map(label => paragraph(this.describe(scan, label))) ?? []));
     fillInput(byId("case-note"), note);
-    for (const mark of ["checked", "unusable"]) byId(mark).ariaPressed = String(decision === mark);
-    for (const id of ["checked", "unusable", "case-note"]) byId(id).disabled = !scan;
+    for (const mark of CASE_MARKS) {
+      byId(mark).ariaPressed = String(decision === mark);
+      byId(mark).disabled = !scan;
+    }
+    byId("case-note").disabled = !scan;
     this.renderPoints(scan ? decisions.pointsOf(scan) : []);
   }
 
@@ -70,55 +86,62 @@ class CasePane {
     );
   }
 
-  /** Give a label's volume and count as the model has them, with the calibration's intervals if there are any. */
+  /**
+   * Give a label's volume and count as the model has them, with the calibration's intervals if there are any.
+   * @param {Scan} scan
+   * @param {ReviewData.Label} label
+   */
   describe(scan, label) {
-    const {
-      cohort: { unit },
-      data: { levels },
-    } = this.page;
+    const { unit } = this.page.cohort;
+    const level = this.page.data.levels[label.name];
     const { scores } = label;
+    /** @type {(low?: number, high?: number) => string} */
     const interval = (low, high) => {
       if (low === undefined || high === undefined) return "";
-      const name = levels[label.name] ? `${percent(levels[label.name])} interval` : "interval";
+      const name = level ? `${percent(level)} interval` : "interval";
       return ` (${name} ${amount(low)} to ${amount(high)})`;
     };
     const volume =
       `${amount(scan.maskVolume(label))} ${unit}` +
       interval(scores[`volume_low_${unit}`], scores[`volume_high_${unit}`]);
     const count = counted(scores.lesions, "lesion") + interval(scores.lesions_low, scores.lesions_high);
-    const dice = "expected_dice" in scores ? ` Expected Dice ${fixed(scores.expected_dice, 2)}.` : "";
+    const dice = scores.expected_dice !== undefined ? ` Expected Dice ${fixed(scores.expected_dice, 2)}.` : "";
     return `${scan.labels.length > 1 ? label.name : "Predicted"}: ${volume} in ${count}.${dice}`;
   }
 
-  /** The list is made anew only when points come or go, since the reader may be typing in it. */
+  /**
+   * The list is made anew only when points come or go, since the reader may be typing in it.
+   * @param {MissedRow[]} points
+   */
   renderPoints(points) {
-    const { actions, viewer, worklist } = this.page;
     const ids = points.map(subjectId).join("\n");
     if (ids !== this.shownPoints) {
       this.shownPoints = ids;
-      byId("points").replaceChildren(
-        ...points.map(({ label, voxel }, index) => {
-          const subject = worklist.scan.pointSubject(label, voxel);
-          const goThere = () => viewer.goTo(new Geometry(worklist.scan.geometry).pointOf(voxel));
-          return element(
-            "li",
-            {},
-            element("button", { onclick: goThere, title: `${label}, voxel ${voxel.join(" ")}` }, `Missed ${index + 1}`),
-            element("input", {
-              placeholder: "Note",
-              oninput: ({ target }) => actions.writeNote(subject, target.value),
-            }),
-            element(
-              "button",
-              { onclick: event => event.detail > 1 || actions.removePoint(subject), title: "Remove" },
-              "×",
-            ),
-          );
-        }),
-      );
+      byId("points").replaceChildren(...points.map((point, index) => this.pointItem(point, index + 1)));
     }
     byId("points")
       .querySelectorAll("input")
       .forEach((input, index) => fillInput(input, points[index].note));
+  }
+
+  /**
+   * @param {MissedRow} point
+   * @param {number} number
+   */
+  pointItem({ label, voxel }, number) {
+    const { actions, viewer, worklist } = this.page;
+    const scan = required(worklist.scan);
+    const subject = scan.pointSubject(label, voxel);
+    const goThere = () => viewer.goTo(new Geometry(scan.geometry).pointOf(voxel));
+    const link = element(
+      "button",
+      { onclick: goThere, title: `${label}, voxel ${voxel.join(" ")}` },
+      `Missed ${number}`,
+    );
+    const note = element("input", { placeholder: "Note" });
+    note.oninput = () => actions.writeNote(subject, note.value);
+    const remove = element("button", { title: "Remove" }, "×");
+    remove.onclick = event => event.detail > 1 || actions.removePoint(subject);
+    return element("li", {}, link, note, remove);
   }
 }

@@ -1,19 +1,39 @@
 // The cases and their findings, which never change. Takes from dom.js.
 "use strict";
 
+/** @type {FindingKind[]} */
 const KINDS = ["lesion", "candidate"];
 
-/** A subject is what a row of decisions.csv is about: a finding, a whole case, or a point where a lesion was missed. */
+/**
+ * @param {string} kind
+ * @returns {kind is FindingKind}
+ */
+const isFindingKind = kind => KINDS.some(each => each === kind);
+
+/** @type {(check: string, kind: SubjectKind, number: number) => string} */
+const numberedId = (check, kind, number) => `${check} ${kind} ${number}`;
+
+/** @param {Subject} subject */
 function subjectId({ check, kind, label, number, voxel }) {
-  return kind === "missed" ? `${check} missed ${voxel.join(" ")} ${label}` : `${check} ${kind} ${number}`;
+  return voxel ? `${check} missed ${voxel.join(" ")} ${label}` : numberedId(check, kind, number);
 }
 
 /** One lesion or candidate. `value` is what its voxels hold in its label's volume of numbers. */
 class Finding {
+  /**
+   * @param {Scan} scan
+   * @param {ReviewData.Label} label
+   * @param {FindingKind} kind
+   * @param {number} index
+   */
   constructor(scan, label, kind, index) {
     const columns = label.findings[kind];
-    Object.assign(this, { scan, label, kind, number: index + 1, check: columns.check });
-    this.id = subjectId(this);
+    this.scan = scan;
+    this.label = label;
+    this.kind = kind;
+    this.number = index + 1;
+    this.check = columns.check;
+    this.id = numberedId(this.check, kind, this.number);
     this.value = kind === "lesion" ? this.number : label.findings.lesion.voxels.length + this.number;
     this.voxels = columns.voxels[index];
     this.volume = this.voxels * scan.voxelVolume;
@@ -23,6 +43,7 @@ class Finding {
     this.votes = columns.votes[index];
   }
 
+  /** @returns {Subject} */
   get subject() {
     return { case: this.scan.name, label: this.label.name, kind: this.kind, number: this.number, check: this.check };
   }
@@ -32,7 +53,10 @@ class Finding {
     return `${label}${this.kind} ${this.number}`;
   }
 
-  /** The expected wrong volume, or for "count" the expected change in the number of lesions. */
+  /**
+   * The expected wrong volume, or for "count" the expected change in the number of lesions.
+   * @param {RankBy} rankBy
+   */
   expectedError(rankBy) {
     return rankBy === "count" ? this.wrong : this.wrong * this.volume;
   }
@@ -40,9 +64,25 @@ class Finding {
 
 /** One case, with all that review_case.py says of it. `rank` is its place in the reading order. */
 class Scan {
+  /**
+   * @param {ReviewData.Case} content
+   * @param {number} rank
+   * @param {VolumeUnit} unit
+   */
   constructor(content, rank, unit) {
-    Object.assign(this, content, { rank });
-    this.voxelVolume = unit === "ml" ? this.geometry.voxelMl : 1;
+    this.name = content.name;
+    this.check = content.check;
+    this.members = content.members;
+    this.geometry = content.geometry;
+    this.channels = content.channels;
+    this.labels = content.labels;
+    this.mask = content.mask;
+    this.verdict = content.verdict;
+    this.reasons = content.reasons;
+    this.confidence = content.confidence;
+    this.rank = rank;
+    this.voxelVolume = unit === "ml" ? required(this.geometry.voxelMl) : 1;
+    /** @type {Subject} */
     this.subject = { case: this.name, label: "", kind: "case", number: 0, check: this.check };
     this.id = subjectId(this.subject);
     this.findingsByLabel = new Map(
@@ -52,20 +92,31 @@ class Scan {
       ]),
     );
     this.findings = [...this.findingsByLabel.values()].flat();
+    /** @type {Partial<Record<RankBy, Finding[]>>} */
     this.rankings = {};
   }
 
-  /** Return the findings with the most expected error first, as evaluation/ranking.py orders them. */
+  /**
+   * Return the findings with the most expected error first, as evaluation/ranking.py orders them.
+   * @param {RankBy} rankBy
+   */
   ranked(rankBy) {
+    /** @type {(a: Finding, b: Finding) => number} */
     const compare = (a, b) => b.expectedError(rankBy) - a.expectedError(rankBy) || b.voxels - a.voxels;
     return (this.rankings[rankBy] ??= this.findings.toSorted(compare));
   }
 
-  /** The subject of a missed lesion at a voxel (x, y, z) of the stored image, counted from 1. */
+  /**
+   * The subject of a missed lesion at a voxel (x, y, z) of the stored image, counted from 1.
+   * @param {string} labelName
+   * @param {Voxel} voxel
+   * @returns {Subject}
+   */
   pointSubject(labelName, voxel) {
     return { ...this.subject, kind: "missed", label: labelName, voxel };
   }
 
+  /** @param {ReviewData.Label} label */
   maskVolume(label) {
     return sum(label.findings.lesion.voxels, voxels => voxels) * this.voxelVolume;
   }
@@ -73,7 +124,9 @@ class Scan {
 
 /** All cases of the page. `unit` is that of every volume: "ml", or "voxels" for images without units. */
 class Cohort {
+  /** @param {ReviewData} data */
   constructor(data) {
+    /** @type {VolumeUnit} */
     this.unit = data.cases.every(content => content.geometry.voxelMl !== null) ? "ml" : "voxels";
     this.scans = data.cases.map((content, rank) => new Scan(content, rank, this.unit));
     this.labelNames = this.scans[0].labels.map(label => label.name);
@@ -82,9 +135,12 @@ class Cohort {
     this.findingById = new Map(this.scans.flatMap(scan => scan.findings.map(finding => [finding.id, finding])));
   }
 
-  /** Return the case that a subject belongs to, or undefined if it is about masks that this page does not show. */
+  /**
+   * Return the case that a subject belongs to, or undefined if it is about masks that this page does not show.
+   * @param {Subject} subject
+   */
   scanOf(subject) {
-    if (KINDS.includes(subject.kind)) return this.findingById.get(subjectId(subject))?.scan;
+    if (isFindingKind(subject.kind)) return this.findingById.get(subjectId(subject))?.scan;
     return this.scanByCheck.get(subject.check);
   }
 }

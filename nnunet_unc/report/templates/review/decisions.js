@@ -1,23 +1,39 @@
 // What the reader has said, its history for undoing, and the browser's copy of it. Takes from cohort.js.
 "use strict";
 
-/** The fields of a row besides its subject, as they are when nothing has been said. */
+/**
+ * The fields of a row besides its subject, as they are when nothing has been said.
+ * @type {Fields}
+ */
 const BLANK = { decision: "", note: "", reader: "", inGroup: false };
 
-/** Write rows so that a case's name and check code appear once: browsers keep only a few megabytes. */
+/**
+ * @param {Row} row
+ * @returns {row is MissedRow}
+ */
+const isMissed = row => row.kind === "missed";
+
+/**
+ * Write rows so that a case's name and check code appear once: browsers keep only a few megabytes.
+ * @param {Iterable<Row>} rows
+ */
 function packRows(rows) {
+  /** @type {Map<string, StoredGroup>} */
   const groups = new Map();
   for (const row of rows) {
     const key = `${row.check} ${row.kind} ${row.label}`;
-    if (!groups.has(key)) groups.set(key, [row.case, row.label, row.kind, row.check, []]);
-    groups
-      .get(key)
-      .at(-1)
-      .push([row.voxel ?? row.number, row.decision, row.note, row.reader, Number(row.inGroup)]);
+    const group = groups.get(key) ?? [row.case, row.label, row.kind, row.check, []];
+    groups.set(key, group);
+    const [, , , , storedRows] = group;
+    storedRows.push([row.voxel ?? row.number, row.decision, row.note, row.reader, Number(row.inGroup)]);
   }
   return [...groups.values()];
 }
 
+/**
+ * @param {StoredGroup[]} groups
+ * @returns {Row[]}
+ */
 function unpackRows(groups) {
   return groups.flatMap(([name, label, kind, check, rows]) =>
     rows.map(([which, decision, note, reader, inGroup]) => ({
@@ -29,7 +45,7 @@ function unpackRows(groups) {
       note,
       reader,
       inGroup: Boolean(inGroup),
-      ...(kind === "missed" ? { number: 0, voxel: which } : { number: which }),
+      ...(Array.isArray(which) ? { number: 0, voxel: which } : { number: which }),
     })),
   );
 }
@@ -44,7 +60,10 @@ class PageStorage {
     this.works = true;
   }
 
-  /** Return the text under a name, or null. */
+  /**
+   * Return the text under a name, or null.
+   * @param {string} name
+   */
   read(name) {
     try {
       return localStorage.getItem(this.prefix + name);
@@ -54,7 +73,11 @@ class PageStorage {
     }
   }
 
-  /** Store a text, and say whether that worked. */
+  /**
+   * Store a text, and say whether that worked.
+   * @param {string} name
+   * @param {string} text
+   */
   write(name, text) {
     try {
       localStorage.setItem(this.prefix + name, text);
@@ -66,13 +89,27 @@ class PageStorage {
 }
 
 /**
- * The rows of decisions.csv. A change is {subject, fields}, where `fields` are some of those of BLANK, or null to
- * remove a point. The rows of each result that was ever shown at this address stay in the browser until the reader
- * discards them.
+ * The rows of decisions.csv. Those of each result that was ever shown at this address stay in the browser until the
+ * reader discards them.
  */
 class Decisions {
+  /**
+   * @param {PageStorage} storage
+   * @param {string} result
+   */
   constructor(storage, result) {
-    Object.assign(this, { storage, result, rows: new Map(), otherResults: {}, unsaved: false, done: [], undone: [] });
+    this.storage = storage;
+    this.result = result;
+    /** @type {Map<string, Row>} */
+    this.rows = new Map();
+    /** @type {StoredResults} */
+    this.otherResults = {};
+    this.unsaved = false;
+    /** @type {Step[]} */
+    this.done = [];
+    /** @type {Step[]} */
+    this.undone = [];
+    /** @type {string | null} */
     this.storedText = null;
     this.refresh();
   }
@@ -81,9 +118,13 @@ class Decisions {
   refresh() {
     const text = this.storage.read("decisions");
     if (text === null || text === this.storedText) return false;
-    const { [this.result]: work, ...otherResults } = JSON.parse(text).results;
+    /** @type {StoredResults} */
+    const results = JSON.parse(text).results;
+    const { [this.result]: work, ...otherResults } = results;
     this.rows = new Map(unpackRows(work?.rows ?? []).map(row => [subjectId(row), row]));
-    Object.assign(this, { storedText: text, otherResults, unsaved: work?.unsaved ?? false });
+    this.unsaved = work?.unsaved ?? false;
+    this.otherResults = otherResults;
+    this.storedText = text;
     return true;
   }
 
@@ -94,16 +135,24 @@ class Decisions {
     if (this.storage.works) this.storedText = text;
   }
 
-  /** Return the row on a finding or a case. */
-  on({ id }) {
-    return this.rows.get(id) ?? BLANK;
+  /**
+   * Return what was said about a finding or a case.
+   * @param {Pick<Finding | Scan, "id"> | null} findingOrScan
+   * @returns {Fields}
+   */
+  on(findingOrScan) {
+    return (findingOrScan && this.rows.get(findingOrScan.id)) ?? BLANK;
   }
 
+  /** @param {Scan} scan */
   pointsOf(scan) {
-    return [...this.rows.values()].filter(row => row.kind === "missed" && row.check === scan.check);
+    return [...this.rows.values()].filter(isMissed).filter(row => row.check === scan.check);
   }
 
-  /** Make changes that cannot be undone, and return the changes that would take them back. */
+  /**
+   * Make changes that cannot be undone, and return the changes that would take them back.
+   * @param {Change[]} changes
+   */
   change(changes) {
     this.refresh();
     const reverse = changes.map(change => this.changeRow(change)).reverse();
@@ -112,6 +161,10 @@ class Decisions {
     return reverse;
   }
 
+  /**
+   * @param {Change} change
+   * @returns {Change}
+   */
   changeRow({ subject, fields }) {
     const id = subjectId(subject);
     const before = this.rows.get(id);
@@ -120,10 +173,16 @@ class Decisions {
     if (saysSomething) this.rows.set(id, row);
     else this.rows.delete(id);
     if (row.kind === "missed") return { subject, fields: before ?? null };
-    return { subject, fields: Object.fromEntries(Object.keys(fields).map(name => [name, (before ?? BLANK)[name]])) };
+    const earlier = Object.entries(before ?? BLANK).filter(([name]) => name in required(fields));
+    return { subject, fields: Object.fromEntries(earlier) };
   }
 
-  /** Make changes as one step of the history. `title` names the step, and `place` is where undoing it leads. */
+  /**
+   * Make changes as one step of the history. `title` names the step, and `place` is where undoing it leads.
+   * @param {string} title
+   * @param {Step["place"]} place
+   * @param {Change[]} changes
+   */
   record(title, place, changes) {
     this.done.push({ title, place, changes: this.change(changes) });
     this.undone = [];
@@ -138,6 +197,10 @@ class Decisions {
     return this.replay(this.undone, this.done);
   }
 
+  /**
+   * @param {Step[]} from
+   * @param {Step[]} to
+   */
   replay(from, to) {
     const step = from.pop();
     if (step) to.push({ ...step, changes: this.change(step.changes) });
@@ -149,12 +212,16 @@ class Decisions {
     this.store();
   }
 
-  /** List the rows that are not about the masks of this page: those of other results, and of masks that changed. */
+  /**
+   * List the rows that are not about the masks of this page: those of other results, and of masks that changed.
+   * @param {Cohort} cohort
+   */
   strays(cohort) {
     const ofOtherResults = Object.values(this.otherResults).flatMap(work => unpackRows(work.rows));
     return [...ofOtherResults, ...[...this.rows.values()].filter(row => !cohort.scanOf(row))];
   }
 
+  /** @param {Cohort} cohort */
   forgetStrays(cohort) {
     this.refresh();
     this.rows = new Map([...this.rows].filter(([, row]) => cohort.scanOf(row)));

@@ -8,13 +8,17 @@ const EFFECTS = {
 const NEXT_FEW = 10;
 const MAX_VOXELS_NAMED = 999; // of a larger finding, the millilitres say enough
 
-/** `page` is the Page of main.js. */
 class FindingPane {
+  /** @param {Page} page */
   constructor(page) {
     const { worklist, decisions, cohort, actions } = page;
     this.page = page;
+    this.progress = worklist.progress([]);
+    /** @param {Finding} finding */
     const decisionOn = finding => decisions.on(finding).decision;
+    /** @param {Finding} finding */
     const errorOf = finding => finding.expectedError(worklist.rankBy);
+    /** @type {Column<Finding>[]} */
     const columns = [
       {
         title: "Finding",
@@ -65,33 +69,37 @@ class FindingPane {
           }),
       },
     );
-    fillSelect(byId("label"), [["", "All labels"], ...cohort.labelNames.map(name => [name, name])], "");
+    /** @type {[string, string][]} */
+    const labels = cohort.labelNames.map(name => [name, name]);
+    fillSelect(byId("label"), [["", "All labels"], ...labels], "");
     byId("label").hidden = cohort.labelNames.length === 1;
-    byId("note").oninput = ({ target }) => actions.writeNote(worklist.finding.subject, target.value);
+    byId("note").oninput = () => actions.writeNote(required(worklist.finding).subject, byId("note").value);
   }
 
   render() {
     const { worklist, decisions } = this.page;
     const { scan, finding } = worklist;
-    const { decision, note } = decisions.on(finding ?? {});
+    const { decision, note } = decisions.on(finding);
     const listed = worklist.findings();
     this.progress = worklist.progress(scan ? [scan] : []);
     this.table.render(listed, finding);
     byId("heading").textContent = byId("heading").title = this.heading(listed);
     this.renderFacts();
-    for (const verdict of ["accept", "reject"]) {
+    for (const verdict of /** @type {const} */ (["accept", "reject"])) {
+      byId(verdict).disabled = !finding;
       byId(verdict).ariaPressed = String(decision === verdict);
-      byId(verdict).lastElementChild.textContent = finding ? EFFECTS[finding.kind][verdict] : "";
+      byTag(byId(verdict), "small").textContent = finding ? EFFECTS[finding.kind][verdict] : "";
     }
-    for (const id of ["accept", "reject", "note"]) byId(id).disabled = !finding;
+    byId("note").disabled = !finding;
     byId("clear").disabled = !decision;
     byId("undo").disabled = !decisions.done.length;
-    byId("undo").lastElementChild.textContent = decisions.done.at(-1)?.title ?? "";
+    byTag(byId("undo"), "small").textContent = decisions.done.at(-1)?.title ?? "";
     fillInput(byId("note"), note);
     byId("shown").textContent = `${listed.length} of ${scan?.findings.length ?? 0} listed`;
     this.renderProgress(listed.filter(each => worklist.isUndecided(each)));
   }
 
+  /** @param {Finding[]} listed */
   heading(listed) {
     const { scan, finding } = this.page.worklist;
     if (!scan) return "No case matches";
@@ -101,11 +109,9 @@ class FindingPane {
   }
 
   renderFacts() {
-    const {
-      worklist: { scan, finding },
-      cohort: { unit },
-      viewer: { scene, focus },
-    } = this.page;
+    const { scan, finding } = this.page.worklist;
+    const { unit } = this.page.cohort;
+    const { scene, focus } = this.page.viewer;
     if (!finding) {
       const advice = ["Look through the scan for missed lesions.", "Then mark it as checked (d) to go on."];
       return byId("facts").replaceChildren(...(scan ? advice.map(text => paragraph(text)) : []));
@@ -117,14 +123,14 @@ class FindingPane {
     const votes =
       finding.votes === null
         ? ""
-        : `${finding.votes} of ${scan.members} members find it · LSU ${fixed(finding.lsu, 2)}`;
+        : `${finding.votes} of ${finding.scan.members} members find it · LSU ${fixed(finding.lsu, 2)}`;
     const lines = [
-      paragraph(`${place} · ${sizes.join(", ")}${scene ? this.slices(finding) : ""}`),
+      paragraph(`${place} · ${sizes.join(", ")}${scene ? this.slices(scene, finding) : ""}`),
       paragraph(`Real: ${percent(finding.real)} (${isCalibrated ? "calibrated" : "mean probability, not calibrated"})`),
       paragraph(votes),
     ];
     if (scene) {
-      const voxel = scene.geometry.voxelOf(focus);
+      const voxel = scene.geometry.voxelOf(required(focus));
       const position = scene.geometry.positionOf(voxel);
       const millimetres = position ? ` · RAS ${position.map(value => fixed(value, 0)).join(", ")} mm` : "";
       const cursor = element("code", { id: "cursor", title: "x y z from 1, as in ITK-SNAP" }, voxel.join(" "));
@@ -133,9 +139,12 @@ class FindingPane {
     byId("facts").replaceChildren(...lines);
   }
 
-  /** Name the acquired slices that a finding lies in, so that the reader knows to step through them. */
-  slices(finding) {
-    const { scene } = this.page.viewer;
+  /**
+   * Name the acquired slices that a finding lies in, so that the reader knows to step through them.
+   * @param {Scene} scene
+   * @param {Finding} finding
+   */
+  slices(scene, finding) {
     const { geometry } = scene;
     const axis = geometry.acquiredAxis;
     if (geometry.shape[axis] === 1) return "";
@@ -145,14 +154,15 @@ class FindingPane {
     return first === last ? ` · slice ${first}` : ` · slices ${first}–${last}`;
   }
 
+  /** @param {Finding[]} undecided */
   renderProgress(undecided) {
     const { worklist } = this.page;
     const { scan, rankBy, errorUnit } = worklist;
     const { share, left, total } = this.progress;
-    if (!total) return fillProgress(byId("case-progress"), 0, "", "");
+    if (!scan || !total) return fillProgress(byId("case-progress"), 0, "", "");
     const lesions = scan.findings.filter(finding => finding.kind === "lesion");
     const size = rankBy === "count" ? lesions.length : sum(lesions, lesion => lesion.volume);
-    const start = Math.max(undecided.indexOf(worklist.finding), 0);
+    const start = Math.max(positionIn(undecided, worklist.finding), 0);
     const next = undecided.slice(start, start + NEXT_FEW);
     const nextShare = sum(next, finding => finding.expectedError(rankBy)) / total;
     const remainder =

@@ -1,13 +1,11 @@
 // Which button and which key gives which command. Takes from dom.js.
 "use strict";
 
-/**
- * Bind commands of the form {run, button, keys, once}. "Ctrl+z" stands also for the Mac's Command key. A command that
- * is marked `once` ignores the second click of a double click, and a key that is held down.
- */
+/** @param {Command[]} commands */
 function bindCommands(commands) {
   const byKey = new Map(commands.flatMap(command => (command.keys ?? []).map(key => [key, command])));
-  for (const { run, button, once } of commands.filter(command => command.button)) {
+  for (const { run, button, once } of commands) {
+    if (!button) continue;
     byId(button).onclick = event => {
       if (!(once && event.detail > 1)) run();
     };
@@ -25,7 +23,7 @@ function bindCommands(commands) {
       return;
     }
     const command = byKey.get(name);
-    const isChoosing = event.target.matches?.("select") && name.startsWith("Arrow");
+    const isChoosing = event.target instanceof HTMLSelectElement && name.startsWith("Arrow");
     if (!command || isChoosing) return;
     event.preventDefault();
     if (!(command.once && event.repeat)) command.run();
@@ -33,15 +31,20 @@ function bindCommands(commands) {
 
   // A control that kept the focus would take the keys that are meant for the page, or be pressed again by Space.
   addEventListener("change", ({ target }) => {
-    if (target.matches("select")) target.blur();
+    if (target instanceof HTMLSelectElement) target.blur();
   });
   addEventListener("click", ({ target, detail }) => {
-    if (detail) target.closest("button")?.blur();
+    if (detail && target instanceof Element) target.closest("button")?.blur();
   });
 }
 
-const isTextField = node => ["text", "search", "number"].includes(node.type);
+/**
+ * @param {EventTarget | null} node
+ * @returns {node is HTMLInputElement & { type: "text" | "search" | "number" }}
+ */
+const isTextField = node => node instanceof HTMLInputElement && ["text", "search", "number"].includes(node.type);
 
+/** @param {KeyboardEvent} event */
 function keyName({ key, ctrlKey, metaKey, shiftKey }) {
   const name = key.length === 1 ? key.toLowerCase() : key;
   if (!ctrlKey && !metaKey) return name;

@@ -2,7 +2,7 @@
 "use strict";
 
 const REBUILD_CHECK_MILLISECONDS = 2000;
-const FILTER_CONTROLS = [
+const FILTER_CONTROLS = /** @type {const} */ ([
   "search",
   "kind",
   "label",
@@ -11,10 +11,11 @@ const FILTER_CONTROLS = [
   "max-voxels",
   "min-real",
   "max-real",
-];
+]);
 
 /** Holds the parts. Whatever changes the decisions or the selection does so within `update`, which then redraws. */
 class Page {
+  /** @param {ReviewData} data */
   constructor(data) {
     this.data = data;
     this.cohort = new Cohort(data);
@@ -47,8 +48,8 @@ class Page {
           this.worklist.restart();
         });
     }
-    byId("rank-by").oninput = ({ target }) => {
-      this.worklist.rankBy = target.value;
+    byId("rank-by").oninput = () => {
+      this.worklist.rankBy = byId("rank-by").value === "count" ? "count" : "volume";
       this.findingPane.table.setOrder(null);
     };
     byId("reader").oninput = () => this.storePlace();
@@ -65,8 +66,10 @@ class Page {
     this.render();
   }
 
+  /** @returns {Command[]} */
   commands() {
     const { actions, transfer, viewer, controls, worklist, decisions, cohort } = this;
+    /** @param {() => void} step */
     const move = step => () => this.update(step);
     return [
       { button: "accept", keys: ["a"], once: true, run: () => actions.decide("accept") },
@@ -112,6 +115,7 @@ class Page {
   }
 
   readFilter() {
+    /** @type {(id: InputId, none: number) => number} */
     const limit = (id, none) => (byId(id).value === "" ? none : byId(id).valueAsNumber);
     this.worklist.filter = {
       search: byId("search").value,
@@ -125,7 +129,8 @@ class Page {
 
   /** Return to where the reader stopped. Her filters are gone, so that none hides findings without her knowing. */
   resume() {
-    const place = JSON.parse(this.storage.read(`place ${this.data.result}`)) ?? {};
+    /** @type {StoredPlace} */
+    const place = JSON.parse(this.storage.read(`place ${this.data.result}`) ?? "{}");
     byId("reader").value = place.reader ?? "";
     byId("rank-by").value = this.worklist.rankBy = place.rankBy ?? "volume";
     this.worklist.resume(place);
@@ -136,6 +141,7 @@ class Page {
     this.storage.write(`place ${this.data.result}`, JSON.stringify({ ...place, rankBy, reader: this.reader }));
   }
 
+  /** @param {() => void} change */
   update(change) {
     change();
     this.storePlace();
@@ -145,33 +151,42 @@ class Page {
   render() {
     const { scan, finding } = this.worklist;
     if (this.controls.isPlacing) this.controls.setPlacing(false);
-    this.viewer.show(this.targetOf(scan, finding));
+    this.viewer.show(scan && this.targetOf(scan, finding));
     this.casePane.render();
     this.findingPane.render();
     this.renderStatus();
   }
 
-  /** Without a finding, the label that is shown is the one in the filter, or else the first. */
+  /**
+   * Without a finding, the label that is shown is the one in the filter, or else the first.
+   * @param {Scan} scan
+   * @param {Finding | null} finding
+   * @returns {Target}
+   */
   targetOf(scan, finding) {
-    const filtered = scan?.labels.find(({ name }) => name === this.worklist.filter.label);
-    return { scan, finding, label: finding?.label ?? filtered ?? scan?.labels[0] };
+    const filtered = scan.labels.find(({ name }) => name === this.worklist.filter.label);
+    return { scan, finding, label: finding?.label ?? filtered ?? scan.labels[0] };
   }
 
   renderStatus() {
     const { unsaved } = this.decisions;
     const rows = this.transfer.rows();
     const strays = this.decisions.strays(this.cohort);
-    const decided = rows.filter(row => row.decision && KINDS.includes(row.kind)).length;
+    const decided = rows.filter(row => row.decision && isFindingKind(row.kind)).length;
     const saved = rows.length ? ", saved" : "";
     byId("tally").textContent = `${decided} decided${unsaved ? ", not yet saved" : saved}`;
     byId("tally").classList.toggle("unsaved", unsaved);
     byId("no-storage").hidden = this.storage.works;
     byId("strays").hidden = !strays.length;
-    byId("strays").firstElementChild.textContent =
+    byTag(byId("strays"), "span").textContent =
       `The browser also holds ${counted(strays.length, "earlier decision")} ` +
       "on another result, or on masks that this page no longer shows.";
   }
 
+  /**
+   * @param {Finding} finding
+   * @returns {OutlineName}
+   */
   outlineOf(finding) {
     const { decision } = this.decisions.on(finding);
     if (decision === "reject") return "rejected";
@@ -181,7 +196,7 @@ class Page {
   onLoaded() {
     this.findingPane.renderFacts();
     const next = this.worklist.nextOpenCase();
-    if (next) this.viewer.prefetch(this.targetOf(next, this.worklist.undecidedFindings(next)[0]));
+    if (next) this.viewer.prefetch(this.targetOf(next, this.worklist.undecidedFindings(next)[0] ?? null));
   }
 
   async checkBuild() {

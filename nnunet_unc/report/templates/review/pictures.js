@@ -6,10 +6,14 @@ const CACHE_BYTES = 2 ** 29;
 const CACHE_VOLUMES = 64;
 const VOLUMES_IN_A_SCENE = 6;
 
-/** Run a script of the pictures folder, and resolve to what it hands to its element's `receive`. */
+/**
+ * Run a script of the pictures folder, and resolve to what it hands to its element's `receive`.
+ * @param {string} name
+ * @returns {Promise<ReviewData.Voxels | string>}
+ */
 function loadScript(name, query = "") {
   return new Promise((resolve, reject) => {
-    const script = element("script", { src: `pictures/${name}.js${query}`, receive: resolve });
+    const script = Object.assign(element("script", { src: `pictures/${name}.js${query}` }), { receive: resolve });
     script.onload = script.onerror = () => {
       script.remove();
       reject(new Error(`pictures/${name}.js is missing or damaged. Keep the whole pictures folder beside this page.`));
@@ -18,6 +22,7 @@ function loadScript(name, query = "") {
   });
 }
 
+/** @param {string} base64 */
 async function inflate(base64) {
   const text = atob(base64);
   const packed = new Uint8Array(text.length);
@@ -28,19 +33,24 @@ async function inflate(base64) {
 
 /** Whole numbers within a box of `shape` at `origin`, and 0 outside it. Its axes are those that the page shows. */
 class Volume {
+  /** @param {ReviewData.Volume} description */
   constructor(description) {
-    Object.assign(this, description);
+    this.origin = description.origin;
+    this.shape = description.shape;
     const [depth, height, width] = this.shape;
     this.strides = [height * width, width, 1];
-    this.voxels = new ARRAY_OF_BYTES_PER_VOXEL[this.bytesPerVoxel](depth * height * width);
+    this.voxels = new ARRAY_OF_BYTES_PER_VOXEL[description.bytesPerVoxel](depth * height * width);
   }
 
+  /** @param {ReviewData.Volume} description */
   static async load(description) {
     const volume = new Volume(description);
-    const { voxels, bytesPerVoxel } = volume;
+    const { voxels } = volume;
+    const { bytesPerVoxel } = description;
     let start = 0;
     for (const name of description.files) {
-      const bytes = await inflate((await loadScript(name)).bytes);
+      const content = /** @type {ReviewData.Voxels} */ (await loadScript(name));
+      const bytes = await inflate(content.bytes);
       const count = bytes.length / bytesPerVoxel;
       voxels.set(bytes.subarray(0, count), start);
       for (let byte = 1; byte < bytesPerVoxel; byte++) {
@@ -51,7 +61,12 @@ class Volume {
     return volume;
   }
 
-  /** Return a function from a row and a column to the number there, in the slice `index` across `axis`. */
+  /**
+   * Return a function from a row and a column to the number there, in the slice `index` across `axis`.
+   * @param {number} axis
+   * @param {number} index
+   * @returns {SliceLookup}
+   */
   slice(axis, index) {
     const { origin, shape, strides, voxels } = this;
     const [down, across] = axesWithin(axis);
@@ -69,35 +84,46 @@ class Volume {
     };
   }
 
+  /** @param {Point} point */
   at([depth, row, column]) {
     return this.slice(0, depth)(row, column);
   }
 }
 
-/** The axes that run down and across a slice that lies across `axis`. */
+/**
+ * The axes that run down and across a slice that lies across `axis`.
+ * @param {number} axis
+ */
 const axesWithin = axis => [0, 1, 2].filter(other => other !== axis);
 
 /** Keeps the volumes that were used last. */
 class VolumeCache {
   constructor() {
+    /** @type {Map<ReviewData.Volume, Promise<Volume>>} */
     this.loading = new Map();
   }
 
+  /** @param {ReviewData.Volume} description */
   get(description) {
     const volume = this.loading.get(description) ?? Volume.load(description);
     this.loading.delete(description);
     this.loading.set(description, volume);
     volume.catch(() => this.loading.delete(description));
+    /** @param {ReviewData.Volume} description */
     const bytesOf = ({ shape, bytesPerVoxel }) => shape[0] * shape[1] * shape[2] * bytesPerVoxel;
     const isFull = () => this.loading.size > CACHE_VOLUMES || sum([...this.loading.keys()], bytesOf) > CACHE_BYTES;
     while (isFull() && this.loading.size > VOLUMES_IN_A_SCENE) {
-      this.loading.delete(this.loading.keys().next().value);
+      const [oldest] = this.loading.keys();
+      this.loading.delete(oldest);
     }
     return volume;
   }
 }
 
-/** Resolve to whether `review` has written another page into this folder. Missing pictures are reported elsewhere. */
+/**
+ * Resolve to whether `review` has written another page into this folder. Missing pictures are reported elsewhere.
+ * @param {string} build
+ */
 async function wasRebuilt(build) {
   return (await loadScript("build", `?${Date.now()}`).catch(() => build)) !== build;
 }

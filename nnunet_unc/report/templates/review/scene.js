@@ -1,17 +1,24 @@
-// The loaded volumes of one case, channel and label, and where its findings are. Takes from pictures.js and geometry.js.
+// The loaded volumes of one case, channel and label, and where its findings are.
+// Takes from dom.js, pictures.js and geometry.js.
 "use strict";
 
+/** @type {WeakMap<Volume, Map<number, Box>>} */
 const boxesByVolume = new WeakMap();
 
-/** Return for each number in a volume its box as {low, high}, where both corners belong to the box. */
+/**
+ * Return for each number in a volume its bounding box.
+ * @param {Volume} numbers
+ */
 function boxesOf(numbers) {
-  if (boxesByVolume.has(numbers)) return boxesByVolume.get(numbers);
+  const known = boxesByVolume.get(numbers);
+  if (known) return known;
+  /** @type {Map<number, Box>} */
   const boxes = new Map();
   const { voxels, origin, shape, strides } = numbers;
   for (let at = 0; at < voxels.length; at++) {
     if (!voxels[at]) continue;
     if (!boxes.has(voxels[at])) boxes.set(voxels[at], { low: [Infinity, Infinity, Infinity], high: [0, 0, 0] });
-    const { low, high } = boxes.get(voxels[at]);
+    const { low, high } = required(boxes.get(voxels[at]));
     for (let axis = 0; axis < 3; axis++) {
       const index = origin[axis] + (Math.floor(at / strides[axis]) % shape[axis]);
       low[axis] = Math.min(low[axis], index);
@@ -22,35 +29,71 @@ function boxesOf(numbers) {
   return boxes;
 }
 
-/** Make the point in the slice `index` across `axis` that has this row and column. */
+/**
+ * Make the point in the slice `index` across `axis` that has this row and column.
+ * @type {(axis: number, index: number, row: number, column: number) => Point}
+ */
 const pointIn = (axis, index, row, column) => [row, column].toSpliced(axis, 0, index);
 
-/**
- * `planes` holds the image, as one volume or as red, green and blue; `numbers` the label's findings; `mask` the whole
- * label map if there are other labels; and `map` the probability or the uncertainty if one is shown.
- */
 class Scene {
-  static async load(cache, { scan, label, channel, map }) {
-    const wanted = [label.numbers, scan.mask, map, ...channel.planes];
-    const [numbers, mask, loadedMap, ...planes] = await Promise.all(wanted.map(volume => volume && cache.get(volume)));
-    const geometry = new Geometry(scan.geometry);
-    return Object.assign(new Scene(), { scan, label, channel, geometry, numbers, mask, map: loadedMap, planes });
+  /**
+   * @param {SceneSource} source
+   * @param {SceneVolumes} volumes
+   */
+  constructor({ scan, label, channel }, { numbers, mask, map, planes }) {
+    this.scan = scan;
+    this.label = label;
+    this.channel = channel;
+    this.geometry = new Geometry(scan.geometry);
+    this.numbers = numbers;
+    this.mask = mask;
+    this.map = map;
+    this.planes = planes;
   }
 
+  /**
+   * @param {VolumeCache} cache
+   * @param {SceneSource} source
+   */
+  static async load(cache, source) {
+    const { scan, label, channel } = source;
+    /** @type {<T extends ReviewData.Volume>(description: T) => Promise<Loaded<T>>} */
+    const loaded = async description => ({ ...description, volume: await cache.get(description) });
+    const [numbers, mask, map, planes] = await Promise.all([
+      cache.get(label.numbers),
+      scan.mask && cache.get(scan.mask),
+      source.map && loaded(source.map),
+      Promise.all(channel.planes.map(loaded)),
+    ]);
+    return new Scene(source, { numbers, mask, map, planes });
+  }
+
+  /** @param {Finding} finding */
   boxOf(finding) {
-    return boxesOf(this.numbers).get(finding.value);
+    return required(boxesOf(this.numbers).get(finding.value));
   }
 
-  /** Return the finding whose voxels hold this value in `numbers`, or undefined for 0. */
+  /**
+   * Return the finding whose voxels hold this value in `numbers`, or undefined for 0.
+   * @param {number} value
+   * @returns {Finding | undefined}
+   */
   findingOf(value) {
-    return this.scan.findingsByLabel.get(this.label)[value - 1];
+    return required(this.scan.findingsByLabel.get(this.label))[value - 1];
   }
 
+  /** @param {Point} point */
   findingAt(point) {
     return this.findingOf(this.numbers.at(point));
   }
 
-  /** Call `visit(row, column)` for each voxel that a finding has in the slice `index` across `axis`. */
+  /**
+   * Call `visit(row, column)` for each voxel that a finding has in the slice `index` across `axis`.
+   * @param {Finding} finding
+   * @param {number} axis
+   * @param {number} index
+   * @param {(row: number, column: number) => void} visit
+   */
   visitSlice(finding, axis, index, visit) {
     const { low, high } = this.boxOf(finding);
     const [down, across] = axesWithin(axis);
@@ -62,7 +105,11 @@ class Scene {
     }
   }
 
-  /** Return a point of the finding: in its largest section across `axis`, the one nearest to that section's centroid. */
+  /**
+   * Return a point of the finding: in its largest section across `axis`, the one nearest to that section's centroid.
+   * @param {Finding} finding
+   * @param {number} axis
+   */
   focusOf(finding, axis) {
     const { low, high } = this.boxOf(finding);
     const middle = (low[axis] + high[axis]) / 2;
@@ -78,7 +125,7 @@ class Scene {
     }
     sections.sort((a, b) => b.area - a.area || Math.abs(a.index - middle) - Math.abs(b.index - middle));
     const { index, area, rows, columns } = sections[0];
-    let nearest = { distance: Infinity };
+    let nearest = { distance: Infinity, row: 0, column: 0 };
     this.visitSlice(finding, axis, index, (row, column) => {
       const distance = Math.hypot(row - rows / area, column - columns / area);
       if (distance < nearest.distance) nearest = { distance, row, column };
@@ -86,12 +133,17 @@ class Scene {
     return pointIn(axis, index, nearest.row, nearest.column);
   }
 
-  /** Return the lowest and the highest intensity of a finding's voxels in one slice. */
+  /**
+   * Return the lowest and the highest intensity of a finding's voxels in one slice.
+   * @param {Finding} finding
+   * @param {number} axis
+   * @param {number} index
+   */
   intensityRange(finding, axis, index) {
     let low = Infinity;
     let high = -Infinity;
     for (const plane of this.planes) {
-      const storedAt = plane.slice(axis, index);
+      const storedAt = plane.volume.slice(axis, index);
       this.visitSlice(finding, axis, index, (row, column) => {
         const intensity = plane.offset + plane.step * storedAt(row, column);
         low = Math.min(low, intensity);

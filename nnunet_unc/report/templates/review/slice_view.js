@@ -1,7 +1,10 @@
 // Draws one slice of a scene on one canvas. Takes from dom.js, pictures.js and scene.js.
 "use strict";
 
-/** The outlines, from the lowest to the uppermost. Their colours differ also for readers who confuse red and green. */
+/**
+ * The outlines, from the lowest to the uppermost. Their colours differ also for readers who confuse red and green.
+ * @type {Record<OutlineName, Outline>}
+ */
 const OUTLINES = {
   "other labels": { colour: "#b8b8b8", width: 1 },
   rejected: { colour: "#e8590c", width: 1, dashed: true },
@@ -13,24 +16,41 @@ const POINT_COLOUR = "#2ee6a6";
 const SMALL_FINDING_PIXELS = 22;
 const MAP_OPACITY = 0.6;
 
-/**
- * A canvas that shows a view: {axis, index} names the slice, `centre` is the point in the middle of the canvas, in
- * voxels from the image's corner, and `field` is the length that the shorter side spans, in the spacing's unit.
- */
+/** A canvas that shows a view. `view` is null while it shows no slice. Lengths on the canvas are in CSS pixels. */
 class SliceView {
+  /** @param {HTMLCanvasElement} canvas */
   constructor(canvas) {
-    Object.assign(this, { canvas, context: canvas.getContext("2d"), view: null });
+    this.canvas = canvas;
+    this.context = contextOf(canvas);
+    /** @type {View | null} */
+    this.view = null;
+    this.width = 0;
+    this.height = 0;
+    this.scale = 0;
+    this.rowHeight = 0;
+    this.columnWidth = 0;
+    this.top = 0;
+    this.left = 0;
+    this.rows = [0, 0];
+    this.columns = [0, 0];
   }
 
   clear() {
     const { canvas } = this;
     const ratio = devicePixelRatio;
-    Object.assign(this, { view: null, width: canvas.clientWidth, height: canvas.clientHeight });
-    Object.assign(canvas, { width: Math.round(this.width * ratio), height: Math.round(this.height * ratio) });
+    this.view = null;
+    this.width = canvas.clientWidth;
+    this.height = canvas.clientHeight;
+    canvas.width = Math.round(this.width * ratio);
+    canvas.height = Math.round(this.height * ratio);
     this.context.scale(ratio, ratio);
   }
 
-  /** The field at which the whole slice across `axis` just fits. */
+  /**
+   * The field at which the whole slice across `axis` just fits.
+   * @param {Geometry} geometry
+   * @param {number} axis
+   */
   wholeField({ shape, spacing }, axis) {
     const [height, width] = axesWithin(axis).map(other => shape[other] * spacing[other]);
     const { clientWidth, clientHeight } = this.canvas;
@@ -38,8 +58,9 @@ class SliceView {
   }
 
   /**
-   * Draw a view of a scene. `style` has the grey `window`, the map's `colours`, whether to `smooth` the image and to
-   * draw `outlines`, the selected `finding`, the missed `points`, and `outlineOf(finding)`, a key of OUTLINES.
+   * @param {Scene} scene
+   * @param {View} view
+   * @param {ViewStyle} style
    */
   draw(scene, view, style) {
     this.clear();
@@ -48,14 +69,18 @@ class SliceView {
     this.view = view;
     if (this.rows[0] >= this.rows[1] || this.columns[0] >= this.columns[1]) return;
     this.drawImage(scene, style);
-    if (scene.map) this.drawMap(scene.map, style.colours);
+    if (scene.map) this.drawMap(scene.map.volume, style.colours[scene.map.kind]);
     if (!style.outlines) return;
     this.drawOutlines(scene, style);
     if (style.finding) this.drawPointer(scene.boxOf(style.finding));
     style.points.forEach((point, index) => this.drawPoint(point, index + 1));
   }
 
-  /** Work out the size of a voxel on the canvas, the image's corner, and which rows and columns are visible. */
+  /**
+   * Work out the size of a voxel on the canvas, the image's corner, and which rows and columns are visible.
+   * @param {Geometry} geometry
+   * @param {View} view
+   */
   layOut({ shape, spacing }, { axis, centre, field }) {
     const [down, across] = axesWithin(axis);
     this.scale = Math.min(this.width, this.height) / field;
@@ -63,29 +88,40 @@ class SliceView {
     this.columnWidth = spacing[across] * this.scale;
     this.top = this.height / 2 - centre[down] * this.rowHeight;
     this.left = this.width / 2 - centre[across] * this.columnWidth;
+    /** @type {(start: number, extent: number, step: number, size: number) => Interval} */
     const visible = (start, extent, step, size) =>
       [Math.floor(-start / step) - 1, Math.ceil((extent - start) / step) + 1].map(index => clamp(index, 0, size));
     this.rows = visible(this.top, this.height, this.rowHeight, shape[down]);
     this.columns = visible(this.left, this.width, this.columnWidth, shape[across]);
   }
 
+  /** @param {number} column */
   x(column) {
     return this.left + column * this.columnWidth;
   }
 
+  /** @param {number} row */
   y(row) {
     return this.top + row * this.rowHeight;
   }
 
-  /** Return the point under a mouse event, which may lie outside the image. */
+  /**
+   * Return the point under a mouse event, which may lie outside the image.
+   * @param {MouseEvent} event
+   */
   pointAt({ clientX, clientY }) {
     const { left, top } = this.canvas.getBoundingClientRect();
     const row = Math.floor((clientY - top - this.top) / this.rowHeight);
     const column = Math.floor((clientX - left - this.left) / this.columnWidth);
-    return pointIn(this.view.axis, this.view.index, row, column);
+    const { axis, index } = required(this.view);
+    return pointIn(axis, index, row, column);
   }
 
-  /** Draw the visible voxels, whose RGBA bytes `colour(bytes, at, row, column)` sets. Tiny ones are sampled. */
+  /**
+   * Draw the visible voxels, whose RGBA bytes `colour(bytes, at, row, column)` sets. Tiny ones are sampled.
+   * @param {(bytes: Uint8ClampedArray, at: number, row: number, column: number) => void} colour
+   * @param {boolean} smooth
+   */
   drawVoxels(colour, smooth) {
     const [firstRow, endRow] = this.rows;
     const [firstColumn, endColumn] = this.columns;
@@ -99,15 +135,22 @@ class SliceView {
       for (let column = firstColumn; column < endColumn; column += step, at += 4) colour(bytes, at, row, column);
     }
     const source = element("canvas", { width, height });
-    source.getContext("2d").putImageData(pixels, 0, 0);
+    contextOf(source).putImageData(pixels, 0, 0);
     this.context.imageSmoothingEnabled = smooth;
-    const size = [width * step * this.columnWidth, height * step * this.rowHeight];
-    this.context.drawImage(source, this.x(firstColumn), this.y(firstRow), ...size);
+    const shownWidth = width * step * this.columnWidth;
+    const shownHeight = height * step * this.rowHeight;
+    this.context.drawImage(source, this.x(firstColumn), this.y(firstRow), shownWidth, shownHeight);
   }
 
+  /**
+   * @param {Scene} scene
+   * @param {ViewStyle} style
+   */
   drawImage({ planes }, { window: [black, white], smooth }) {
+    const { axis, index } = required(this.view);
+    /** @type {SliceLookup[]} */
     const [red, green, blue] = planes.map(plane => {
-      const storedAt = plane.slice(this.view.axis, this.view.index);
+      const storedAt = plane.volume.slice(axis, index);
       const gain = 255 / (white - black);
       return (row, column) => (plane.offset + plane.step * storedAt(row, column) - black) * gain;
     });
@@ -119,9 +162,14 @@ class SliceView {
     }, smooth);
   }
 
-  /** A map lets the image shine through, and fades out towards 0. */
+  /**
+   * A map lets the image shine through, and fades out towards 0.
+   * @param {Volume} map
+   * @param {number[][]} colours
+   */
   drawMap(map, colours) {
-    const storedAt = map.slice(this.view.axis, this.view.index);
+    const { axis, index } = required(this.view);
+    const storedAt = map.slice(axis, index);
     this.drawVoxels((bytes, at, row, column) => {
       const stored = storedAt(row, column);
       if (!stored) return;
@@ -130,22 +178,30 @@ class SliceView {
     }, false);
   }
 
+  /**
+   * @param {Scene} scene
+   * @param {ViewStyle} style
+   */
   drawOutlines(scene, { outlineOf }) {
     const { numbers, mask, label } = scene;
-    const { axis, index } = this.view;
+    const { axis, index } = required(this.view);
     const paths = Object.fromEntries(Object.keys(OUTLINES).map(name => [name, new Path2D()]));
     if (mask)
       this.trace(mask.slice(axis, index), value => (label.values.includes(value) ? null : "other labels"), paths);
-    this.trace(numbers.slice(axis, index), value => outlineOf(scene.findingOf(value)), paths);
+    this.trace(numbers.slice(axis, index), value => outlineOf(required(scene.findingOf(value))), paths);
     for (const [name, { colour, width, dashed }] of Object.entries(OUTLINES)) {
       this.context.setLineDash(dashed ? [3, 3] : []);
-      Object.assign(this.context, { strokeStyle: colour, lineWidth: width }).stroke(paths[name]);
+      this.setStroke(colour, width);
+      this.context.stroke(paths[name]);
     }
   }
 
   /**
    * Add the borders of each number's voxels to the path that `outlineOf(number)` names. The lines lie wholly outside
    * those voxels, so that even a single one stays visible.
+   * @param {SliceLookup} numberAt
+   * @param {(number: number) => OutlineName | null} outlineOf
+   * @param {Record<string, Path2D>} paths
    */
   trace(numberAt, outlineOf, paths) {
     for (let row = this.rows[0]; row < this.rows[1]; row++) {
@@ -172,9 +228,12 @@ class SliceView {
     }
   }
 
-  /** Point at a finding that is small on the canvas with four ticks, which keep clear of it. */
+  /**
+   * Point at a finding that is small on the canvas with four ticks, which keep clear of it.
+   * @param {Box} box
+   */
   drawPointer({ low, high }) {
-    const { axis, index } = this.view;
+    const { axis, index } = required(this.view);
     const [down, across] = axesWithin(axis);
     const top = this.y(low[down]);
     const bottom = this.y(high[down] + 1);
@@ -186,8 +245,12 @@ class SliceView {
     this.drawTicks((left + right) / 2, (top + bottom) / 2, size / 2 + length, length, OUTLINES.selected.colour);
   }
 
+  /**
+   * @param {Point} point
+   * @param {number} number
+   */
   drawPoint(point, number) {
-    const { axis, index } = this.view;
+    const { axis, index } = required(this.view);
     const [down, across] = axesWithin(axis);
     if (point[axis] !== index) return;
     const x = this.x(point[across] + 0.5);
@@ -196,6 +259,13 @@ class SliceView {
     this.write(String(number), x + 13, y - 12, "center", POINT_COLOUR);
   }
 
+  /**
+   * @param {number} x
+   * @param {number} y
+   * @param {number} gap
+   * @param {number} length
+   * @param {string} colour
+   */
   drawTicks(x, y, gap, length, colour) {
     const path = new Path2D();
     for (const [right, down] of [
@@ -206,14 +276,28 @@ class SliceView {
     ]) {
       addLine(path, x + right * gap, y + down * gap, x + right * (gap + length), y + down * (gap + length));
     }
-    Object.assign(this.context, { strokeStyle: colour, lineWidth: 2 }).stroke(path);
+    this.setStroke(colour, 2);
+    this.context.stroke(path);
   }
 
-  /** Write lines into the upper left corner. */
+  /**
+   * @param {string} colour
+   * @param {number} width
+   */
+  setStroke(colour, width) {
+    this.context.strokeStyle = colour;
+    this.context.lineWidth = width;
+  }
+
+  /**
+   * Write lines into the upper left corner.
+   * @param {string[]} lines
+   */
   drawCaption(...lines) {
     lines.forEach((line, index) => this.write(line, 5, 11 + 16 * index, "left"));
   }
 
+  /** @param {Sides | null} sides */
   drawSides(sides) {
     if (!sides) return;
     this.write(sides.left, 9, this.height / 2, "center");
@@ -231,23 +315,42 @@ class SliceView {
     this.write(`${amount(millimetres)} mm`, right, this.height - 19, "right");
   }
 
-  /** Frame the part of the slice that another view shows. */
+  /**
+   * Frame the part of the slice that another view shows.
+   * @param {SliceView} other
+   */
   drawFrameOf({ rows, columns }) {
     const left = this.x(columns[0]);
     const top = this.y(rows[0]);
-    Object.assign(this.context, { strokeStyle: "#fff8", lineWidth: 1 });
+    this.setStroke("#fff8", 1);
     this.context.strokeRect(left, top, this.x(columns[1]) - left, this.y(rows[1]) - top);
   }
 
+  /**
+   * @param {string} text
+   * @param {number} x
+   * @param {number} y
+   * @param {CanvasTextAlign} textAlign
+   */
   write(text, x, y, textAlign, colour = "#fff") {
-    const font = `${this.width < 300 ? 11 : 14}px system-ui, sans-serif`;
-    Object.assign(this.context, { font, textAlign, textBaseline: "middle", fillStyle: colour });
-    Object.assign(this.context, { strokeStyle: "#000", lineWidth: 3, lineJoin: "round" });
+    this.context.font = `${this.width < 300 ? 11 : 14}px system-ui, sans-serif`;
+    this.context.textAlign = textAlign;
+    this.context.textBaseline = "middle";
+    this.context.fillStyle = colour;
+    this.context.lineJoin = "round";
+    this.setStroke("#000", 3);
     this.context.strokeText(text, x, y);
     this.context.fillText(text, x, y);
   }
 }
 
+/**
+ * @param {Path2D} path
+ * @param {number} fromX
+ * @param {number} fromY
+ * @param {number} toX
+ * @param {number} toY
+ */
 function addLine(path, fromX, fromY, toX, toY) {
   path.moveTo(fromX, fromY);
   path.lineTo(toX, toY);

@@ -4,12 +4,26 @@
 const ROWS_AT_ONCE = 120;
 
 /**
- * A column is {title, hint, valueOf(row), textOf(row), descending}; `descending` is how a first click sorts it. A third
- * click returns to the ranking. `onSort` gets {valueOf, descending} or null, and `onChoose` a row.
+ * A click on a heading sorts by its column, a second reverses that, and a third returns to the ranking.
+ * @template T
  */
 class Table {
+  /**
+   * @param {HTMLTableElement} node
+   * @param {Column<T>[]} columns
+   * @param {TableHost<T>} host
+   */
   constructor(node, columns, { onSort, onChoose, classOf }) {
-    Object.assign(this, { node, columns, onSort, onChoose, classOf, order: null, first: 0, selected: undefined });
+    this.node = node;
+    this.columns = columns;
+    this.onSort = onSort;
+    this.onChoose = onChoose;
+    this.classOf = classOf;
+    /** @type {Order<T> | null} */
+    this.order = null;
+    this.first = 0;
+    /** @type {T | null} */
+    this.selected = null;
     this.headings = columns.map(column =>
       element(
         "th",
@@ -20,12 +34,14 @@ class Table {
     node.append(element("thead", {}, element("tr", {}, ...this.headings)), element("tbody"));
   }
 
+  /** @param {Column<T>} column */
   sortBy(column) {
     const { valueOf, descending = false } = column;
     if (this.order?.valueOf !== valueOf) this.setOrder({ valueOf, descending });
     else this.setOrder(this.order.descending === descending ? { valueOf, descending: !descending } : null);
   }
 
+  /** @param {Order<T> | null} order */
   setOrder(order) {
     this.order = order;
     this.columns.forEach(({ valueOf }, index) => {
@@ -35,10 +51,14 @@ class Table {
     this.onSort(order);
   }
 
-  /** Show the rows around the selected one. Those further away are behind a line that says how many they are. */
+  /**
+   * Show the rows around the selected one. Those further away are behind a line that says how many they are.
+   * @param {T[]} rows
+   * @param {T | null} selected
+   */
   render(rows, selected) {
     const hasMoved = selected !== this.selected;
-    const at = rows.indexOf(selected);
+    const at = positionIn(rows, selected);
     if (hasMoved && (at < this.first || at >= this.first + ROWS_AT_ONCE)) this.first = at - ROWS_AT_ONCE / 2;
     this.first = clamp(this.first, 0, Math.max(rows.length - ROWS_AT_ONCE, 0));
     this.selected = selected;
@@ -50,6 +70,7 @@ class Table {
     if (hasMoved) this.node.querySelector('[aria-selected="true"]')?.scrollIntoView({ block: "nearest" });
   }
 
+  /** @param {T} row */
   line(row) {
     const cells = this.columns.map(({ textOf }) => element("td", {}, textOf(row)));
     cells[0].title = cells[0].textContent;
@@ -57,11 +78,16 @@ class Table {
     return element("tr", { ...state, onclick: () => this.onChoose(row) }, ...cells);
   }
 
+  /**
+   * @param {T[]} rows
+   * @param {string} text
+   * @param {number} step
+   */
   pageLine(rows, text, step) {
     const onclick = () => {
       this.first += step;
       this.render(rows, this.selected);
-      this.node.parentElement.scrollTop = step > 0 ? 0 : this.node.offsetHeight;
+      required(this.node.parentElement).scrollTop = step > 0 ? 0 : this.node.offsetHeight;
     };
     return element("tr", { className: "soft", onclick }, element("td", { colSpan: this.columns.length }, `${text}…`));
   }

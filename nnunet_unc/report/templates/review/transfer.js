@@ -4,13 +4,14 @@
 
 const MAX_FILE_BYTES = 10 ** 8;
 
-/** `page` is the Page of main.js. */
 class Transfer {
+  /** @param {Page} page */
   constructor(page) {
     this.page = page;
-    byId("file").onchange = async ({ target }) => {
-      if (target.files.length) await this.load(target.files[0]);
-      target.value = "";
+    const input = byId("file");
+    input.onchange = async () => {
+      if (input.files?.length) await this.load(input.files[0]);
+      input.value = "";
     };
   }
 
@@ -20,13 +21,19 @@ class Transfer {
     return [...decisions.rows.values()].filter(row => cohort.scanOf(row));
   }
 
+  /**
+   * @param {string} name
+   * @param {Row[]} rows
+   */
   download(name, rows) {
     const { cohort, data } = this.page;
+    /** @param {MissedRow} row */
     const positionOf = row => {
       const scan = cohort.scanOf(row);
-      return scan && new Geometry(scan.geometry).positionOf(row.voxel);
+      return scan ? new Geometry(scan.geometry).positionOf(row.voxel) : null;
     };
     const collator = new Intl.Collator("en", { numeric: true });
+    /** @param {Row} row */
     const keyOf = row => `${row.case} ${row.label} ${row.kind}`;
     const ordered = rows.toSorted((a, b) => collator.compare(keyOf(a), keyOf(b)) || a.number - b.number);
     const file = new Blob([writeDecisions(ordered, data.format, positionOf)], { type: "text/csv" });
@@ -45,7 +52,10 @@ class Transfer {
     byId("forget-strays").disabled = false;
   }
 
-  /** Add a file's rows to those of the page, as one step. A file with any bad row is not loaded. */
+  /**
+   * Add a file's rows to those of the page, as one step. A file with any bad row is not loaded.
+   * @param {File} file
+   */
   async load(file) {
     const { decisions, cohort, data, actions, worklist } = this.page;
     let loaded;
@@ -53,8 +63,9 @@ class Transfer {
       if (file.size > MAX_FILE_BYTES) throw new Error(`It is larger than ${MAX_FILE_BYTES / 10 ** 6} MB.`);
       loaded = readDecisions(await readUtf8(file), cohort, data.format);
     } catch (error) {
-      return ask(`${file.name} was not loaded`, [paragraph(error.message)], { close: "Close" });
+      return ask(`${file.name} was not loaded`, [paragraph(messageOf(error))], { close: "Close" });
     }
+    /** @param {Change} change */
     const present = change => decisions.on({ id: subjectId(change.subject) });
     const conflicts = new Set(
       loaded.changes.filter(change => {
@@ -65,6 +76,7 @@ class Transfer {
     const answer = conflicts.size ? await this.askAboutConflicts(file, [...conflicts], present) : "keep";
     if (!["keep", "take", "clear"].includes(answer)) return;
 
+    /** @type {Change[]} */
     const changes = loaded.changes.map(change => {
       const settled = conflicts.has(change) ? answer : "keep";
       const fields =
@@ -86,6 +98,11 @@ class Transfer {
     }
   }
 
+  /**
+   * @param {File} file
+   * @param {LoadedChange[]} conflicts
+   * @param {(change: Change) => Fields} present
+   */
   askAboutConflicts(file, conflicts, present) {
     const lines = conflicts.map(conflict => {
       const { subject, fields } = conflict;
@@ -109,6 +126,7 @@ class Transfer {
   }
 }
 
+/** @param {File} file */
 async function readUtf8(file) {
   const bytes = await file.arrayBuffer();
   try {

@@ -13,37 +13,79 @@ const MAX_PREFETCHED_VOXELS = 2 ** 24; // a larger image would slow the reader's
 
 /**
  * Shows a finding, or a case without one. `cursor` is the point that the slices pass through; `centre` and `field`
- * are as in SliceView. `isSeen` is true only once the pictures of what was last asked for have been on the screen.
- *
- * The `host` gives outlineOf(finding) and pointsOf(scan), and is told onLoaded(), onDrawn() and onError().
+ * are those of the View. `isSeen` is true only once the pictures of what was last asked for have been on the screen.
  */
 class Viewer {
+  /**
+   * @param {ReviewData} data
+   * @param {ViewerHost} host
+   */
   constructor(data, host) {
-    Object.assign(this, { host, colours: data.colours, channelNumber: data.channel, cache: new VolumeCache() });
-    Object.assign(this, { layer: 0, outlines: true, smooth: true, zoom: 1 });
-    Object.assign(this, { target: null, scene: null, focus: null, latestRequest: 0, isSeen: false });
+    this.host = host;
+    this.colours = data.colours;
+    this.channelNumber = data.channel;
+    this.cache = new VolumeCache();
+    this.layer = 0;
+    this.outlines = true;
+    this.smooth = true;
+    this.zoom = 1;
+    /** @type {Target | null} */
+    this.target = null;
+    /** @type {Scene | null} */
+    this.scene = null;
+    /** @type {Point | null} */
+    this.focus = null;
+    /** @type {Point | null} */
+    this.cursor = null;
+    this.axis = 0;
+    this.centre = [0, 0, 0];
+    this.field = 0;
+    this.latestRequest = 0;
+    this.isSeen = false;
+    this.messageTimer = 0;
     this.main = new SliceView(byId("main-view"));
-    this.sides = [...byId("side-views").children].map(canvas => new SliceView(canvas));
+    this.sides = [...byId("side-views").querySelectorAll("canvas")].map(canvas => new SliceView(canvas));
     this.windowing = new Windowing(() => this.draw());
     new ResizeObserver(() => this.draw()).observe(byId("views"));
   }
 
-  /** Show {scan, label, finding}. The old pictures go at once, so that they never stand under the new name. */
+  /** The selected finding, if there is one. */
+  get finding() {
+    return this.target?.finding ?? null;
+  }
+
+  /**
+   * Show a target, or nothing. The old pictures go at once, so that they never stand under the new name.
+   * @param {Target | null} target
+   */
   show(target) {
-    const previous = this.target;
-    if (previous && ["scan", "label", "finding"].every(part => previous[part] === target[part])) return this.draw();
-    Object.assign(this, { target, scene: null, focus: null });
-    if (target.scan !== previous?.scan) Object.assign(this, { axis: target.scan?.geometry.acquiredAxis, cursor: null });
+    const isSameScan = target?.scan === this.target?.scan;
+    const isSameTarget = isSameScan && target?.label === this.target?.label && target?.finding === this.target?.finding;
+    if (isSameTarget) return this.draw();
+    this.target = target;
+    this.scene = null;
+    this.focus = null;
+    if (!isSameScan) {
+      this.axis = target?.scan.geometry.acquiredAxis ?? 0;
+      this.cursor = null;
+    }
     for (const view of [this.main, ...this.sides]) view.clear();
     this.load();
   }
 
+  /**
+   * @param {Target} target
+   * @returns {SceneSource}
+   */
   volumesOf({ scan, label }) {
     const channel = scan.channels.find(({ number }) => number === this.channelNumber) ?? scan.channels[0];
     return { scan, label, channel, map: label.maps[this.layer - 1] };
   }
 
-  /** Start to load what the reader will probably ask for next. A failure is reported if she does. */
+  /**
+   * Start to load what the reader will probably ask for next. A failure is reported if she does.
+   * @param {Target} target
+   */
   prefetch(target) {
     const voxels = target.scan.geometry.shape.reduce((product, size) => product * size);
     if (voxels <= MAX_PREFETCHED_VOXELS) Scene.load(this.cache, this.volumesOf(target)).catch(() => {});
@@ -51,16 +93,16 @@ class Viewer {
 
   async load() {
     const request = ++this.latestRequest;
-    const { scan, finding } = this.target;
+    const { target, finding } = this;
     this.setSeen(false);
-    if (!scan) return this.say("");
+    if (!target) return this.say("");
     this.say(this.cursor ? "" : "Loading…", { lasting: true });
     let scene;
     try {
-      scene = await Scene.load(this.cache, this.volumesOf(this.target));
+      scene = await Scene.load(this.cache, this.volumesOf(target));
     } catch (error) {
       if (request !== this.latestRequest) return;
-      this.say(error.message, { lasting: true });
+      this.say(messageOf(error), { lasting: true });
       return this.host.onError();
     }
     if (request !== this.latestRequest) return;
@@ -69,7 +111,7 @@ class Viewer {
     this.say("");
     if (isNewTarget) this.focus = finding && scene.focusOf(finding, this.axis);
     const acquired = scene.geometry.acquiredAxis;
-    this.windowing.fit(scene, finding && scene.intensityRange(finding, acquired, this.focus[acquired]));
+    this.windowing.fit(scene, finding && scene.intensityRange(finding, acquired, required(this.focus)[acquired]));
     if (isNewTarget) this.recentre();
     else this.draw();
     this.host.onLoaded();
@@ -80,12 +122,16 @@ class Viewer {
     );
   }
 
+  /** @param {boolean} isSeen */
   setSeen(isSeen) {
     this.isSeen = isSeen;
     byId("views").ariaBusy = String(!isSeen);
   }
 
-  /** Show a message over the picture, for a moment or until the next one. */
+  /**
+   * Show a message over the picture, for a moment or until the next one.
+   * @param {string} text
+   */
   say(text, { lasting = false } = {}) {
     clearTimeout(this.messageTimer);
     byId("message").textContent = text;
@@ -95,7 +141,7 @@ class Viewer {
   /** Go to the selected finding, with all of it in view. Without one, show the whole slice. */
   recentre() {
     if (!this.scene) return;
-    const { finding } = this.target;
+    const { finding } = this;
     const { geometry } = this.scene;
     if (!finding) {
       this.cursor ??= geometry.middle;
@@ -105,7 +151,7 @@ class Viewer {
     const within = axesWithin(this.axis);
     const extent = Math.max(...within.map(axis => (high[axis] - low[axis] + 1) * geometry.spacing[axis]));
     const usual = Math.min(FIELD_VOXELS * this.finestSpacing(), this.main.wholeField(geometry, this.axis));
-    this.cursor = [...this.focus];
+    this.cursor = [...required(this.focus)];
     this.field = Math.min(
       Math.max(usual / this.zoom, FIELD_PER_EXTENT * extent),
       this.main.wholeField(geometry, this.axis),
@@ -116,12 +162,13 @@ class Viewer {
   }
 
   finestSpacing() {
-    return Math.min(...axesWithin(this.axis).map(axis => this.scene.geometry.spacing[axis]));
+    const { spacing } = required(this.scene).geometry;
+    return Math.min(...axesWithin(this.axis).map(axis => spacing[axis]));
   }
 
   /** Move the centre so that no more of the canvas than necessary lies beyond the image. */
   keepWithinImage() {
-    const { shape, spacing } = this.scene.geometry;
+    const { shape, spacing } = required(this.scene).geometry;
     const { clientWidth, clientHeight } = this.main.canvas;
     const [down, across] = axesWithin(this.axis);
     const perPixel = this.field / Math.min(clientWidth, clientHeight);
@@ -141,37 +188,49 @@ class Viewer {
     this.draw();
   }
 
+  /** @param {Point} point */
   goTo(point) {
     if (!this.scene) return;
-    Object.assign(this, { cursor: [...point], centre: point.map(index => index + 0.5) });
+    this.cursor = [...point];
+    this.centre = point.map(index => index + 0.5);
     this.keepWithinImage();
     this.draw();
   }
 
+  /** @param {number} index */
   setSlice(index) {
     if (!this.scene) return;
-    this.cursor[this.axis] = clamp(index, 0, this.scene.geometry.shape[this.axis] - 1);
+    required(this.cursor)[this.axis] = clamp(index, 0, this.scene.geometry.shape[this.axis] - 1);
     this.draw();
   }
 
+  /** @param {number} steps */
   stepSlice(steps) {
-    if (this.scene) this.setSlice(this.cursor[this.axis] + steps);
+    if (this.scene) this.setSlice(required(this.cursor)[this.axis] + steps);
   }
 
-  /** Zoom by so many steps, keeping a point where it is. The next findings are shown at this zoom too. */
+  /**
+   * Zoom by so many steps, keeping a point where it is. The next findings are shown at this zoom too.
+   * @param {number} steps
+   */
   zoomBy(steps, fixedPoint = this.cursor) {
-    if (!this.scene) return;
+    if (!this.scene || !fixedPoint) return;
     const finest = this.finestSpacing();
     const whole = this.main.wholeField(this.scene.geometry, this.axis);
     const field = Math.min(Math.max(this.field / ZOOM_STEP ** steps, MIN_FIELD_VOXELS * finest), whole);
     const shrink = field / this.field;
     this.centre = this.centre.map((value, axis) => value + (fixedPoint[axis] + 0.5 - value) * (1 - shrink));
-    Object.assign(this, { field, zoom: Math.min(FIELD_VOXELS * finest, whole) / field });
+    this.field = field;
+    this.zoom = Math.min(FIELD_VOXELS * finest, whole) / field;
     this.keepWithinImage();
     this.draw();
   }
 
-  /** Move the picture by so many pixels. */
+  /**
+   * Move the picture by so many pixels.
+   * @param {number} right
+   * @param {number} down
+   */
   pan(right, down) {
     const [downAxis, acrossAxis] = axesWithin(this.axis);
     this.centre[downAxis] -= down / this.main.rowHeight;
@@ -180,26 +239,33 @@ class Viewer {
     this.draw();
   }
 
+  /** @param {number} axis */
   setPlane(axis) {
     if (!this.scene) return;
     this.axis = axis;
     this.field = Math.min(this.field, this.main.wholeField(this.scene.geometry, axis));
-    if (this.target.finding && this.scene.findingAt(this.cursor) === this.target.finding) this.recentre();
-    else this.goTo(this.cursor);
+    const cursor = required(this.cursor);
+    if (this.finding && this.scene.findingAt(cursor) === this.finding) this.recentre();
+    else this.goTo(cursor);
   }
 
+  /** @param {number} number */
   setChannel(number) {
     this.channelNumber = number;
     this.load();
   }
 
-  /** Layer 0 is the image alone, and the others lay one of the label's maps over it. */
+  /**
+   * Layer 0 is the image alone, and the others lay one of the label's maps over it.
+   * @param {number} layer
+   */
   setLayer(layer) {
     if (!this.scene || layer > this.scene.label.maps.length) return;
     this.layer = layer;
     this.load();
   }
 
+  /** @param {"outlines" | "smooth"} setting */
   toggle(setting) {
     this[setting] = !this[setting];
     this.draw();
@@ -208,8 +274,9 @@ class Viewer {
   /** Whether any voxel of the selected finding is in the large picture. */
   get showsFinding() {
     const { rows, columns } = this.main;
+    const index = required(this.cursor)[this.axis];
     let shows = false;
-    this.scene.visitSlice(this.target.finding, this.axis, this.cursor[this.axis], (row, column) => {
+    required(this.scene).visitSlice(required(this.finding), this.axis, index, (row, column) => {
       shows ||= row >= rows[0] && row < rows[1] && column >= columns[0] && column < columns[1];
     });
     return shows;
@@ -219,25 +286,30 @@ class Viewer {
     if (!this.scene) return;
     const { scene, axis, main } = this;
     const { geometry } = scene;
+    /** @type {ViewStyle} */
     const style = {
       window: this.windowing.window,
-      colours: this.colours[scene.map?.kind],
+      colours: this.colours,
       smooth: this.smooth,
       outlines: this.outlines,
-      finding: this.target.finding,
-      outlineOf: finding => (finding === this.target.finding ? "selected" : this.host.outlineOf(finding)),
+      finding: this.finding,
+      outlineOf: finding => (finding === this.finding ? "selected" : this.host.outlineOf(finding)),
       points: this.host.pointsOf(scene.scan).map(row => geometry.pointOf(row.voxel)),
     };
-    const view = { axis, index: this.cursor[axis], centre: this.centre, field: this.field };
+    const view = { axis, index: required(this.cursor)[axis], centre: this.centre, field: this.field };
     main.draw(scene, view, style);
-    this.annotate(main, geometry);
-    this.drawSideViews(view, style);
+    this.annotate(view, geometry);
+    this.drawSideViews(scene, view, style);
     this.host.onDrawn();
   }
 
-  /** Name the slice and the sides of the large picture, and give its scale. */
-  annotate(main, geometry) {
-    const { axis, index } = main.view;
+  /**
+   * Name the slice and the sides of the large picture, and give its scale.
+   * @param {View} view
+   * @param {Geometry} geometry
+   */
+  annotate({ axis, index }, geometry) {
+    const { main } = this;
     const tilt = Math.round(geometry.tilt(axis));
     const lines = [];
     if (geometry.shape[axis] > 1) {
@@ -249,9 +321,14 @@ class Viewer {
     if (geometry.affine) main.drawRuler();
   }
 
-  /** Beside the large picture stand the other two planes, or the neighbours of a thick slice, and the whole slice. */
-  drawSideViews(view, style) {
-    const { scene, cursor } = this;
+  /**
+   * Beside the large picture stand the other two planes, or the neighbours of a thick slice, and the whole slice.
+   * @param {Scene} scene
+   * @param {View} view
+   * @param {ViewStyle} style
+   */
+  drawSideViews(scene, view, style) {
+    const cursor = required(this.cursor);
     const { geometry } = scene;
     const [first, second, overview] = this.sides;
     const field = this.field / SIDE_VIEW_ZOOM;

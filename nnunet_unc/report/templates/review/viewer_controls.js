@@ -4,15 +4,24 @@
 const CLICK_PIXELS = 4;
 const WHEEL_PIXELS_PER_STEP = 40;
 
-/** Calls `onPick(finding)` for a click on a finding, and `onPoint(point)` for a click that marks a missed lesion. */
 class ViewerControls {
+  /**
+   * @param {Viewer} viewer
+   * @param {ControlsHost} host
+   */
   constructor(viewer, { onPick, onPoint }) {
-    Object.assign(this, { viewer, onPick, onPoint, isPlacing: false, drag: null, wheelPixels: 0 });
-    byId("channel").onchange = ({ target }) => viewer.setChannel(Number(target.value));
-    byId("plane").onchange = ({ target }) => viewer.setPlane(Number(target.value));
-    byId("layer").onchange = ({ target }) => viewer.setLayer(Number(target.value));
-    byId("slice").oninput = ({ target }) => {
-      if (viewer.scene) viewer.setSlice(viewer.scene.geometry.sliceIndex(viewer.axis, target.valueAsNumber));
+    this.viewer = viewer;
+    this.onPick = onPick;
+    this.onPoint = onPoint;
+    this.isPlacing = false;
+    /** @type {Drag | null} */
+    this.drag = null;
+    this.wheelPixels = 0;
+    byId("channel").onchange = () => viewer.setChannel(Number(byId("channel").value));
+    byId("plane").onchange = () => viewer.setPlane(Number(byId("plane").value));
+    byId("layer").onchange = () => viewer.setLayer(Number(byId("layer").value));
+    byId("slice").oninput = () => {
+      if (viewer.scene) viewer.setSlice(viewer.scene.geometry.sliceIndex(viewer.axis, byId("slice").valueAsNumber));
     };
     byId("views").addEventListener("wheel", event => this.onWheel(event), { passive: false });
     byId("views").oncontextmenu = event => event.preventDefault();
@@ -26,7 +35,10 @@ class ViewerControls {
     for (const side of viewer.sides) side.canvas.onclick = event => this.onSideClick(side, event);
   }
 
-  /** A notch of a mouse's wheel is one step. A touchpad's small movements add up to one. */
+  /**
+   * A notch of a mouse's wheel is one step. A touchpad's small movements add up to one.
+   * @param {WheelEvent} event
+   */
   onWheel(event) {
     event.preventDefault();
     const inPixels = event.deltaMode === WheelEvent.DOM_DELTA_PIXEL;
@@ -39,6 +51,7 @@ class ViewerControls {
     else this.viewer.zoomBy(-direction, event.target === main.canvas ? main.pointAt(event) : undefined);
   }
 
+  /** @param {PointerEvent} event */
   onPress(event) {
     this.drag = {
       x: event.clientX,
@@ -46,20 +59,24 @@ class ViewerControls {
       hasMoved: false,
       setsWindow: event.button === 2 || event.shiftKey,
     };
-    event.target.setPointerCapture(event.pointerId);
+    this.viewer.main.canvas.setPointerCapture(event.pointerId);
   }
 
+  /** @param {PointerEvent} event */
   onMove({ clientX, clientY }) {
     const { drag, viewer } = this;
     if (!drag || !viewer.scene) return;
     const right = clientX - drag.x;
     const down = clientY - drag.y;
     if (!drag.hasMoved && Math.hypot(right, down) < CLICK_PIXELS) return;
-    Object.assign(drag, { x: clientX, y: clientY, hasMoved: true });
+    drag.x = clientX;
+    drag.y = clientY;
+    drag.hasMoved = true;
     if (drag.setsWindow) viewer.windowing.drag(right, down);
     else viewer.pan(right, down);
   }
 
+  /** @param {PointerEvent} event */
   onRelease(event) {
     const { drag, viewer } = this;
     this.drag = null;
@@ -70,7 +87,7 @@ class ViewerControls {
     if (this.isPlacing) {
       this.setPlacing(false);
       this.onPoint(point);
-    } else if (finding && finding !== viewer.target.finding) {
+    } else if (finding && finding !== viewer.finding) {
       this.onPick(finding);
     } else {
       viewer.cursor = point;
@@ -78,6 +95,10 @@ class ViewerControls {
     }
   }
 
+  /**
+   * @param {SliceView} side
+   * @param {MouseEvent} event
+   */
   onSideClick(side, event) {
     const { viewer } = this;
     if (!side.view || !viewer.scene) return;
@@ -85,12 +106,16 @@ class ViewerControls {
     if (viewer.scene.geometry.contains(point)) viewer.goTo(point);
   }
 
-  /** While a point is being placed, the next click on the large picture marks a missed lesion. */
+  /**
+   * While a point is being placed, the next click on the large picture marks a missed lesion.
+   * @param {boolean} isPlacing
+   */
   setPlacing(isPlacing) {
-    this.isPlacing = isPlacing && Boolean(this.viewer.scene);
+    const { scene } = this.viewer;
+    this.isPlacing = isPlacing && Boolean(scene);
     byId("missed").ariaPressed = String(this.isPlacing);
     this.viewer.main.canvas.classList.toggle("placing", this.isPlacing);
-    const prompt = this.isPlacing ? `Click on the missed ${this.viewer.scene.label.name}. Escape cancels.` : "";
+    const prompt = this.isPlacing ? `Click on the missed ${required(scene).label.name}. Escape cancels.` : "";
     this.viewer.say(prompt, { lasting: true });
   }
 
@@ -105,7 +130,9 @@ class ViewerControls {
   }
 
   render() {
-    const { scene, axis, cursor, windowing, outlines, layer } = this.viewer;
+    const { axis, windowing, outlines, layer } = this.viewer;
+    const scene = required(this.viewer.scene);
+    const cursor = required(this.viewer.cursor);
     const { geometry, scan, label, map } = scene;
     fillSelect(
       byId("channel"),
@@ -123,7 +150,8 @@ class ViewerControls {
       layers.map((name, index) => [index, `${index + 1} ${name}`]),
       layer,
     );
-    Object.assign(byId("slice"), { max: geometry.shape[axis], value: geometry.sliceNumber(axis, cursor[axis]) });
+    byId("slice").max = String(geometry.shape[axis]);
+    byId("slice").value = String(geometry.sliceNumber(axis, cursor[axis]));
     byId("slice").disabled = geometry.shape[axis] === 1;
     byId("outline").ariaPressed = String(outlines);
     windowing.render();
@@ -132,24 +160,29 @@ class ViewerControls {
     byId("bar").hidden = !map;
   }
 
+  /** @param {Scene} scene */
   renderLegend({ mask }) {
     const entries = Object.entries(OUTLINES)
       .filter(([name]) => mask || name !== "other labels")
       .reverse();
+    entries.push(["missed", { colour: POINT_COLOUR, width: 2 }]);
     byId("outline-legend").replaceChildren(
-      ...[...entries, ["missed", { colour: POINT_COLOUR }]].map(([name, outline]) => {
+      ...entries.map(([name, outline]) => {
         const swatch = element("i");
-        Object.assign(swatch.style, { color: outline.colour, borderStyle: outline.dashed ? "dotted" : "solid" });
+        swatch.style.color = outline.colour;
+        swatch.style.borderStyle = outline.dashed ? "dotted" : "solid";
         return element("span", {}, swatch, name);
       }),
     );
   }
 
+  /** @param {ReviewData.Map} map */
   renderColourBar({ kind, top }) {
-    const [start, canvas, end] = byId("bar").children;
+    const [start, end] = byId("bar").querySelectorAll("span");
+    const canvas = byTag(byId("bar"), "canvas");
     const bytes = Uint8ClampedArray.from(this.viewer.colours[kind].flatMap(colour => [...colour, 255]));
-    canvas.getContext("2d").putImageData(new ImageData(bytes, canvas.width, 1), 0, 0);
+    contextOf(canvas).putImageData(new ImageData(bytes, canvas.width, 1), 0, 0);
     start.textContent = `${kind} 0`;
-    end.textContent = Number(top.toFixed(2));
+    end.textContent = String(Number(top.toFixed(2)));
   }
 }
