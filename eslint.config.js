@@ -1,0 +1,69 @@
+import { readdirSync, readFileSync } from "node:fs";
+
+import js from "@eslint/js";
+import { Linter } from "eslint";
+import globals from "globals";
+
+const REVIEW = "nnunet_unc/report/templates/review";
+
+/** Return the global names that a script declares, and those that it takes from elsewhere. */
+function globalNames(path) {
+  const linter = new Linter();
+  const text = readFileSync(new URL(path, import.meta.url), "utf8");
+  const messages = linter.verify(text, { languageOptions: { sourceType: "script" } });
+  if (messages.some(message => message.fatal)) return { path, declares: [], takes: [] }; // reported when it is linted
+  const scope = linter.getSourceCode().scopeManager.globalScope;
+  const declares = scope.variables.filter(variable => variable.defs.length).map(variable => variable.name);
+  const takes = scope.through.map(reference => reference.identifier.name);
+  return { path, declares, takes };
+}
+
+/** Counts the given top-level names as used, as an `exported` comment would. */
+const markUsed = {
+  meta: { schema: [{ type: "array" }] },
+  create: ({ options: [names], sourceCode }) => ({
+    Program: () => names.forEach(name => sourceCode.markVariableAsUsed(name)),
+  }),
+};
+
+/**
+ * The scripts of one page share a global scope, but ESLint sees one file at a time. So each is told what the others
+ * declare and use: a name is undefined if no script declares it, and unused if no script uses it.
+ */
+function scriptsOfOnePage(folder) {
+  const names = readdirSync(new URL(folder, import.meta.url)).filter(name => name.endsWith(".js"));
+  const scripts = names.map(name => globalNames(`${folder}/${name}`));
+  return scripts.map(script => {
+    const others = scripts.filter(other => other !== script);
+    const shared = Object.fromEntries(others.flatMap(other => other.declares).map(name => [name, "readonly"]));
+    return {
+      files: [script.path],
+      languageOptions: { sourceType: "script", globals: { ...globals.browser, ...shared } },
+      plugins: { page: { rules: { "mark-used": markUsed } } },
+      rules: { "page/mark-used": ["error", others.flatMap(other => other.takes)], strict: ["error", "global"] },
+    };
+  });
+}
+
+export default [
+  { ignores: [".venv/", ".cache/", "site/", "dist/", "nnunet-unc-demo/"] },
+  js.configs.recommended,
+  {
+    linterOptions: { noInlineConfig: true },
+    rules: {
+      eqeqeq: "error",
+      "no-var": "error",
+      "one-var": ["error", "never"],
+      "prefer-const": "error",
+      "no-restricted-syntax": [
+        "error",
+        {
+          selector: "CallExpression[callee.property.name='assign'][arguments.0.type='ThisExpression']",
+          message: "Assign each field by itself, so that tsc knows it.",
+        },
+      ],
+    },
+  },
+  { files: ["eslint.config.js"], languageOptions: { globals: globals.nodeBuiltin } },
+  ...scriptsOfOnePage(REVIEW),
+];
