@@ -188,9 +188,13 @@ class Viewer {
     this.draw();
   }
 
-  /** @param {Point} point */
+  /**
+   * Go to a point. One from a file that was edited may lie outside the image.
+   * @param {Point} point
+   */
   goTo(point) {
     if (!this.scene) return;
+    if (!this.scene.geometry.contains(point)) return this.say("That point lies outside the image.");
     this.cursor = [...point];
     this.centre = point.map(index => index + 0.5);
     this.keepWithinImage();
