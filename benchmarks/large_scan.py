@@ -191,7 +191,8 @@ def _ours(scenario: Scenario) -> Callable[[], _Stopwatch]:
     import nnunet_unc
     from nnunet_unc.inference.network import MemberNetwork
     from nnunet_unc.inference.sliding_window import SlidingWindowPredictor
-    from nnunet_unc.pipeline.case_job import CaseJob
+    from nnunet_unc.inference.source import NetworkSource
+    from nnunet_unc.pipeline import run
     from nnunet_unc.uncertainty.prediction import Prediction
 
     folder, organs, watch = scenario.folder, _Organs(scenario), _Stopwatch(scenario.device)
@@ -206,8 +207,8 @@ def _ours(scenario: Scenario) -> Callable[[], _Stopwatch]:
             ),
             mock.patch.object(Prediction, "add_member", watch.timed("members", Prediction.add_member)),
             mock.patch.object(Prediction, "finish", watch.timed("finish", Prediction.finish)),
-            mock.patch.object(CaseJob, "read", watch.timed("read", CaseJob.read)),
-            mock.patch.object(CaseJob, "write", watch.timed("write", CaseJob.write)),
+            mock.patch.object(NetworkSource, "read", watch.timed("read", NetworkSource.read)),
+            mock.patch.object(run, "write_case", watch.timed("write", run.write_case)),
         ):
             nnunet_unc.predict(ensemble, folder / "images", folder / "out")
         return watch

@@ -5,9 +5,9 @@ import argparse
 from calibration_resampling import HEADER, Scored, data_parser, markdown_rows, resample
 
 from nnunet_unc.evaluation.calibration_cases import CalibrationCases
-from nnunet_unc.evaluation.study import Study
+from nnunet_unc.evaluation.study import Reference, Study
 from nnunet_unc.io.cohort import Cohort
-from nnunet_unc.results.maps import MeanLogitProbability
+from nnunet_unc.results.maps import mean_logit_probabilities
 
 
 def read_test(arguments: argparse.Namespace, *, out_of_fold: bool) -> dict[str, Scored]:
@@ -16,8 +16,8 @@ def read_test(arguments: argparse.Namespace, *, out_of_fold: bool) -> dict[str, 
     cases = {label: [] for label in study.labels}
     for name in study.cases:
         case = study.first.case(name)
-        reference, _ = study.reference(name, case.grid)
-        from_mean_logits = MeanLogitProbability(case)
+        reference = Reference.read(study.references[name], study.first.dataset, case.grid).label_map.values
+        from_mean_logits = mean_logit_probabilities(case.maps)
         for label in study.labels:
             source = from_mean_logits(label).dense() if out_of_fold else None
             cases[label].append(Scored.of(case.probability(label), source, case.labels.mask(reference, label)))

@@ -181,15 +181,6 @@ class Calibration(Part):
         """The options that its thresholds, `p_real` and intervals belong to."""
         return LesionOptions(None, self.connectivity, self.min_lesion_voxels)
 
-    def suits_lesions_of(self, count: MemberCount) -> bool:
-        """Say whether lesions of so many members have the uncertainty that `p_real` was fitted on.
-
-        A fit on one member reads only its probability, which a checkpoint also has when its mirrors are members.
-        """
-        if self.members == 1:
-            return count.checkpoints == 1
-        return count == (self.members, self.checkpoints or self.members)
-
     @property
     def needs_mean_logits(self) -> bool:
         """Whether it changes any probability, and does so from the mean of the members' logits."""
@@ -208,12 +199,6 @@ class Calibration(Part):
                 f"The calibration is for the labels {self.label_values}, but the model has {labels.names} "
                 f"with the values {labels.values}. Use a calibration of this dataset."
             )
-
-    def case_model(self, label: str, options: LesionOptions, threshold: float | None) -> CaseModel | None:
-        """Return the model of the masks that these options and this raw threshold make, or None if there is none."""
-        if (options.connectivity, options.min_lesion_voxels) != (self.connectivity, self.min_lesion_voxels):
-            return None
-        return next((model for model in self.labels[label].case_models if model.threshold == threshold), None)
 
     def was_fitted_on(self, case: str, checksums: list[str]) -> bool:
         """Say whether a case of this name, or with these checksums of its input files, was among those fitted on."""

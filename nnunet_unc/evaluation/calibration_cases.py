@@ -17,9 +17,10 @@ from nnunet_unc.evaluation.study import Reference, Study, select
 from nnunet_unc.io.images.grid import enclosing_box
 from nnunet_unc.metrics.agreement import dice
 from nnunet_unc.metrics.detection import match_lesions
-from nnunet_unc.results.maps import MeanLogitProbability, assess_labels, make_mask
-from nnunet_unc.runtime.parallel import Workers, run_all
-from nnunet_unc.uncertainty.prediction import MEAN_LOGIT
+from nnunet_unc.results.maps import mean_logit_probabilities
+from nnunet_unc.results.masks import assess_labels, make_mask
+from nnunet_unc.runtime.runner import CaseRunner
+from nnunet_unc.uncertainty.accessors import MEAN_LOGIT
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,9 @@ class CalibrationCases:
     def summarise_probabilities(self, name: str, objective: Objective) -> dict[str, ProbabilitySummary]:
         """Compare a case's probabilities with its reference."""
         case = self.study.first.case(name)
-        reference = Reference.of_study(self.study, name, case.grid)
+        reference = Reference.read(self.study.references[name], self.study.first.dataset, case.grid)
         summaries = {}
-        from_mean_logits = MeanLogitProbability(case)
+        from_mean_logits = mean_logit_probabilities(case.maps)
         for label in case.labels.names:
             maps = {"raw": case.boxed_map("probability", label)}
             if self.out_of_fold and case.has(MEAN_LOGIT, label):
@@ -67,10 +68,10 @@ class CalibrationCases:
         """Compare the masks that a case gets at these thresholds with its reference."""
         case = self.study.first.case(name)
         patient = self.patients[name]
-        reference = Reference.of_study(self.study, name, case.grid)
-        mask = make_mask(case, case.grid, thresholds)
+        reference = Reference.read(self.study.references[name], self.study.first.dataset, case.grid)
+        mask = make_mask(case.maps, thresholds)
         summaries = {}
-        for label, assessment in assess_labels(case, mask, case.labels.names, case.grid, thresholds).items():
+        for label, assessment in assess_labels(case.maps, mask, case.labels.names, thresholds).items():
             probability = case.boxed_map("probability", label)
             if case.has("entropy", label):
                 assessment.measure("entropy", case.boxed_map("entropy", label))
@@ -91,7 +92,7 @@ class CalibrationCases:
         return summaries
 
     def fit_case_models(
-        self, fits: Mapping[str, LabelFit], masks: Sequence[Mapping[str, MaskSummary]], level: float, workers: Workers
+        self, fits: Mapping[str, LabelFit], masks: Sequence[Mapping[str, MaskSummary]], level: float, runner: CaseRunner
     ) -> dict[str, tuple[CaseModel, ...]]:
         """Fit each label's estimate of Dice for the calibration's masks, which `masks` summarises case by case.
 
@@ -102,7 +103,7 @@ class CalibrationCases:
         raw_thresholds = {label: run.thresholds.raw(label, run.dataset.labels) for label in fits}
         moved = [label for label, fit in fits.items() if fit.calibration.threshold != raw_thresholds[label]]
         read_raw = partial(self.summarise_masks, thresholds=run.thresholds)
-        raw_masks = run_all(read_raw, self.study.cases, workers) if moved else []
+        raw_masks = runner.run_all(read_raw, self.study.cases) if moved else []
         for label, fit in fits.items():
             scored = [case[label].scored for case in masks if case[label].patient not in fit.tuning_patients]
             fitted = [fit_case_model(scored, fit.calibration.threshold, level)] if scored else []

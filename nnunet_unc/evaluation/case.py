@@ -165,7 +165,7 @@ def _compare_with_raters(case: CaseResult, label: str, reference: Reference) -> 
     mask = rated.keep(case.label_map.runs(label).indices())
     members = [mask]
     if case.members > 1:
-        with case.sparse_members() as stored:
+        with case.maps.open_members() as stored:
             masks = (member_mask(case, stored, member, label) for member in range(case.members))
             members = [rated.keep(of_member.indices()) for of_member in masks]
     raters = [rated.keep(rater.runs(label).indices()) for rater in reference.raters]
@@ -173,7 +173,7 @@ def _compare_with_raters(case: CaseResult, label: str, reference: Reference) -> 
     scores["model_minus_rater_dice"] = scores["model_rater_dice"] - scores["rater_dice"]
     if rated.mask is not None:
         raters = [np.searchsorted(np.flatnonzero(rated.mask), rater) for rater in raters]
-    band = outline_band(case.labels.mask(case.mask, label), case.grid.spacing)
+    band = outline_band(case.labels.mask(case.label_map.values, label), case.grid.spacing)
     scores |= {"ncc": math.nan, "ncc_outline": rater_ncc(raters, select(band, rated.mask))}
     kind = "variance" if case.has("variance", label) else "entropy"
     if case.has(kind, label):

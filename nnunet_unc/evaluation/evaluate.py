@@ -11,7 +11,7 @@ from nnunet_unc.evaluation.cohort import CohortScore, Comparison
 from nnunet_unc.evaluation.notices import Notice
 from nnunet_unc.evaluation.study import ReferenceFiles, ScoringOptions, Study
 from nnunet_unc.io.cohort import Cohort
-from nnunet_unc.runtime.parallel import Progress, Workers, run_cases
+from nnunet_unc.runtime.runner import CaseRunner
 
 
 @dataclass(frozen=True)
@@ -59,15 +59,12 @@ class Evaluation:
         return len({self.cohort.patients[case] for case in self.cases})
 
 
-def evaluate(
-    files: ReferenceFiles, cohort: Cohort, options: ScoringOptions, workers: Workers, progress: Progress
-) -> Evaluation:
+def evaluate(files: ReferenceFiles, cohort: Cohort, options: ScoringOptions, runner: CaseRunner) -> Evaluation:
     """Score each run on all its cases that have a reference. Raises `UserError` if a run can score none."""
     study = files.study
-    lost: dict[str, str] = {}  # cases whose worker died
-    outcomes = run_cases(partial(score_case, files, options), study.cases, lost, workers, progress)
+    outcomes = runner.run(partial(score_case, files, options), study.cases)  # a case fails here if its worker dies
     scored: dict[str, dict[str, RunCase]] = {run: {} for run in study.runs}
-    failed: dict[str, dict[str, str]] = {run: dict(lost) for run in study.runs}
+    failed: dict[str, dict[str, str]] = {run: dict(runner.failures) for run in study.runs}
     for case, (results, causes) in outcomes.items():
         for run, result in results.items():
             scored[run][case] = result

@@ -89,7 +89,7 @@ def choose_subsets(folds: Sequence[str]) -> dict[Subset, list[int]]:
 
 def score_members(case: CaseResult, label: str, reference: Reference) -> MemberScores:
     """Score the folds and the subsets of a case that has several members. One member is held at a time."""
-    with case.sparse_members() as stored:
+    with case.maps.open_members() as stored:
         subsets = _score_subsets(case, stored, label, reference)
         member_dice, between_members = _score_single_members(case, stored, label, reference)
     folds = case.fold_ids()
@@ -127,7 +127,9 @@ def _score_subsets(
     index = case.labels.index(label)
     subsets = choose_subsets(case.fold_ids())
     stored_voxels = (stored.read(member, index).indices for member in range(case.members))
-    voxels = union_of(itertools.chain([reference.label_map.runs(label).indices()], stored_voxels), case.mask.size)
+    voxels = union_of(
+        itertools.chain([reference.label_map.runs(label).indices()], stored_voxels), case.label_map.values.size
+    )
     half_steps = {subset: np.zeros(len(voxels), np.uint32) for subset in subsets}
     for member in range(case.members):
         sparse = stored.read(member, index)

@@ -109,23 +109,6 @@ class Study:
             return [(runs[0], run) for run in runs[1:]]
         return list(itertools.combinations(runs, 2))
 
-    def reference(self, case: str, grid: Grid) -> tuple[np.ndarray, np.ndarray | None]:
-        """Read the reference of one of `cases`, as `read_reference` does."""
-        return read_reference(self.first.dataset, self.references[case], grid)
-
-
-def read_reference(dataset: Dataset, path: Path, grid: Grid) -> tuple[np.ndarray, np.ndarray | None]:
-    """Read a reference on `grid`.
-
-    Returns:
-        The label map (z, y, x), and the booleans that say where it is annotated, or None if it is so everywhere.
-    """
-    reference = np.ascontiguousarray(dataset.read_mask(path, grid))
-    if dataset.labels.ignore is None:
-        return reference, None
-    annotated = reference != dataset.labels.ignore
-    return reference, None if annotated.all() else annotated
-
 
 MIN_RATERS = 2
 
@@ -179,11 +162,13 @@ class Reference:
     rated: VoxelSet
 
     @classmethod
-    def of_study(cls, study: Study, case: str, grid: Grid) -> "Reference":
-        """Read the reference mask of one of a study's cases, without a region or raters."""
-        values, annotated = study.reference(case, grid)
-        region = VoxelSet(grid.shape, annotated)
-        return cls(LabelMap(values, study.first.dataset.labels), region, None, [], region)
+    def read(cls, path: Path, dataset: Dataset, grid: Grid) -> "Reference":
+        """Read a reference mask on `grid`, without a region or raters."""
+        values = np.ascontiguousarray(dataset.read_mask(path, grid))
+        annotated = VoxelSet(grid.shape)
+        if dataset.labels.ignore is not None and not (is_annotated := values != dataset.labels.ignore).all():
+            annotated = VoxelSet(grid.shape, is_annotated)
+        return cls(LabelMap(values, dataset.labels), annotated, None, [], annotated)
 
 
 @dataclass(frozen=True)
@@ -219,7 +204,7 @@ class ReferenceFiles:
     def read(self, case: str, grid: Grid) -> Reference:
         """Read a case's files on `grid`."""
         dataset = self.study.first.dataset
-        reference = Reference.of_study(self.study, case, grid)
+        reference = Reference.read(self.study.references[case], dataset, grid)
         region = None
         if self.regions is not None:
             if case not in self.regions:
@@ -232,9 +217,9 @@ class ReferenceFiles:
         rated = reference.annotated
         if len(self.rater_files(case)) >= MIN_RATERS:
             for path in self.rater_files(case):
-                values, annotated = read_reference(dataset, path, grid)
-                raters.append(LabelMap(values, dataset.labels))
-                rated = rated.narrowed(annotated)
+                rater = Reference.read(path, dataset, grid)
+                raters.append(rater.label_map)
+                rated = rated.narrowed(rater.annotated.mask)
         return replace(reference, region=region, raters=raters, rated=rated)
 
 

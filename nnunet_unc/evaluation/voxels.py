@@ -22,7 +22,7 @@ from nnunet_unc.metrics.measure import Scale
 from nnunet_unc.metrics.retention import Retention
 from nnunet_unc.metrics.table import MEASURES, error_predictors
 from nnunet_unc.results.case import CaseResult
-from nnunet_unc.results.layout import RAW_PROBABILITY
+from nnunet_unc.uncertainty.accessors import RAW_PROBABILITY
 
 ALL = "all"
 CANDIDATES = "candidates"

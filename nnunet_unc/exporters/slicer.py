@@ -13,7 +13,6 @@ from nnunet_unc.io.images.grid import Grid
 from nnunet_unc.io.slicer import SEGMENTATION_ENDING, finding_name
 from nnunet_unc.io.slicer_writer import NewSegment, Point, write_points, write_segmentation
 from nnunet_unc.results.case import CaseResult
-from nnunet_unc.results.case_mask import CaseMask
 from nnunet_unc.results.result import Result
 from nnunet_unc.results.slicer_edits import ORIGIN_TAG, VOXELS_TAG, grid_in_slicer, origin_code
 from nnunet_unc.uncertainty.ranking import rank_findings
@@ -52,10 +51,10 @@ def write_slicer_files(result: Result, name: str, folder: Path, max_doubtful: in
     unless the result is one plain mask, which cannot tell what is uncertain.
     """
     is_plain_mask = result.run.settings.from_masks and len(result.run.members) == 1
+    case = result.case(name)
     findings = []
     if max_doubtful and not is_plain_mask:
-        findings = _most_doubtful(result.case(name), result.labels, max_doubtful)
-    case = CaseMask.read(result, name)
+        findings = _most_doubtful(case, result.labels, max_doubtful)
     grid = grid_in_slicer(case.grid)
     segmentation_name, points_name = file_names(case.name)
     write_segmentation(folder / segmentation_name, _segments(case, findings), grid)
@@ -76,7 +75,7 @@ def _most_doubtful(case: CaseResult, labels: list[str], count: int) -> list[_Fin
     return findings
 
 
-def _segments(case: CaseMask, findings: list[_Finding]) -> list[NewSegment]:
+def _segments(case: CaseResult, findings: list[_Finding]) -> list[NewSegment]:
     """Split the mask into a segment for each label and one for each doubtful lesion, and add the candidates."""
     tags = {ORIGIN_TAG: origin_code(case)}
     segments = []
@@ -86,7 +85,7 @@ def _segments(case: CaseMask, findings: list[_Finding]) -> list[NewSegment]:
             if finding.label == label and not finding.is_candidate:
                 voxels = voxels[~np.isin(voxels, finding.voxels)]
         segments.append(NewSegment(label, label_colour(index), voxels, tags))
-    if case.labels.ignore is not None and len(ignored := np.flatnonzero(case.mask == case.labels.ignore)):
+    if case.labels.ignore is not None and len(ignored := np.flatnonzero(case.label_map.values == case.labels.ignore)):
         segments.append(NewSegment("ignore", IGNORE_COLOUR, ignored, tags))
     for finding in findings:
         if finding.is_candidate:
@@ -98,11 +97,11 @@ def _segments(case: CaseMask, findings: list[_Finding]) -> list[NewSegment]:
     return segments
 
 
-def _voxels_by_label(case: CaseMask) -> dict[str, np.ndarray]:
+def _voxels_by_label(case: CaseResult) -> dict[str, np.ndarray]:
     """Find each label's voxels as flat indices, such that painting the labels in order gives the mask again."""
     labels = case.labels
-    foreground = np.flatnonzero(case.mask)
-    values = case.mask.ravel()[foreground]
+    foreground = np.flatnonzero(case.label_map.values)
+    values = case.label_map.values.ravel()[foreground]
     if unpainted := set(np.flatnonzero(np.bincount(values)).tolist()) - {*labels.painted, labels.ignore}:
         raise UserError(
             f"The mask of {case.name} holds the value {min(unpainted)}, which regions_class_order in dataset.json "

@@ -5,7 +5,7 @@ import logging
 import pickle
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -17,10 +17,14 @@ from nnunet_unc.inference.preprocessing import PreparedCase
 from nnunet_unc.io.files import digest, sha256
 from nnunet_unc.io.nnunet import npz
 from nnunet_unc.io.nnunet.readers import Scan
-from nnunet_unc.pipeline.folder_writer import ResultWriter
-from nnunet_unc.pipeline.source import CaseInput, CaseOutput, MemberSource, SourceDescription, warn_if_alone
-from nnunet_unc.results.records import CaseInputs, MemberRecord, Provenance
-from nnunet_unc.runtime.parallel import Progress, Workers
+from nnunet_unc.pipeline.source import (
+    MemberSource,
+    PendingCase,
+    warn_if_alone,
+)
+from nnunet_unc.results.maps import CaseMaps
+from nnunet_unc.results.records import CaseInputs, CaseRecord, MemberRecord, Provenance
+from nnunet_unc.runtime.parallel import Progress
 from nnunet_unc.uncertainty.prediction import Prediction
 
 logger = logging.getLogger(__name__)
@@ -60,16 +64,18 @@ class NetworkSource(MemberSource[PreparedCase]):
             logger.warning("Left out, since their names have no channel number: %s.", names)
         self._earlier_masks = dataset.masks(folder.previous_stage) if folder.previous_stage else None
         models = dict.fromkeys(member.fold_folder.parent for member in ensemble.members)
-        self.description = SourceDescription(
-            command="predict",
-            dataset=dataset,
-            cases=list(self._images),
-            members=[MemberRecord(**member.describe()) for member in self._members],
-            ensemble=ensemble.fingerprint,
-            settings={**ensemble.settings, "out_of_fold": folder.out_of_fold, "save_probabilities": save_probabilities},
-            inputs=[path for path in (folder.images, folder.previous_stage, folder.splits, *models) if path],
-            images=folder.images,
-        )
+        self.command = "predict"
+        self.dataset = dataset
+        self.cases = list(self._images)
+        self.members = [MemberRecord(**member.describe()) for member in self._members]
+        self.ensemble = ensemble.fingerprint
+        self.settings = {
+            **ensemble.settings,
+            "out_of_fold": folder.out_of_fold,
+            "save_probabilities": save_probabilities,
+        }
+        self.inputs = [path for path in (folder.images, folder.previous_stage, folder.splits, *models) if path]
+        self.images = folder.images
 
     def on(self, device: str) -> Self:
         """Return the same source with its members loaded again on another device."""
@@ -89,7 +95,7 @@ class NetworkSource(MemberSource[PreparedCase]):
             )
         return images, self._earlier_masks[name]
 
-    def inspect(self, name: str) -> CaseInput:
+    def inspect(self, name: str) -> PendingCase:
         image_format = self._ensemble.dataset.reader.format
         (images, earlier_mask) = self._files(name)
         files = [*images, earlier_mask] if earlier_mask else images
@@ -109,35 +115,36 @@ class NetworkSource(MemberSource[PreparedCase]):
             members=[numbers[member] for member in members],
             context=digest(context),
         )
-        return CaseInput(name, grid, inputs, provenance)
+        return PendingCase(name, grid, CaseRecord(inputs=inputs, provenance=provenance))
 
-    def start(self, writer: ResultWriter, todo: Sequence[CaseInput], done: int, workers: Workers) -> None:
+    def announce(self, todo: Sequence[PendingCase], done: int, *, on_cluster: bool) -> None:
         ensemble = self._ensemble
-        where = f"{ensemble.device} in {ensemble.precision}" if isinstance(workers, int) else "the cluster's workers"
+        where = "the cluster's workers" if on_cluster else f"{ensemble.device} in {ensemble.precision}"
         logger.info("%d member(s) on %s:", len(self._members), where)
         for fold, count in Counter(member.fold_folder for member in self._members).items():
             names = list(dict.fromkeys(m.checkpoint.path.name for m in self._members if m.fold_folder == fold))
             span = names[0] if len(names) == 1 else f"{names[0]} to {names[-1]}"
             logger.info("  %s/%s: %d (%s)", fold.parent.name, fold.name, count, span)
         logger.info("%d case(s) to predict, %d done before.", len(todo), done)
-        warn_if_alone(min((len(case.inputs.members) for case in todo), default=0))
+        warn_if_alone(min((len(case.record.inputs.members) for case in todo), default=0))
 
-    def read(self, case: CaseInput) -> PreparedCase:
+    def read(self, case: PendingCase) -> PreparedCase:
         return self._ensemble.prepare(*self._files(case.name), check=True)
 
-    def compute(self, case: CaseInput, loaded: PreparedCase, scratch: Path, progress: Progress) -> CaseOutput:
+    def compute(
+        self, case: PendingCase, loaded: PreparedCase, scratch: Path, progress: Progress
+    ) -> tuple[CaseMaps, CaseRecord]:
         ensemble = self._ensemble
-        members = [self._members[number] for number in case.inputs.members]
+        members = [self._members[number] for number in case.record.inputs.members]
         prediction = ensemble.run(loaded, members, scratch=scratch, progress=progress)
         save = partial(_save_as_stock, case.name, loaded.scan, prediction) if self._save_probabilities else None
-        return CaseOutput(
-            prediction,
-            scan=loaded.scan_record,
-            device=str(ensemble.device),
-            precision=ensemble.precision,
-            network=ensemble.network,
-            write_more=save,
-        )
+        fields = {
+            "scan": loaded.scan_record,
+            "device": str(ensemble.device),
+            "precision": ensemble.precision,
+            "network": ensemble.network,
+        }
+        return replace(CaseMaps.of(prediction, case.grid), save_as_stock=save), case.record.model_copy(update=fields)
 
 
 def _save_as_stock(case: str, scan: Scan, prediction: Prediction, folder: Path) -> None:

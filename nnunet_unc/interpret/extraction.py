@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from nnunet_unc.evaluation.study import read_reference
+from nnunet_unc.evaluation.study import Reference
 from nnunet_unc.interpret.appearance import CaseImages, CohortAxes
 from nnunet_unc.interpret.cache import Cache
 from nnunet_unc.interpret.inputs import InputFiles
@@ -80,11 +80,9 @@ class Extractor:
         if self.locator:
             head_key = [scan.key, self.channel]
             registration = self.locator.locate(name, lambda: scan.channels[self.channel], head_key, self.cache)
-        dataset = self.files.dataset
         reference = None
-        annotated = None
         if name in self.files.references:
-            reference, annotated = read_reference(dataset, self.files.references[name], grid)
+            reference = Reference.read(self.files.references[name], self.files.dataset, grid)
 
         described = {}
         edited_in = []
@@ -104,9 +102,9 @@ class Extractor:
                     measures = measures.assign(structure=features.pop("structure"))
                 if reference is not None:
                     connectivity = case.thresholds.options.connectivity
-                    true_lesions = Components.of_mask(dataset.labels.mask(reference, label), connectivity)
+                    true_lesions = reference.label_map.components(label, connectivity)
                     measures = measures.join(
-                        match_lesions(Components.of_numbers(numbers), true_lesions, annotated).predicted
+                        match_lesions(Components.of_numbers(numbers), true_lesions, reference.annotated.mask).predicted
                     )
                 case_scores = assessment.case | {"mean_entropy": assessment.mean_entropy}
                 described[run, label] = LesionFeatures(features, measures, case_scores)

@@ -127,7 +127,7 @@ class TrainTestRuns:
                 yield f"{name}: {caveat}"
             counts = Counter(run[self.split_of[case]].record(case).provenance for case in cases)
             if seen := counts[Provenance.TRAINED_ON]:
-                yield f"{name}: its members were trained on {seen} of these cases, and may be less confident on new ones."
+                yield f"{name}: its members were trained on {seen} of these cases, and may be less confident on others."
             if unknown := counts[Provenance.UNKNOWN]:
                 yield (
                     f"{name}: for {unknown} case(s) it could not be checked whether its members were trained on them. "

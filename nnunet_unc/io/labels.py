@@ -99,6 +99,10 @@ class LabelScheme:
         """
         return None if kind in ("entropy", "mutual_information") and not self.regions else label
 
+    def map_index(self, kind: str, label: str) -> int:
+        """Return the place of a label's map among all maps of its kind. A shared map has the place 0."""
+        return 0 if self.owner(kind, label) is None else self.index(label)
+
     def largest(self, kind: str) -> float:
         """Return the highest value that a kind of map can have. Entropy and mutual information are in nats."""
         return {"probability": 1, "variance": 0.25}.get(kind, math.log(2 if self.regions else self.heads))

@@ -47,6 +47,12 @@ class BoxedMap:
         values = Runs.between(starts, starts + runs.lengths).paint(numbers, math.prod(box_shape(box)))
         return cls(shape, box, values.reshape(box_shape(box)))
 
+    def read_only(self) -> "BoxedMap":
+        """Return the same map with a view of its values that cannot be written to."""
+        values = self.values.view()
+        values.flags.writeable = False
+        return BoxedMap(self.shape, self.box, values, self.outside)
+
     def dense(self) -> np.ndarray:
         """Return the whole image (z, y, x). If the box holds all of it, that is `values` itself."""
         if self.values.shape == self.shape:

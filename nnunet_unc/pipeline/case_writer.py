@@ -1,176 +1,107 @@
-"""How one case's maps become its files and its rows of the tables."""
+"""How one case's maps become its files and its record."""
 
-import math
-import threading
-from dataclasses import dataclass
+import logging
+from collections.abc import Mapping
 from pathlib import Path
 
-import numpy as np
-import pandas as pd
-
-from nnunet_unc.calibration.case_model import CaseSignals
-from nnunet_unc.calibration.file import MemberCount
-from nnunet_unc.io.images.grid import Grid
 from nnunet_unc.lesions.boxed_map import BoxedMap
 from nnunet_unc.lesions.label_map import LabelMap
+from nnunet_unc.pipeline.folder_writer import ResultWriter
 from nnunet_unc.pipeline.outputs import Outputs
+from nnunet_unc.pipeline.recalibrated import recalibrated
+from nnunet_unc.pipeline.source import timed
+from nnunet_unc.pipeline.tables import MapMeasures, tabulate
+from nnunet_unc.results.applicability import applicable
 from nnunet_unc.results.case import describe_mask
-from nnunet_unc.results.layout import NUMBERED_MAPS, RAW_PROBABILITY, Layout, share_file, write_map
-from nnunet_unc.results.maps import DICE_COLUMNS, INTERVAL_COLUMNS, CaseMaps, assess_labels, make_mask
-from nnunet_unc.results.records import BoxRecord, MaskRecord, StoredTable, TableName
+from nnunet_unc.results.failed_members import group_dice
+from nnunet_unc.results.layout import NUMBERED_MAPS, Layout, share_file, write_map
+from nnunet_unc.results.maps import CaseMaps
+from nnunet_unc.results.masks import assess_labels, make_mask
+from nnunet_unc.results.records import BoxRecord, CaseRecord
 from nnunet_unc.runtime.parallel import run_all
-from nnunet_unc.uncertainty.moments import entropy
-from nnunet_unc.uncertainty.prediction import MAPS
+from nnunet_unc.uncertainty.findings import Assessment
+
+logger = logging.getLogger(__name__)
+Boxes = dict[str, BoxRecord]
+"""The box of each stored map that has one, by the name of its file."""
 
 
-@dataclass(frozen=True)
-class WrittenCase:
-    """What `CaseWriter` learnt about a case, for its record. `boxes` is by file, and each other dict is by label."""
-
-    mask: MaskRecord
-    boxes: dict[str, BoxRecord]
-    tables: dict[str, dict[TableName, StoredTable]]
-    signals: dict[str, CaseSignals]
-    member_dice: dict[str, np.ndarray | None]
-
-
-class CaseWriter:
-    """Writes one case's mask, maps and members into a staging folder.
+def write_case(
+    writer: ResultWriter, outputs: Outputs, name: str, source_maps: CaseMaps, record: CaseRecord, threads: int = 0
+) -> None:
+    """Write a case's mask, maps, members and record, and move them into the result folder.
 
     Args:
-        mask: the label map (z, y, x), or None to make it from the probabilities.
+        source_maps, record: what the source of members gave for the case `name`.
+        threads: how many maps are written beside the one that is being prepared.
     """
+    result = writer.result
+    count = result.run.count_members(record.inputs.members)
+    holds = {
+        label: applicable(outputs.calibration, result, label, scan=record.scan, edited=record.edited, members=count)
+        for label in outputs.labels
+    }
+    with writer.staging() as stage:
+        with timed("write", record):
+            maps = recalibrated(source_maps.rounded(), outputs.calibration, holds)
+            mask = make_mask(maps, outputs.thresholds) if maps.mask is None else LabelMap(maps.mask, maps.labels)
+            assessments = assess_labels(maps, mask, outputs.labels, outputs.thresholds)
+            maps.save_members(stage.members_path(name))
+            write_map(stage, stage.mask_path(name), BoxedMap.whole(mask.values), maps.grid)
+            boxes, measured = _write_and_measure(stage, name, maps, outputs, assessments, threads)
+            if "lesions" in outputs.maps:
+                boxes |= _write_numbered_maps(stage, name, maps, assessments, threads)
+            if maps.save_as_stock:
+                maps.save_as_stock(stage.folder)
+            fields = tabulate(maps, mask, assessments, measured, holds, count)
+            fields["mask"] = describe_mask(mask.values, maps.grid)
+        members = [result.run.members[number] for number in record.inputs.members]
+        fields["group_dice"] = {label: group_dice(each.member_dice, members) for label, each in assessments.items()}
+        fields["boxes"] = dict(sorted(boxes.items()))
+        writer.commit(name, stage, CaseRecord.model_validate(dict(record) | fields))
+    logger.log(logging.INFO if result.run.command == "predict" else logging.DEBUG, "%s is done.", name)
 
-    def __init__(
-        self, stage: Layout, case: str, maps: CaseMaps, grid: Grid, outputs: Outputs, mask: np.ndarray | None
-    ) -> None:
-        self._stage = stage
-        self._case = case
-        self._maps = maps
-        self._grid = grid
-        self._outputs = outputs
-        self._mask = make_mask(maps, grid, outputs.thresholds) if mask is None else LabelMap(mask, maps.labels)
-        self._assessments = assess_labels(maps, self._mask, outputs.labels, grid, outputs.thresholds)
-        self._boxes: dict[str, BoxRecord] = {}
-        self._signals: dict[str, CaseSignals] = {}
-        self._measuring = threading.Lock()
 
-    def write(self, members: MemberCount, *, with_dice: bool, threads: int) -> WrittenCase:
-        """Write the files, and work out the tables.
+def _write_and_measure(
+    stage: Layout, name: str, maps: CaseMaps, outputs: Outputs, assessments: Mapping[str, Assessment], threads: int
+) -> tuple[Boxes, list[MapMeasures]]:
+    """Load each map once, for its file and for its measures. Exclusive labels share the file of their entropy."""
+    files: dict[Path, tuple[str, list[str]]] = {}
+    for label in outputs.labels:  # so that threads begin with different kinds, each of which is rounded once
+        for kind in outputs.map_kinds:
+            if maps.has(kind, label):
+                files.setdefault(stage.map_path(kind, label, name), (kind, []))[1].append(label)
 
-        Args:
-            members: those that predicted the case.
-            with_dice: whether the calibration's estimate of Dice holds for this ensemble, image and mask.
-            threads: how many maps are written beside the one that is being prepared.
-        """
-        stage = self._stage
-        mask = self._mask.values
-        self._maps.save_members(stage.members_path(self._case))
-        write_map(stage, stage.mask_path(self._case), BoxedMap.whole(mask), self._grid)
-        run_all(lambda file: self._write_map(*file), self._map_files(), threads)
-        if "lesions" in self._outputs.maps:
-            numbered = [(kind, label) for label in self._assessments for kind in NUMBERED_MAPS]
-            run_all(lambda file: self._write_numbers(*file), numbered, threads)
-
-        scores = self._maps.case_scores(mask)
-        tables = {}
-        for label, assessment in self._assessments.items():
-            lesions = assessment.lesions.table
-            if (p_real := self._p_real(label, members)) is not None:
-                lesions["p_real"] = p_real
-            case_row = assessment.case | self._case_scores(label, scores[label], with_dice=with_dice)
-            tables[label] = {
-                "lesions": _columns(lesions),
-                "candidates": _columns(assessment.candidates.table),
-                "cases": {name: [None if math.isnan(value) else value] for name, value in case_row.items()},
-            }
-        return WrittenCase(
-            mask=describe_mask(mask, self._grid),
-            boxes=dict(sorted(self._boxes.items())),
-            tables=tables,  # type: ignore[arg-type]
-            signals={label: self._signals[label] for label in self._assessments if label in self._signals},
-            member_dice={label: assessment.member_dice for label, assessment in self._assessments.items()},
-        )
-
-    def _map_files(self) -> list[tuple[str, list[str]]]:
-        """List the kind of each map, with the labels that it belongs to. Exclusive labels share their entropy."""
-        files: dict[Path, tuple[str, list[str]]] = {}
-        for label in self._outputs.labels:  # so that threads begin with different kinds, each of which is rounded once
-            for kind in self._outputs.map_kinds:
-                if self._maps.has(kind, label):
-                    files.setdefault(self._stage.map_path(kind, label, self._case), (kind, []))[1].append(label)
-        return list(files.values())
-
-    def _write_map(self, kind: str, labels: list[str]) -> None:
-        """Write a map, and take from it what the tables and the record need while it is at hand."""
-        label = labels[0]
-        boxed = self._maps.boxed_map(kind, label)
-        self._store(kind, label, boxed, self._maps.stored_at(kind, label))
-        with self._measuring:
-            if kind in MAPS:
-                for name in labels:
-                    self._assessments[name].measure(kind, boxed)
-        if kind == (RAW_PROBABILITY if self._maps.has(RAW_PROBABILITY, label) else "probability"):
-            self._signals[label] = CaseSignals.of(boxed, self._assessments[label])
-
-    def _write_numbers(self, kind: str, label: str) -> None:
-        components = getattr(self._assessments[label], kind).components
-        self._store(kind, label, BoxedMap.of_components(components), None)
-
-    def _store(self, kind: str, label: str, boxed: BoxedMap, source: Path | None) -> None:
-        """Put a map into the staging folder. `source` is the file that holds it already, if there is one."""
-        stage = self._stage
-        path = self._stage.map_path(kind, label, self._case)
-        if source:
-            for source_file, target in zip(stage.with_sidecars(source), stage.with_sidecars(path), strict=True):
-                share_file(source_file, target)
+    def one_file(path: Path) -> tuple[Boxes, list[MapMeasures]]:
+        kind, labels = files[path]
+        entry = maps.table[kind, labels[0]]
+        boxed = entry.load()
+        if entry.file:
+            for source, target in zip(stage.with_sidecars(entry.file), stage.with_sidecars(path), strict=True):
+                share_file(source, target)
         else:
-            write_map(stage, path, boxed, self._grid)
-        if boxed.values.shape != boxed.shape:
-            self._boxes[stage.name_of(path)] = BoxRecord.of(boxed)
+            write_map(stage, path, boxed, maps.grid)
+        measured = [MapMeasures.of(maps, kind, label, boxed, assessments[label]) for label in labels]
+        return _box_of(stage, path, boxed), measured
 
-    def _case_scores(self, label: str, given: dict[str, float], *, with_dice: bool) -> dict[str, float]:
-        """Return those of the columns `given` by the maps that hold for this mask, and the estimate of its Dice."""
-        left_out = DICE_COLUMNS if self._outputs.has_fitted_options else (*DICE_COLUMNS, *INTERVAL_COLUMNS)
-        scores = {name: value for name, value in given.items() if name not in left_out}
-        if not with_dice:
-            return scores
-        if not self._maps.has("probability", label):  # the mask is still the one that was estimated
-            return scores | {name: given[name] for name in DICE_COLUMNS if name in given}
-        if label not in self._signals:
-            probability = self._maps.boxed_map(RAW_PROBABILITY, label)
-            self._signals[label] = CaseSignals.of(probability, self._assessments[label])
-        model = self._outputs.case_model(label, self._maps.labels)
-        return scores | model.columns(self._signals[label]) if model else scores
-
-    def _p_real(self, label: str, members: MemberCount) -> np.ndarray | None:
-        """Return the column `p_real` of a label's lesions, or None if the calibration has no model for them."""
-        model = self._outputs.lesion_model(label, members)
-        assessment = self._assessments[label]
-        if model is None:
-            return None
-        lesions = assessment.lesions.table
-        if model.doubt == "lsu":
-            return model(lesions)
-        if members.checkpoints < members.members:
-            entropies = self._entropy_of_probability(label)
-            return None if entropies is None else model(lesions.assign(mean_entropy=entropies))
-        if "entropy" not in self._outputs.maps:
-            if not self._maps.has("entropy", label):
-                return None
-            assessment.measure("entropy", self._maps.boxed_map("entropy", label))
-        return model(lesions)
-
-    def _entropy_of_probability(self, label: str) -> np.ndarray | None:
-        """Return each lesion's mean entropy as a checkpoint alone has it: that of the probability, not of its views."""
-        labels = self._maps.labels
-        lesions = self._assessments[label].lesions.components
-        competing = labels.names if labels.several_classes else [label]
-        if not all(self._maps.has("probability", name) for name in competing):
-            return None
-        foreground = np.array([self._maps.boxed_map(RAW_PROBABILITY, name).at(lesions.indices) for name in competing])
-        return lesions.means(entropy(np, foreground, regions=labels.regions)[0])
+    done = run_all(one_file, files, threads)
+    boxes = {file: box for of_file, _ in done for file, box in of_file.items()}
+    return boxes, [measures for _, measured in done for measures in measured]
 
 
-def _columns(table: pd.DataFrame) -> StoredTable:
-    return {name: [None if math.isnan(value) else value for value in table[name].tolist()] for name in table}
+def _write_numbered_maps(
+    stage: Layout, name: str, maps: CaseMaps, assessments: Mapping[str, Assessment], threads: int
+) -> Boxes:
+    def one_file(key: tuple[str, str]) -> Boxes:
+        kind, label = key
+        path = stage.map_path(kind, label, name)
+        boxed = BoxedMap.of_components(getattr(assessments[label], kind).components)
+        write_map(stage, path, boxed, maps.grid)
+        return _box_of(stage, path, boxed)
+
+    keys = [(kind, label) for label in assessments for kind in NUMBERED_MAPS]
+    return {file: box for of_file in run_all(one_file, keys, threads) for file, box in of_file.items()}
+
+
+def _box_of(stage: Layout, path: Path, boxed: BoxedMap) -> Boxes:
+    return {} if boxed.values.shape == boxed.shape else {stage.name_of(path): BoxRecord.of(boxed)}

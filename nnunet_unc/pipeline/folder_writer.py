@@ -44,6 +44,11 @@ class ResultWriter:
         self._has_begun = False
         self._planned: set[str] = set()
 
+    @property
+    def result(self) -> ResultFolder:
+        """The result that is being written."""
+        return ResultFolder(self.output.path, self.dataset, self.run)
+
     def _stored_run(self) -> RunRecord | None:
         if (self.output.path / RUN_FILE).is_file():
             with suppress(DamagedFileError):
@@ -58,20 +63,18 @@ class ResultWriter:
         """List the cases that the folder holds and this run does not."""
         return sorted(set(Layout(self.output.path, self.dataset).started_cases()) - set(self.run.cases))
 
-    def plan(
-        self, inputs: Mapping[str, CaseInputs], provenances: Mapping[str, Provenance], unreadable: Collection[str]
-    ) -> list[str]:
+    def plan(self, cases: Mapping[str, CaseRecord], unreadable: Collection[str]) -> list[str]:
         """Check what the folder holds against this run, and return the cases that are left to do.
 
         Args:
-            inputs: for each case that this process is to write, what it is computed from.
-            provenances: whether the members were trained on each of them, as far as that is known now.
+            cases: for each case that this process is to write, its inputs and its provenance as they are known now.
             unreadable: this process's other cases, whose inputs could not be read.
 
         Raises:
             UserError: before anything is changed, if results would be replaced without `overwrite`, or a mask that the
                 user edited would no longer fit.
         """
+        inputs = {case: record.inputs for case, record in cases.items()}
         with self.output.lock:
             layout = Layout(self.output.path, self.dataset)
             self.output.refuse_inputs([*_RUN_FILES, *(layout.name_of(layout.mask_path(case)) for case in inputs)])
@@ -99,7 +102,7 @@ class ResultWriter:
         for case in inputs:
             record = earlier[case].record
             is_done = record and record.run == self.run.id and earlier[case].whole and case not in superseded
-            is_better_known = record and provenances[case] not in (record.provenance, Provenance.UNKNOWN)
+            is_better_known = record and cases[case].provenance not in (record.provenance, Provenance.UNKNOWN)
             if self.overwrite or not is_done or is_better_known:
                 todo.append(case)
         self._announce(earlier, todo)
@@ -199,7 +202,9 @@ class ResultWriter:
             raise UserError(f"The case {case!r} would write over {self.output.path / clash.pop()}. Rename the case.")
         first = stage.name_of(stage.members_path(case))
         checksums = {first: checksums[first], **checksums}
-        record = record.model_copy(update={"files": list(checksums), "checksums": dict(checksums)})
+        record = record.model_copy(
+            update={"run": self.run.id, "code": self.run.code, "files": list(checksums), "checksums": dict(checksums)}
+        )
         stage.record_path(case).write_bytes(json.dumps(record.model_dump(), separators=(",", ":")).encode())
         checksums[stage.name_of(stage.record_path(case))] = sha256(stage.record_path(case))
         with self.output.lock:

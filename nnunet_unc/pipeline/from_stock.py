@@ -5,15 +5,18 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from nnunet_unc.errors import UserError, name_some
-from nnunet_unc.image_checks.record import ScanRecord
 from nnunet_unc.io.files import digest
 from nnunet_unc.io.images.grid import Grid, alignment
-from nnunet_unc.pipeline.folder_writer import ResultWriter
-from nnunet_unc.pipeline.source import CaseInput, CaseOutput, MemberSource, SourceDescription, warn_if_alone
+from nnunet_unc.pipeline.source import (
+    MemberSource,
+    PendingCase,
+    warn_if_alone,
+)
 from nnunet_unc.results.images import ResultImages
+from nnunet_unc.results.maps import CaseMaps
 from nnunet_unc.results.records import CaseInputs, CaseRecord, MemberRecord, Provenance
 from nnunet_unc.results.stock import StockResult, combine_members
-from nnunet_unc.runtime.parallel import Progress, Workers
+from nnunet_unc.runtime.parallel import Progress
 from nnunet_unc.settings import Average
 
 logger = logging.getLogger(__name__)
@@ -34,7 +37,6 @@ class StockSource(MemberSource[None]):
         first = members[0]
         self._images = ResultImages.find(first, None) if check_images else None
         self._grids: dict[str, list[Grid]] = {}
-        self._scans: dict[str, ScanRecord | None] = {}
         self._first_records: dict[str, CaseRecord] = {}
         self.from_masks = all(member.run.settings.from_masks for member in members)
         if self.from_masks and average != "probabilities":
@@ -43,20 +45,18 @@ class StockSource(MemberSource[None]):
         for member in members:
             first.dataset.require_same_labels(member.dataset, first.folder, member.folder)
             self._require_cases(member, cases)
-        self.description = SourceDescription(
-            command="combine",
-            dataset=first.dataset,
-            cases=cases,
-            members=[MemberRecord(name=str(member.folder.absolute())) for member in members],
-            ensemble=digest([member.dataset.plans for member in members]),
-            settings={
-                "average": average,
-                "out_of_fold": any(member.run.settings.out_of_fold for member in members),
-                "from_masks": self.from_masks,
-            },
-            inputs=[folder for member in members for folder in member.input_folders],
-            images=first.image_folder(),
-        )
+        self.command = "combine"
+        self.dataset = first.dataset
+        self.cases = cases
+        self.members = [MemberRecord(name=str(member.folder.absolute())) for member in members]
+        self.ensemble = digest([member.dataset.plans for member in members])
+        self.settings = {
+            "average": average,
+            "out_of_fold": any(member.run.settings.out_of_fold for member in members),
+            "from_masks": self.from_masks,
+        }
+        self.inputs = [folder for member in members for folder in member.input_folders]
+        self.images = first.image_folder()
 
     def _require_cases(self, member: StockResult, cases: Sequence[str]) -> None:
         if self.from_masks:
@@ -73,25 +73,26 @@ class StockSource(MemberSource[None]):
                 f"Predict the same cases with every member{flag}."
             )
 
-    def inspect(self, name: str) -> CaseInput:
+    def inspect(self, name: str) -> PendingCase:
         self._grids[name] = [member.grid(name) for member in self._members]
         records = [member.record(name) for member in self._members]
-        self._scans[name] = next((record.scan for record in records if record.scan), None)
+        scan = next((record.scan for record in records if record.scan), None)
         self._first_records[name] = records[0]
         inputs = CaseInputs(
             files=[checksum for record in records for checksum in record.inputs.files],
             members=list(range(len(records))),
             context=digest([record.inputs.context for record in records]),
         )
-        return CaseInput(name, self._grids[name][0], inputs, Provenance.merge(record.provenance for record in records))
+        provenance = Provenance.merge(record.provenance for record in records)
+        return PendingCase(name, self._grids[name][0], CaseRecord(inputs=inputs, provenance=provenance, scan=scan))
 
-    def check_together(self, cases: Sequence[CaseInput]) -> None:
+    def check_together(self, cases: Sequence[PendingCase]) -> None:
         """The members must share each case's grid, up to the order of its axes."""
         for case in cases:
             for grid in self._grids.pop(case.name):
                 alignment(grid, case.grid)
 
-    def start(self, writer: ResultWriter, todo: Sequence[CaseInput], done: int, workers: Workers) -> None:
+    def announce(self, todo: Sequence[PendingCase], done: int, *, on_cluster: bool) -> None:
         logger.info("%d member(s); %d case(s) to combine, %d done before.", len(self._members), len(todo), done)
         warn_if_alone(len(self._members))
         if self.from_masks:
@@ -100,12 +101,14 @@ class StockSource(MemberSource[None]):
                 "probability or uncertainty maps."
             )
 
-    def read(self, case: CaseInput) -> None:
+    def read(self, case: PendingCase) -> None:
         """Nothing is read ahead: `compute` streams one member at a time."""
 
-    def compute(self, case: CaseInput, loaded: None, scratch: Path, progress: Progress) -> CaseOutput:
+    def compute(
+        self, case: PendingCase, loaded: None, scratch: Path, progress: Progress
+    ) -> tuple[CaseMaps, CaseRecord]:
         prediction = combine_members(self._members, case.name, case.grid, self._average, scratch)
-        scan = self._scans[case.name]
+        scan = case.record.scan
         if scan is None and self._images:
             scan = self._images.scan_record(case.name, self._first_records[case.name])
-        return CaseOutput(prediction, scan=scan)
+        return CaseMaps.of(prediction, case.grid), case.record.model_copy(update={"scan": scan})

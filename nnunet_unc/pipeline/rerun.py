@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from nnunet_unc.errors import DamagedFileError, UserError
 from nnunet_unc.io.files import sha256
 from nnunet_unc.io.output_folder import OutputFolder
-from nnunet_unc.results.case import CaseResult, stored_grid
 from nnunet_unc.results.records import CaseInputs, CaseRecord, RunRecord
 from nnunet_unc.results.result import ResultFolder
 
@@ -94,6 +93,5 @@ def _is_damaged(result: ResultFolder, name: str) -> bool:
 def _mask_changed(result: ResultFolder, case: str, record: CaseRecord) -> bool:
     """A mask that we cannot use, such as one on another grid, is the user's work all the same."""
     with suppress(UserError, OSError):
-        grid = stored_grid(result.layout, case, record)
-        return CaseResult(case, result.layout, result.run, record, grid, result.thresholds).mask_changed
+        return result.open_case(case, record).mask_changed
     return True

@@ -3,21 +3,23 @@
 import logging
 import os
 from contextlib import suppress
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from nnunet_unc.errors import CasesFailedError
 from nnunet_unc.io.files import digest
 from nnunet_unc.io.output_folder import OutputFolder
-from nnunet_unc.pipeline.case_job import CaseJob
+from nnunet_unc.pipeline.case_writer import write_case
 from nnunet_unc.pipeline.folder_writer import ResultWriter
 from nnunet_unc.pipeline.outputs import Outputs
 from nnunet_unc.pipeline.schedules import Schedule, run_side_by_side
-from nnunet_unc.pipeline.source import MemberSource, SourceDescription
+from nnunet_unc.pipeline.source import MemberSource
+from nnunet_unc.results.applicability import caveats
 from nnunet_unc.results.records import RunRecord, RunSettings
+from nnunet_unc.results.result import ResultFolder
 from nnunet_unc.runtime.code_version import code_version
-from nnunet_unc.runtime.parallel import Progress, default_workers, executor, run_cases
+from nnunet_unc.runtime.runner import CaseRunner
 
 logger = logging.getLogger(__name__)
 _PACKAGES = ("nnunet-unc", "nnunetv2", "torch", "numpy", "SimpleITK")
@@ -27,11 +29,9 @@ def write_result(
     source: MemberSource[Any],
     folder: Path,
     outputs: Outputs,
+    runner: CaseRunner,
     *,
     overwrite: bool,
-    progress: Progress,
-    workers: int | None = None,
-    scheduler: str | None = None,
     schedule: Schedule = run_side_by_side,
     part: slice = slice(None),
 ) -> list[str]:
@@ -40,59 +40,53 @@ def write_result(
     Args:
         outputs: which maps are written, and how the masks are made.
         overwrite: do finished cases again, and replace results of other settings or inputs.
-        workers, scheduler: the number of threads, or the address of a Dask scheduler.
-        schedule: how the cases are spread over those.
+        schedule: how the cases are spread over the runner's workers.
         part: the part of the sorted cases that this process does.
 
     Raises:
         CasesFailedError: if some cases failed. The others are finished.
     """
-    description = source.description
-    threads = default_workers(workers)
-    run = _describe_run(description, outputs, folder)
-    output = OutputFolder(folder, description.command, description.inputs, task=[run.id, run.cases])
-    failures: dict[str, str] = {}
-    cases = run_cases(source.inspect, run.cases[part], failures, threads)
-    if failures and not cases:
-        raise CasesFailedError(failures)
+    run = _describe_run(source, outputs, folder)
+    output = OutputFolder(folder, source.command, source.inputs, task=[run.id, run.cases])
+    cases = runner.run_here(source.inspect, run.cases[part])
+    if not cases:
+        runner.raise_failures()
     source.check_together(list(cases.values()))
-    writer = ResultWriter(output, description.dataset, run, overwrite=overwrite)
+    writer = ResultWriter(output, source.dataset, run, overwrite=overwrite)
     for caveat in run.caveats:
         logger.warning("%s", caveat)
 
-    with executor(threads, scheduler) as pool, output:
-        inputs = {name: case.inputs for name, case in cases.items()}
-        provenances = {name: case.provenance for name, case in cases.items()}
-        todo = [cases[name] for name in writer.plan(inputs, provenances, unreadable=set(failures))]
-        source.start(writer, todo, len(cases) - len(todo), pool)
-        schedule(CaseJob(source, writer, outputs, map_threads=0), todo, failures, pool, progress)
-        writer.finish(complete=not failures)
-    if failures:
-        raise CasesFailedError(failures)
+    with runner, output:
+        records = {name: case.record for name, case in cases.items()}
+        todo = [cases[name] for name in writer.plan(records, unreadable=set(runner.failures))]
+        source.announce(todo, len(cases) - len(todo), on_cluster=runner.on_cluster)
+        schedule(source, todo, partial(write_case, writer, outputs), output.scratch, runner)
+        writer.finish(complete=not runner.failures)
+    runner.raise_failures()
     return [case.name for case in todo]
 
 
-def _describe_run(description: SourceDescription, outputs: Outputs, folder: Path) -> RunRecord:
-    settings = RunSettings(**description.settings | outputs.settings)
-    dataset = description.dataset
-    images = description.images and description.images.absolute()
+def _describe_run(source: MemberSource[Any], outputs: Outputs, folder: Path) -> RunRecord:
+    settings = RunSettings(**source.settings | outputs.settings)
+    dataset = source.dataset
+    images = source.images and source.images.absolute()
     labels = [dataset.labels.names, dataset.labels.values, dataset.labels.painted, dataset.labels.ignore]
-    identity = [description.command, settings.model_dump(), description.ensemble, labels, dataset.ending]
+    identity = [source.command, settings.model_dump(), source.ensemble, labels, dataset.ending]
     images_relative = None
     if images:
         with suppress(ValueError):  # on Windows, the two may lie on different drives
             images_relative = os.path.relpath(images.resolve(), folder.resolve())
     run = RunRecord(
         id=digest([identity, code_version()]),
-        command=description.command,
+        command=source.command,
         settings=settings,
-        ensemble=description.ensemble,
+        ensemble=source.ensemble,
         code=code_version(),
         versions={package: version(package) for package in _PACKAGES},
-        members=description.members,
-        cases=sorted(description.cases),
+        members=source.members,
+        cases=sorted(source.cases),
         images=str(images) if images else None,
         images_relative=images_relative,
-        source=str(description.source.absolute()) if description.source else None,
+        source=str(source.earlier_result.absolute()) if source.earlier_result else None,
     )
-    return run.model_copy(update={"caveats": outputs.caveats(run)})
+    return run.model_copy(update={"caveats": list(caveats(ResultFolder(folder, dataset, run)))})

@@ -1,34 +1,43 @@
 """A source of members, which is all that `predict`, `combine` and `apply` differ in."""
 
 import logging
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-import numpy as np
-
-from nnunet_unc.image_checks.record import ScanRecord
 from nnunet_unc.io.images.grid import Grid
 from nnunet_unc.io.nnunet.dataset import Dataset
-from nnunet_unc.pipeline.folder_writer import ResultWriter
-from nnunet_unc.results.case import CaseResult
-from nnunet_unc.results.records import CaseInputs, CaseReview, MemberRecord, Provenance
-from nnunet_unc.runtime.parallel import Progress, Workers
-from nnunet_unc.uncertainty.prediction import Prediction
+from nnunet_unc.results.maps import CaseMaps
+from nnunet_unc.results.records import CaseRecord, MemberRecord
+from nnunet_unc.runtime.parallel import Progress
 
 logger = logging.getLogger(__name__)
 Loaded = TypeVar("Loaded")
 
 
 @dataclass(frozen=True)
-class SourceDescription:
-    """What a source tells a result about itself. Most of it goes into the `RunRecord` under the same name.
+class PendingCase:
+    """A case before its voxels are read. Its `record` holds what is known by then, such as its inputs."""
+
+    name: str
+    grid: Grid
+    record: CaseRecord
+
+
+class MemberSource(ABC, Generic[Loaded]):
+    """Where the members of each case come from. `run.write_result` makes a result folder of any source.
 
     Attributes:
+        command, cases, members, ensemble: as in `RunRecord`.
+        dataset: the labels, and the format of the images.
         settings: the fields of `RunSettings` that the source decides.
         inputs: the files and folders that it reads, which must not be written to.
+        images: the folder of the images, if that is known.
+        earlier_result: the result that it reads, if it is one.
     """
 
     command: str
@@ -39,71 +48,38 @@ class SourceDescription:
     settings: dict[str, Any]
     inputs: list[Path]
     images: Path | None = None
-    source: Path | None = None
-
-
-@dataclass(frozen=True)
-class CaseInput:
-    """What is known of a case before its voxels are read. `seconds` gathers the time that each step then takes."""
-
-    name: str
-    grid: Grid
-    inputs: CaseInputs
-    provenance: Provenance
-    seconds: dict[str, float] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class CaseOutput:
-    """What a source computed for a case.
-
-    Attributes:
-        maps: the members' moments and sparse probabilities.
-        is_calibrated: whether the run's calibration is in `maps` already.
-        mask: the label map (z, y, x), if it is not to be made from the probabilities.
-        edited: whether that mask was edited by hand.
-        review: what readers have said about the case, if anyone has reviewed it.
-        scan: what is known of the case's image.
-        device, precision: what the network ran on.
-        network: which form of it ran, as in `CaseRecord`.
-        write_more: a function that writes further files into the case's staging folder.
-    """
-
-    maps: Prediction | CaseResult
-    is_calibrated: bool = False
-    mask: np.ndarray | None = None
-    edited: bool = False
-    scan: ScanRecord | None = None
-    device: str | None = None
-    precision: str | None = None
-    network: str | None = None
-    review: CaseReview | None = None
-    write_more: Callable[[Path], None] | None = None
-
-
-class MemberSource(ABC, Generic[Loaded]):
-    """Where the members of each case come from. `pipeline.write_result` makes a result folder of any source."""
-
-    description: SourceDescription
+    earlier_result: Path | None = None
 
     @abstractmethod
-    def inspect(self, name: str) -> CaseInput:
+    def inspect(self, name: str) -> PendingCase:
         """Check a case's files and headers. Raises `UserError` if the case cannot be done."""
 
-    def check_together(self, cases: Sequence[CaseInput]) -> None:
+    def check_together(self, cases: Sequence[PendingCase]) -> None:
         """Raise `UserError` for what should stop the whole run, before anything is written."""
 
-    @abstractmethod
-    def start(self, writer: ResultWriter, todo: Sequence[CaseInput], done: int, workers: Workers) -> None:
-        """Say what is about to happen, and do what must precede the cases. `done` cases were finished before."""
+    def announce(self, todo: Sequence[PendingCase], done: int, *, on_cluster: bool) -> None:
+        """Say what is about to happen. `done` cases were finished before."""
 
     @abstractmethod
-    def read(self, case: CaseInput) -> Loaded:
+    def read(self, case: PendingCase) -> Loaded:
         """Read what `compute` needs. This may run in another thread, ahead of it."""
 
     @abstractmethod
-    def compute(self, case: CaseInput, loaded: Loaded, scratch: Path, progress: Progress) -> CaseOutput:
-        """Run or read the members. Temporary files go to `scratch`, and `progress` counts the members."""
+    def compute(
+        self, case: PendingCase, loaded: Loaded, scratch: Path, progress: Progress
+    ) -> tuple[CaseMaps, CaseRecord]:
+        """Run or read the members, and return their maps with the case's record, which has no tables yet.
+
+        Temporary files go to `scratch`, and `progress` counts the members.
+        """
+
+
+@contextmanager
+def timed(step: str, record: CaseRecord) -> Iterator[None]:
+    """Note in a case's record how many seconds a step takes."""
+    start = time.perf_counter()
+    yield
+    record.seconds[step] = round(time.perf_counter() - start, 3)
 
 
 def warn_if_alone(members: int) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from nnunet_unc.io.tables import to_csv
+from nnunet_unc.results.applicability import image_objections
 from nnunet_unc.results.failed_members import MemberCheck
 from nnunet_unc.results.records import CaseRecord, RunRecord, TableName, review_columns
 
@@ -47,7 +48,7 @@ class RunSummary:
             if record.network:
                 self._networks.add(record.network)
             self._unchecked += record.scan is None
-            if record.scan and (objections := record.scan.objections(self._run.settings.calibration)):
+            if objections := image_objections(record.scan, self._run.settings.calibration):
                 self._objections[case] = objections
 
     def table_files(self) -> dict[str, bytes]:

@@ -75,7 +75,7 @@ def check_code(case: str, label: str, kind: str, components: Components) -> str:
 
 def case_check_code(case: CaseResult) -> str:
     """Hash a case's mask, so that "checked" cannot be said of a mask that the reader never saw."""
-    return _as_code([case.name, case.mask.shape, describe_mask(case.mask, case.grid).voxels])
+    return _as_code([case.name, case.grid.shape, describe_mask(case.label_map.values, case.grid).voxels])
 
 
 def _as_code(content: object) -> str:
@@ -90,7 +90,7 @@ def apply_decisions(case: CaseResult, decisions: Sequence[Decision]) -> np.ndarr
     """
     _check_marks_and_points(case, [decision for decision in decisions if decision.kind not in KINDS])
     labels = case.labels
-    mask = case.mask.flatten()
+    mask = case.label_map.values.flatten()
     decided_labels = {decision.label for decision in decisions if decision.kind in KINDS}
     assessments = {label: case.assessment(label) for label in labels.names if label in decided_labels}
 
@@ -105,7 +105,7 @@ def apply_decisions(case: CaseResult, decisions: Sequence[Decision]) -> np.ndarr
     for label, assessment in assessments.items():
         voxels = _voxels_that_change(case.name, label, "candidate", assessment.candidates.components, decisions)
         mask[voxels[~labels.mask(mask[voxels], label)]] = labels.painted[labels.index(label)]
-    return mask.reshape(case.mask.shape)
+    return mask.reshape(case.grid.shape)
 
 
 def _check_marks_and_points(case: CaseResult, decisions: Sequence[Decision]) -> None:
@@ -115,7 +115,7 @@ def _check_marks_and_points(case: CaseResult, decisions: Sequence[Decision]) -> 
     for decision in decisions:
         if decision.check not in ("", code):
             raise UserError(f"{decision.where} is about another mask of {case.name}. {_WRONG_FOLDER}")
-        if decision.voxel and np.greater(decision.voxel[::-1], case.mask.shape).any():
+        if decision.voxel and np.greater(decision.voxel[::-1], case.grid.shape).any():
             raise UserError(f"{decision.where}: that voxel lies outside {case.name}. Correct it.")
 
 

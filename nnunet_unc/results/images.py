@@ -1,5 +1,6 @@
 """The images that a result was predicted from."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +18,7 @@ from nnunet_unc.results.result import Result
 
 @dataclass(frozen=True)
 class ResultImages:
-    """A result's images, as far as they are at hand.
+    """A result's images, as far as they are available. Every command finds a case's images through this.
 
     Attributes:
         folder: where they are, or None if that is unknown.
@@ -27,7 +28,7 @@ class ResultImages:
 
     result: Result
     folder: Path | None
-    files: dict[str, dict[int, Path]]
+    files: Mapping[str, Mapping[int, Path]]
     named_by_user: bool
 
     @classmethod
@@ -41,23 +42,30 @@ class ResultImages:
         except (UserError, OSError):  # the folder has moved, or has been emptied
             return cls(result, None, {}, False)
 
-    def _channel_files(self, case: str, record: CaseRecord) -> list[Path] | None:
-        """Return a case's files, or None if the recorded folder no longer holds those that were predicted."""
-        if case not in self.files:
-            if self.named_by_user:
-                raise UserError(f"{self.folder} has no image {case}_0000{self.result.dataset.ending}. Add it.")
-            return None
-        files = self.result.dataset.channel_files(case, self.files[case])
-        may_have_changed = self.result.run.knows_checkpoints and not self.named_by_user
-        if may_have_changed and [sha256(path) for path in files] != record.inputs.files[: len(files)]:
-            return None
+    def of_case(self, case: str, record: CaseRecord) -> Mapping[int, Path]:
+        """Return a case's files by channel number. There are none if the folder on record no longer holds them.
+
+        Raises:
+            UserError: if the user named the folder, and its files are missing or are not those of this case.
+        """
         try:
-            alignment(self.result.dataset.reader.format.grid(files[0]), self.result.grid(case))
-        except UserError:  # it is another case's image
+            if case not in self.files:
+                raise UserError(f"{self.folder} has no image {case}_0000{self.result.dataset.ending}. Add it.")
+            files = self.files[case]
+            may_have_changed = self.result.run.knows_checkpoints and not self.named_by_user
+            if may_have_changed and [sha256(path) for path in files.values()] != record.inputs.files[: len(files)]:
+                return {}
+            alignment(self.result.dataset.reader.format.grid(files[min(files)]), self.result.grid(case))
+        except UserError:
             if self.named_by_user:
                 raise
-            return None
+            return {}
         return files
+
+    def channel_files(self, case: str, record: CaseRecord) -> list[Path]:
+        """Return the same files in order, and refuse them unless they are all of the model's channels."""
+        files = self.of_case(case, record)
+        return self.result.dataset.channel_files(case, files) if files else []
 
     @cached_property
     def _training(self) -> TrainingImages:
@@ -69,14 +77,14 @@ class ResultImages:
         return TrainingImages.of(dataset, self.result.folder, configuration)
 
     def scan_record(self, case: str, record: CaseRecord) -> ScanRecord | None:
-        """Return what `predict` recorded about a case's image, or else check the image now if it is at hand."""
-        if record.scan or (files := self._channel_files(case, record)) is None:
+        """Return what `predict` recorded about a case's image, or else check the image now if it is available."""
+        if record.scan or not (files := self.channel_files(case, record)):
             return record.scan
         is_corrected = dict(self.result.run.settings).get("bias_corrected")
         scan = self.result.dataset.reader.read(files, None if is_corrected else self.result.dataset.bias)
         return ScanRecord.of(scan, self._training)
 
     def first_channel(self, case: str, record: CaseRecord, grid: Grid) -> np.ndarray | None:
-        """Read a case's first channel (z, y, x) on `grid`, for display. Returns None if it is not at hand."""
-        files = self._channel_files(case, record)
-        return None if files is None else self.result.dataset.reader.format.read_grey(files[0], grid)
+        """Read a case's first channel (z, y, x) on `grid`, for display. Returns None if it is not available."""
+        files = self.of_case(case, record)
+        return self.result.dataset.reader.format.read_grey(files[min(files)], grid) if files else None

@@ -14,13 +14,11 @@ from nnunet_unc.io.images.grid import Grid
 from nnunet_unc.io.nnunet.dataset import Dataset
 from nnunet_unc.lesions.boxed_map import BoxedMap
 from nnunet_unc.results.records import REPAIR, CaseRecord
-from nnunet_unc.uncertainty.prediction import MEAN_LOGIT
+from nnunet_unc.uncertainty.accessors import MEAN_LOGIT
 
 NUMBERED_MAPS = ("lesions", "candidates")
 """The maps that hold component numbers."""
 GENEROUS = "generous"
-RAW_PROBABILITY = "raw_probability"
-"""The probability before a calibration changed it."""
 
 
 def file_name(label: str) -> str:

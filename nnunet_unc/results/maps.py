@@ -1,99 +1,239 @@
-"""One case's maps, whether just predicted, stored or recalibrated, and the mask and the lesions that they give."""
+"""One case's maps as one value, whether they were just predicted, are stored, or have been recalibrated."""
 
 import threading
-from collections.abc import Iterable, Iterator
-from functools import partial
+import zipfile
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache, partial
 from pathlib import Path
-from typing import Protocol
+from typing import TypeVar
 
 import numpy as np
 from scipy.special import expit
 
-from nnunet_unc.calibration.thresholds import Thresholds
+from nnunet_unc.calibration.file import Calibration
+from nnunet_unc.errors import UserError, wrap_read_errors
 from nnunet_unc.io.images.grid import Grid
 from nnunet_unc.io.labels import LabelScheme
 from nnunet_unc.lesions.boxed_map import BoxedMap
-from nnunet_unc.lesions.components import Components
 from nnunet_unc.lesions.label_map import LabelMap
-from nnunet_unc.lesions.masks import lesions_of, to_label_map
-from nnunet_unc.results.layout import RAW_PROBABILITY
-from nnunet_unc.uncertainty.findings import Assessment, assess
-from nnunet_unc.uncertainty.prediction import MEAN_LOGIT
+from nnunet_unc.results.layout import GENEROUS, NUMBERED_MAPS, Layout, read_map, require_as_written, share_file
+from nnunet_unc.results.records import REPAIR, CaseRecord
+from nnunet_unc.uncertainty.accessors import MAPS, MEAN_LOGIT, RAW_PROBABILITY
+from nnunet_unc.uncertainty.blocks.maps import BlockMaps
+from nnunet_unc.uncertainty.moments import argmax_labels, background_probability
+from nnunet_unc.uncertainty.prediction import Prediction
+from nnunet_unc.uncertainty.quantization import quantizer_of
 from nnunet_unc.uncertainty.sparse_members import MemberReader
 
-INTERVAL_COLUMNS = (
-    *("volume_low_ml", "volume_high_ml", "volume_low_voxels", "volume_high_voxels"),
-    *("lesions_low", "lesions_high"),
-)
-"""The columns of cases.csv that hold only for the mask that a calibration was fitted to make."""
-DICE_COLUMNS = ("expected_dice", "dice_low")
-"""The columns of cases.csv that a calibration's model of Dice gives."""
+Value = TypeVar("Value")
 
 
-class MapSource(Protocol):
-    """The maps and the members of one case, as a `Prediction` or a `CaseResult` offers them."""
+@dataclass(frozen=True)
+class LazyMap:
+    """How to get one map.
 
-    labels: LabelScheme
-
-    @property
-    def members(self) -> int:
-        """The number of members."""
-
-    def has(self, kind: str, label: str) -> bool:
-        """Say whether there is a map of a kind, such as "variance", for a label."""
-
-    def boxed_map(self, kind: str, label: str) -> BoxedMap:
-        """Return that map."""
-
-    def sparse_members(self) -> MemberReader:
-        """Open the members' sparse probabilities."""
-
-    def save_members(self, path: Path) -> None:
-        """Write the members' sparse probabilities to a file."""
-
-    def case_scores(self, mask: np.ndarray) -> dict[str, dict[str, float]]:
-        """Return, for each label, the columns of cases.csv that `assess_labels` does not give for this label map."""
-
-
-class CaseMaps(MapSource, Protocol):
-    """A case's maps as a result holds them. `RoundedMaps`, `CaseResult` and `Recalibrated` all offer this.
-
-    `boxed_map` always gives the kind `RAW_PROBABILITY`. `has` says whether that is another map than the probability.
+    Attributes:
+        load: returns it.
+        file: the file that holds it as it is, if there is one.
+        load_rounded: returns it as a result would store it. It is None if the map is rounded already.
     """
 
-    def stored_at(self, kind: str, label: str) -> Path | None:
-        """Return the file that holds a map as it is, if there is one."""
-
-    def most_probable_class(self) -> np.ndarray:
-        """Return the label map (z, y, x) of several exclusive classes, from their raw probabilities."""
+    load: Callable[[], BoxedMap]
+    file: Path | None = None
+    load_rounded: Callable[[], BoxedMap] | None = None
 
 
-class MeanLogitProbability:
-    """A function from a label to the probability that the mean of a case's members' logits gives.
+@dataclass(frozen=True, kw_only=True)
+class CaseMaps:
+    """One case's maps and its members. Nothing is read or computed until it is asked for.
+
+    Attributes:
+        members: the number of members.
+        table: each map by its kind and label. `RAW_PROBABILITY` is in it only if it differs from the probability.
+        open_members: opens the members' sparse probabilities.
+        save_members: writes those to a file.
+        most_probable_class: gives the argmax (z, y, x) of several exclusive classes, from their raw probabilities.
+        scores: gives a label's columns of cases.csv that the members' masks cannot give, for a mask of the case.
+        calibration: the calibration that is in the maps already.
+        mask: the label map (z, y, x) that goes with the maps, or None if it is to be made from them.
+        contradicts_mask: whether the probabilities of a stock folder show that the mask beside them was edited.
+        save_as_stock: writes nnU-Net's own .npz and .pkl into a folder, if those are wanted.
+    """
+
+    labels: LabelScheme
+    grid: Grid
+    members: int
+    table: Mapping[tuple[str, str], LazyMap]
+    open_members: Callable[[], MemberReader]
+    save_members: Callable[[Path], None]
+    most_probable_class: Callable[[], np.ndarray]
+    scores: Callable[[str, LabelMap], dict[str, float]]
+    calibration: Calibration | None = None
+    mask: np.ndarray | None = None
+    contradicts_mask: bool = False
+    save_as_stock: Callable[[Path], None] | None = None
+
+    @classmethod
+    def of(cls, prediction: Prediction, grid: Grid, kinds: Iterable[str] = (*MAPS, MEAN_LOGIT)) -> "CaseMaps":
+        """Offer the maps that a prediction has of these kinds."""
+        labels = prediction.labels
+        table = {}
+        for kind in kinds:
+            exact = _keeping_latest(partial(prediction.boxed_map, kind))
+            rounded = once(partial(_round_blocks, prediction, kind))
+            for label in labels.names:
+                if prediction.has(kind, label):
+                    load_rounded = partial(_from_blocks, rounded, labels.map_index(kind, label))
+                    table[kind, label] = LazyMap(partial(exact, labels.owner(kind, label)), load_rounded=load_rounded)
+        shares = prediction.between_fold_share()
+        return cls(
+            labels=labels,
+            grid=grid,
+            members=prediction.members,
+            table=table,
+            open_members=prediction.sparse_members,
+            save_members=prediction.save_members,
+            most_probable_class=prediction.segmentation,
+            scores=lambda label, _: {"between_fold_share": shares[label]},
+        )
+
+    @classmethod
+    def stored(
+        cls, layout: Layout, case: str, record: CaseRecord, grid: Grid, calibration: Calibration | None
+    ) -> "CaseMaps":
+        """Offer the maps that a result folder holds of a case. `calibration` is the one that it was made with."""
+        labels = layout.dataset.labels
+        files = set(record.files)
+        read = partial(read_map, layout, record=record, grid=grid)
+        table = {}
+        for kind in (*MAPS, MEAN_LOGIT, RAW_PROBABILITY, GENEROUS, *NUMBERED_MAPS):
+            load = read if kind in NUMBERED_MAPS else _keeping_latest(read)
+            for label in labels.names:
+                path = layout.map_path(kind, label, case)
+                if layout.name_of(path) in files:
+                    table[kind, label] = LazyMap(partial(load, path), path)
+
+        @cache
+        def members_file() -> Path:
+            require_as_written(layout, layout.members_path(case), record)
+            return layout.members_path(case)
+
+        @cache  # it stays open as long as the case, since listing its content takes longer than reading a label
+        def members_archive() -> zipfile.ZipFile:
+            with wrap_read_errors(members_file(), REPAIR):
+                return zipfile.ZipFile(members_file())
+
+        def argmax() -> np.ndarray:
+            probabilities = (_raw_probability(table, calibration, label) for label in labels.names)
+            return most_probable_class(probabilities, labels, grid.shape)
+
+        return cls(
+            labels=labels,
+            grid=grid,
+            members=len(record.inputs.members),
+            table=table,
+            open_members=lambda: MemberReader(members_archive(), grid.shape, members_file()),
+            save_members=lambda path: share_file(members_file(), path),
+            most_probable_class=argmax,
+            scores=lambda label, _: {"between_fold_share": record.scores(label)["between_fold_share"]},
+            calibration=calibration,
+        )
+
+    def has(self, kind: str, label: str) -> bool:
+        """Say whether `table` has a map of a kind, such as "variance", for a label."""
+        return (kind, label) in self.table
+
+    def boxed_map(self, kind: str, label: str) -> BoxedMap:
+        """Return a map. Every label that has a probability has a `RAW_PROBABILITY` too."""
+        if kind == RAW_PROBABILITY and self.has("probability", label):
+            return _raw_probability(self.table, self.calibration, label)
+        if not self.has(kind, label):
+            raise UserError(f"The case of {self.grid.path} has no {kind} map of {label}.")
+        return self.table[kind, label].load()
+
+    def rounded(self) -> "CaseMaps":
+        """Return the maps as a result stores them. Its masks and tables come from these, so `apply` can repeat them.
+
+        The rounding moves no voxel past a threshold that `apply` allows, and changes no voxel's most probable class.
+        """
+        table = {key: LazyMap(entry.load_rounded) if entry.load_rounded else entry for key, entry in self.table.items()}
+        return replace(self, table=table)
+
+
+def once(compute: Callable[[], Value]) -> Callable[[], Value]:
+    """Cache the value of a function. Threads that ask at the same time wait for the first."""
+    lock = threading.Lock()
+    cached = cache(compute)
+
+    def get() -> Value:
+        with lock:
+            return cached()
+
+    return get
+
+
+def _keeping_latest(load: Callable[..., BoxedMap]) -> Callable[..., BoxedMap]:
+    """Keep the latest map of a kind, so that working through the labels loads each one once."""
+    return lru_cache(maxsize=1)(lambda key: load(key).read_only())
+
+
+def _raw_probability(table: Mapping[tuple[str, str], LazyMap], calibration: Calibration | None, label: str) -> BoxedMap:
+    if (RAW_PROBABILITY, label) in table:
+        return table[RAW_PROBABILITY, label].load()
+    probability = table["probability", label].load()
+    if calibration is None or not calibration.labels[label].changes_probability:
+        return probability
+    inverse = calibration.labels[label].recalibration.inverse()  # format 1 did not keep the raw probability
+    return replace(probability, values=inverse(probability.values))
+
+
+def _round_blocks(prediction: Prediction, kind: str) -> BlockMaps:
+    """Round all maps of a kind in the prediction's blocks, which hold far fewer voxels than their boxes."""
+    has_argmax = kind == "probability" and prediction.labels.several_classes
+    return prediction.block_maps(kind).transformed(_round_classes if has_argmax else quantizer_of(kind).round)
+
+
+def _round_classes(exact: np.ndarray) -> np.ndarray:
+    """Round the probabilities (labels, ...) of all classes, but not where another would become the most probable."""
+    rounded = quantizer_of("probability").round(exact)
+    numbers = np.arange(1, len(exact) + 1, dtype=np.float32)[:, None, None]
+    before, after = (argmax_labels(np, background_probability(p), p, numbers) for p in (exact, rounded))
+    np.copyto(rounded, exact, where=before != after)
+    return rounded
+
+
+def _from_blocks(blocks: Callable[[], BlockMaps], index: int) -> BoxedMap:
+    """A box of blocks is tight enough, unless the case is so small that it is one block."""
+    boxed = blocks().boxed(index)
+    return boxed.tightened() if boxed.values.shape == boxed.shape else boxed
+
+
+def mean_logit_probabilities(maps: CaseMaps) -> Callable[[str], BoxedMap]:
+    """Return a function from a label to the probability that the mean of a case's members' logits gives.
 
     Averaging probabilities softens them, and averaging logits does not. So this is the probability that is on the scale
     of a single fold. A case without a map of mean logits has one checkpoint, or has averaged its logits already.
     """
 
-    def __init__(self, maps: CaseMaps) -> None:
-        self._maps = maps
-        self._log_total: np.ndarray | None = None
-        self._summing = threading.Lock()
+    @once
+    def log_denominator() -> np.ndarray:
+        """That of the softmax, in which the background has a logit of 0."""
+        total = np.zeros(maps.grid.shape, np.float32)
+        for label in maps.labels.names:
+            logits = maps.boxed_map(MEAN_LOGIT, label)
+            np.logaddexp(total[logits.box], logits.values, out=total[logits.box])
+        return total
 
-    def __call__(self, label: str) -> BoxedMap:
-        if not self._maps.has(MEAN_LOGIT, label):
-            return self._maps.boxed_map(RAW_PROBABILITY, label)
-        logits = self._maps.boxed_map(MEAN_LOGIT, label)
-        if not self._maps.labels.several_classes:
+    def probability(label: str) -> BoxedMap:
+        if not maps.has(MEAN_LOGIT, label):
+            return maps.boxed_map(RAW_PROBABILITY, label)
+        logits = maps.boxed_map(MEAN_LOGIT, label)
+        if not maps.labels.several_classes:
             return BoxedMap(logits.shape, logits.box, expit(logits.values))
-        with self._summing:
-            if self._log_total is None:  # the softmax's denominator, in which the background has a logit of 0
-                log_total = np.zeros(logits.shape, np.float32)
-                for name in self._maps.labels.names:
-                    other = self._maps.boxed_map(MEAN_LOGIT, name)
-                    np.logaddexp(log_total[other.box], other.values, out=log_total[other.box])
-                self._log_total = log_total
-        return BoxedMap(logits.shape, logits.box, np.exp(logits.values - self._log_total[logits.box]))
+        return BoxedMap(logits.shape, logits.box, np.exp(logits.values - log_denominator()[logits.box]))
+
+    return probability
 
 
 def most_probable_class(probabilities: Iterable[BoxedMap], labels: LabelScheme, shape: tuple[int, ...]) -> np.ndarray:
@@ -109,39 +249,3 @@ def most_probable_class(probabilities: Iterable[BoxedMap], labels: LabelScheme, 
     background = np.subtract(1, total, out=total)
     np.copyto(winner, 0, where=highest <= background)
     return winner
-
-
-def make_mask(maps: CaseMaps, grid: Grid, thresholds: Thresholds) -> LabelMap:
-    """Make a case's mask from its probabilities."""
-    labels = maps.labels
-    if labels.several_classes:
-        classes = LabelMap(maps.most_probable_class(), labels)
-        if thresholds.options.min_lesion_voxels == 1:
-            return classes
-        voxels = [classes.runs(label) for label in labels.names]
-    else:
-        voxels = []
-        for label, threshold in zip(labels.names, thresholds.mask, strict=True):
-            probability = maps.boxed_map(RAW_PROBABILITY if thresholds.on_raw else "probability", label)
-            voxels.append(probability.runs_where(probability.values > np.float32(threshold)))
-    return LabelMap(to_label_map(voxels, grid.shape, labels, thresholds.options), labels)
-
-
-def assess_labels(
-    maps: MapSource, mask: LabelMap, labels: Iterable[str], grid: Grid, thresholds: Thresholds
-) -> dict[str, Assessment]:
-    """Measure the lesions that each of `labels` has in `mask` against the members' own lesions."""
-    options = thresholds.options
-    assessments = {}
-    with maps.sparse_members() as stored:
-
-        def member_lesions(label: str) -> Iterator[Components]:
-            if maps.members < 2:
-                return
-            for member in range(maps.members):
-                yield lesions_of(stored.binarize(member, thresholds.members), label, grid.shape, maps.labels, options)
-
-        for label in labels:
-            lesions = mask.components(label, options.connectivity)
-            assessments[label] = assess(lesions, partial(member_lesions, label), grid, options.connectivity)
-    return assessments

@@ -91,6 +91,13 @@ def review_columns(review: CaseReview | None) -> dict[str, str | int]:
 
 FORMAT = 3
 REPAIR = "Run the command that made this folder again, which repairs it."
+INTERVAL_COLUMNS = (
+    *("volume_low_ml", "volume_high_ml", "volume_low_voxels", "volume_high_voxels"),
+    *("lesions_low", "lesions_high"),
+)
+"""The columns of cases.csv that hold only for the mask that a calibration was fitted to make."""
+DICE_COLUMNS = ("expected_dice", "dice_low")
+"""The columns of cases.csv that a calibration's model of Dice gives."""
 TableName = Literal["lesions", "candidates", "cases"]
 StoredTable = dict[str, list[int | float | None]]
 """A table as its columns by name, with None for an undefined value."""
@@ -222,14 +229,6 @@ class RunRecord(_Record):
         viewed = {(member.fold_id, member.sha256, member.sample) for member in members if member.view}
         return MemberCount(len(members), len(viewed) + sum(not member.view for member in members))
 
-    def is_ensemble_of(self, calibration: Calibration) -> bool:
-        """Say whether a calibration was fitted on this ensemble with these settings, so that its bounds hold.
-
-        A checkpoint has the same `ensemble_id` whether or not its mirrors are members, which they are from format 3 on.
-        A fit on one member suits both. A fit on the mirrors reads their disagreement, which one member does not have.
-        """
-        return calibration.ensemble == self.ensemble_id and (calibration.members == 1 or len(self.members) > 1)
-
 
 class CaseInputs(_Record):
     """What a case was computed from. A rerun compares these to find the cases whose inputs have changed."""
@@ -276,8 +275,8 @@ class BoxRecord(_Record):
 class CaseRecord(_Record):
     """One finished case: the content of members/CASE.json."""
 
-    run: str
-    """The id of the run that it belongs to."""
+    run: str = ""
+    """The id of the run that it belongs to. It is set when the case is written."""
     code: str | None = None
     inputs: CaseInputs
     provenance: Provenance

@@ -1,7 +1,7 @@
 """A folder of predictions as the commands and users read it."""
 
 from abc import ABC, abstractmethod
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from nnunet_unc.calibration.thresholds import Thresholds
@@ -11,6 +11,7 @@ from nnunet_unc.io.images.grid import Grid
 from nnunet_unc.io.nnunet.dataset import Dataset
 from nnunet_unc.results.case import CaseResult, stored_grid
 from nnunet_unc.results.layout import Layout
+from nnunet_unc.results.maps import CaseMaps
 from nnunet_unc.results.records import REPAIR, CaseRecord, RunRecord
 
 
@@ -132,5 +133,10 @@ class ResultFolder(Result):
         return stored_grid(self.layout, case, self.record(case))
 
     def case(self, name: str) -> CaseResult:
-        record = self.record(name)
-        return CaseResult(name, self.layout, self.run, record, stored_grid(self.layout, name, record), self.thresholds)
+        return self.open_case(name, self.record(name))
+
+    def open_case(self, name: str, record: CaseRecord) -> CaseResult:
+        """Open the files that a record describes, whether or not the case counts as finished."""
+        grid = stored_grid(self.layout, name, record)
+        open_maps = partial(CaseMaps.stored, self.layout, name, record, grid, self.run.settings.calibration)
+        return CaseResult(name, self.layout, self.run, record, grid, self.thresholds, open_maps)

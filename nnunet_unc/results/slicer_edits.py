@@ -12,7 +12,6 @@ from nnunet_unc.io.images.grid import LPS_TO_RAS, Grid
 from nnunet_unc.io.images.pictures import Picture, TiffStack
 from nnunet_unc.io.slicer import SEGMENTATION_ENDING, Segmentation
 from nnunet_unc.results.case import CaseResult, describe_mask
-from nnunet_unc.results.case_mask import CaseMask
 
 ORIGIN_TAG = "nnunet-unc.origin"
 """The tag of every exported segment, which holds the `origin_code` of its case."""
@@ -20,9 +19,9 @@ VOXELS_TAG = "nnunet-unc.voxels"
 """The tag of an exported candidate, which holds the number of voxels that it had."""
 
 
-def origin_code(case: CaseResult | CaseMask) -> str:
+def origin_code(case: CaseResult) -> str:
     """Hash a case's name and mask, so that an edit cannot replace another mask than the one that it started from."""
-    return digest([case.name, describe_mask(case.mask, case.grid).voxels])[:16]
+    return digest([case.name, describe_mask(case.label_map.values, case.grid).voxels])[:16]
 
 
 def grid_in_slicer(grid: Grid) -> Grid:

@@ -6,7 +6,8 @@ nnUNetv2_ensemble has no plans. The mask was made from the same probabilities, s
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ from nnunet_unc.io.output_folder import RUN_FILE
 from nnunet_unc.lesions.masks import LesionOptions
 from nnunet_unc.results.case import CaseResult
 from nnunet_unc.results.layout import Layout
+from nnunet_unc.results.maps import CaseMaps
 from nnunet_unc.results.records import (
     CaseInputs,
     CaseRecord,
@@ -32,7 +34,8 @@ from nnunet_unc.results.records import (
 )
 from nnunet_unc.results.result import Result, ResultFolder
 from nnunet_unc.settings import Average
-from nnunet_unc.uncertainty.prediction import MAPS, Prediction
+from nnunet_unc.uncertainty.accessors import MAPS
+from nnunet_unc.uncertainty.prediction import Prediction
 from nnunet_unc.uncertainty.workspace import Workspace
 
 _SUM_TOLERANCE = 0.01
@@ -315,11 +318,14 @@ class StockResult(Result):
     def case(self, name: str) -> CaseResult:
         record = self.record(name)
         grid = self.grid(name)
-        prediction = combine_members([self], name, grid, "probabilities", None)
-        if self._probabilities and name in self._probabilities.edited_masks:
-            record = record.model_copy(update={"edited": True})
         layout = Layout(self._masks[name].parent, self.dataset)
-        return CaseResult(name, layout, self.run, record, grid, self.thresholds, prediction)
+        return CaseResult(name, layout, self.run, record, grid, self.thresholds, partial(self._maps, name, grid))
+
+    def _maps(self, case: str, grid: Grid) -> CaseMaps:
+        """Stock nnU-Net stores no maps, so they are those of an ensemble of one."""
+        maps = CaseMaps.of(combine_members([self], case, grid, "probabilities", None), grid, self.run.settings.maps)
+        is_edited = self._probabilities is not None and case in self._probabilities.edited_masks
+        return replace(maps, contradicts_mask=is_edited)
 
     def heads(self, case: str, like: Grid) -> Iterator[np.ndarray]:
         """Yield the probability (z, y, x) of each output of the network on the grid `like`, the background included.

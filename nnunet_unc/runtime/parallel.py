@@ -129,20 +129,3 @@ def record_failure(case: str, failures: dict[str, str]) -> Iterator[None]:
         logger.debug("%s failed", case, exc_info=True)
         logger.warning("%s failed; the cause follows at the end.", case)
         failures[case] = cause_of(error)
-
-
-def run_cases(
-    job: Callable[[str], Value],
-    cases: Collection[str],
-    failures: dict[str, str],
-    workers: Workers,
-    progress: Progress = no_progress,
-) -> dict[str, Value]:
-    """Return `job(case)` by case, for the cases where it succeeds. The others' causes go into `failures`."""
-    values = {}
-    with closing(prefetch_map(job, cases, workers)) as pending:
-        for done, (case, get_value) in enumerate(pending, 1):
-            with record_failure(case, failures):
-                values[case] = get_value()
-            progress(done, len(cases))
-    return values

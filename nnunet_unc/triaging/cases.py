@@ -1,55 +1,40 @@
 """`triage`'s one pass over a case. It reads no image or map where the case's record says enough."""
 
 import math
-from dataclasses import dataclass
 
-from nnunet_unc.calibration.case_model import CaseSignals
-from nnunet_unc.image_checks.record import ScanRecord
+from nnunet_unc.results.case import describe_mask
 from nnunet_unc.results.images import ResultImages
-from nnunet_unc.results.records import CaseRecord
+from nnunet_unc.results.records import CaseRecord, StoredTable, TableName
 
 
-@dataclass(frozen=True)
-class TriageCase:
-    """What is known of a case without a reference.
+def current_record(images: ResultImages, name: str) -> CaseRecord:
+    """Return the record of a case as it is now: with any edit of its mask, and with a check of its image.
 
-    Attributes:
-        record: its record, without the tables of its lesions.
-        scan: what is known of its image, or None if that was never checked and is not available.
-        edited: whether its mask was edited by hand.
-        voxel_ml: the volume of a voxel, or NaN for an image without units.
-        rows: for each label, its row of cases.csv.
-        signals: for each label that has a probability map, what that says about the mask.
+    Its tables have only the rows of cases.csv, with the column `volume_voxels` too.
+
+    Args:
+        images: the result that holds the case, and its images.
     """
+    result = images.result
+    record = result.record(name)
+    scan = images.scan_record(name, record)
+    if record.mask and result.mask_checksums(name).items() <= record.checksums.items():
+        tables = {label: _as_tables(record.case_row(label)) for label in result.labels}
+        return record.model_copy(update={"scan": scan, "tables": tables})
 
-    record: CaseRecord
-    scan: ScanRecord | None
-    edited: bool
-    voxel_ml: float
-    rows: dict[str, dict[str, float]]
-    signals: dict[str, CaseSignals]
-
-    @classmethod
-    def read(cls, images: ResultImages, name: str) -> "TriageCase":
-        """Read the case `name` of the result that `images` belongs to."""
-        result = images.result
-        record = result.record(name)
-        scan = images.scan_record(name, record)
-        short_record = record.model_copy(update={"tables": {}})
-        if record.mask and result.mask_checksums(name).items() <= record.checksums.items():
-            rows = {label: record.case_row(label) for label in result.labels}
-            return cls(short_record, scan, record.edited, _voxel_ml(record), rows, record.signals)
-
-        case = result.case(name)
-        rows = {}
-        signals = {}
-        for label in result.labels:
-            assessment = case.assessment(label)
-            rows[label] = assessment.case | {"volume_voxels": int(assessment.lesions.components.sizes.sum())}
-            if case.has("probability", label):
-                signals[label] = case.signals(label, assessment)
-        return cls(short_record, scan, case.edited, case.grid.voxel_ml, rows, signals)
+    case = result.case(name)
+    tables = {}
+    signals = {}
+    for label in result.labels:
+        assessment = case.assessment(label)
+        tables[label] = _as_tables(assessment.case | {"volume_voxels": int(assessment.lesions.components.sizes.sum())})
+        if case.has("probability", label):
+            signals[label] = case.signals(label, assessment)
+    mask = describe_mask(case.label_map.values, case.grid)
+    return record.model_copy(
+        update={"scan": scan, "tables": tables, "signals": signals, "mask": mask, "edited": case.edited}
+    )
 
 
-def _voxel_ml(record: CaseRecord) -> float:
-    return math.nan if record.mask is None or record.mask.voxel_ml is None else record.mask.voxel_ml
+def _as_tables(row: dict[str, float]) -> dict[TableName, StoredTable]:
+    return {"cases": {name: [None if math.isnan(value) else value] for name, value in row.items()}}

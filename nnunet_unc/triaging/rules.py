@@ -13,11 +13,10 @@ from nnunet_unc.calibration.file import Calibration
 from nnunet_unc.errors import UserError
 from nnunet_unc.image_checks.shift_alarm import MIN_PATIENTS as MIN_PATIENTS_FOR_ALARM
 from nnunet_unc.image_checks.shift_alarm import ShiftResult
+from nnunet_unc.results.applicability import Applicability, Limitation, applicable, image_objections, image_shift
 from nnunet_unc.results.failed_members import MemberCheck
-from nnunet_unc.results.maps import INTERVAL_COLUMNS
-from nnunet_unc.results.records import Provenance
+from nnunet_unc.results.records import INTERVAL_COLUMNS, CaseRecord, Provenance
 from nnunet_unc.results.result import Result
-from nnunet_unc.triaging.cases import TriageCase
 from nnunet_unc.triaging.selection import lowest_risks, patients_needed_to_accept
 from nnunet_unc.triaging.table import ACCEPT, REVIEW, UNUSABLE, VERDICTS
 
@@ -43,6 +42,37 @@ class Obstacle:
 
     reason: str
     remedy: str
+
+
+_CALIBRATE = "nnunet-unc calibrate on held-out patients with reference masks"
+_OTHER_MASKS = Obstacle(
+    "These masks were not made as those of the calibration were.",
+    "Use a result without decisions, made with --calibration and no lesion option.",
+)
+_OBSTACLES = {
+    Limitation.NO_CALIBRATION: Obstacle(
+        "There is no calibration, so no risk can be stated.", f"Run {_CALIBRATE}, and pass it with --calibration."
+    ),
+    Limitation.OUT_OF_FOLD: Obstacle(
+        "The calibration was fitted out of fold, on single folds and not on their ensemble.", f"Run {_CALIBRATE}."
+    ),
+    Limitation.OTHER_ENSEMBLE: Obstacle(
+        "The calibration was fitted on another ensemble, or with other settings.",
+        "Predict both with the same members and flags.",
+    ),
+    Limitation.NO_DICE_MODEL: Obstacle(
+        "The calibration holds no estimate of Dice.", f"Run {_CALIBRATE}; if it leaves the estimate out, it says why."
+    ),
+    Limitation.NO_PROBABILITY: Obstacle("The result has no probability map.", "Predict again without --maps."),
+    Limitation.OTHER_MASKS: _OTHER_MASKS,
+    Limitation.REVIEWED: _OTHER_MASKS,
+}
+"""What each limitation of a calibration means for `triage`. The first that applies is reported."""
+_SHIFTED_COHORT = Obstacle(
+    "These scans as a whole differ from those of the calibration, so its guarantee does not apply.",
+    f"Check how they were acquired and converted. If they are right, run {_CALIBRATE} from the new source, at least "
+    f"{MIN_PATIENTS_FOR_ALARM} of them.",
+)
 
 
 @dataclass(frozen=True)
@@ -76,7 +106,7 @@ class Triage:
 
 def triage_cohort(
     result: Result,
-    cases: Mapping[str, TriageCase],
+    cases: Mapping[str, CaseRecord],
     failures: Mapping[str, str],
     patients: Mapping[str, str],
     calibration: Calibration | None,
@@ -85,7 +115,7 @@ def triage_cohort(
     """Give each case and label a verdict.
 
     Args:
-        cases: the cases of `result` that could be read.
+        cases: the `current_record` of each case of `result` that could be read.
         failures: the cause for each of the others, which are unusable.
         patients: each case's patient.
     """
@@ -94,15 +124,17 @@ def triage_cohort(
     rows = []
     obstacles = {}
     for label in result.labels:
-        model = _choose_model(result, label, calibration, cohort_shift)
-        if isinstance(model, Obstacle):
-            obstacles[label] = model
-        elif needed := patients_needed_to_accept(model, limit.risk):
+        holds = applicable(calibration, result, label)
+        obstacle = _obstacle(holds, cohort_shift)
+        model = None if obstacle else holds.case_model
+        if obstacle:
+            obstacles[label] = obstacle
+        elif model and (needed := patients_needed_to_accept(model, limit.risk)):
             obstacles[label] = Obstacle(
                 f"A risk of {limit.risk:g} needs {needed} patients in the calibration, which has {model.patients}.",
                 "Calibrate on more patients, or allow a higher risk with --risk.",
             )
-        judge = _LabelJudge(result, label, calibration, None if isinstance(model, Obstacle) else model, limit)
+        judge = _LabelJudge(result, label, calibration, model, limit)
         rows += judge.rows(cases, list(usable), obstacles.get(label))
         rows += [
             {"case": name, "label": label, "verdict": UNUSABLE, "reasons": cause} for name, cause in failures.items()
@@ -111,9 +143,12 @@ def triage_cohort(
 
 
 def _cohort_shift(
-    cases: Mapping[str, TriageCase], patients: Mapping[str, str], calibration: Calibration | None
+    cases: Mapping[str, CaseRecord], patients: Mapping[str, str], calibration: Calibration | None
 ) -> ShiftResult | None:
-    """A cohort does not differ as a whole if only a minority does, whose cases each raise the alarm."""
+    """Test the cohort for distribution shift, and return the result if it is significant.
+
+    The shift does not count if it vanishes without a minority of scans that each raise the alarm.
+    """
     if calibration is None or (alarm := calibration.shift_alarm) is None:
         return None
     features = {name: case.scan.features for name, case in cases.items() if case.scan}
@@ -127,46 +162,11 @@ def _cohort_shift(
     return whole if rest and rest.alarm else None
 
 
-def _choose_model(
-    result: Result, label: str, calibration: Calibration | None, cohort_shift: ShiftResult | None
-) -> CaseModel | Obstacle:
-    """Return the calibration's model of the masks that this result has, or say why it has none."""
-    settings = result.run.settings
-    again = "Run nnunet-unc calibrate on held-out patients with reference masks"
-    if calibration is None:
-        return Obstacle(
-            "There is no calibration, so no risk can be stated.", f"{again}, and pass it with --calibration."
-        )
+def _obstacle(holds: Applicability, cohort_shift: ShiftResult | None) -> Obstacle | None:
+    """Say why no mask of a label can be accepted, or return None if the calibration's model of Dice holds for them."""
     if cohort_shift:
-        return Obstacle(
-            "These scans as a whole differ from those of the calibration, so its guarantee does not apply.",
-            f"Check how they were acquired and converted. If they are right, {again[0].lower()}{again[1:]} from the "
-            f"new source, at least {MIN_PATIENTS_FOR_ALARM} of them.",
-        )
-    if calibration.out_of_fold:
-        return Obstacle(
-            "The calibration was fitted out of fold, on single folds and not on their ensemble.", f"{again}."
-        )
-    if not result.run.is_ensemble_of(calibration):
-        return Obstacle(
-            "The calibration was fitted on another ensemble, or with other settings.",
-            "Predict both with the same members and flags.",
-        )
-    if not calibration.labels[label].case_models:
-        return Obstacle(
-            "The calibration holds no estimate of Dice.", f"{again}; if it leaves the estimate out, it says why."
-        )
-    if label not in result.probability_labels:
-        return Obstacle("The result has no probability map.", "Predict again without --maps.")
-    model = calibration.case_model(
-        label, result.thresholds.options, result.thresholds.raw(label, result.dataset.labels)
-    )
-    if model is None or settings.reviewed:
-        return Obstacle(
-            "These masks were not made as those of the calibration were.",
-            "Use a result without decisions, made with --calibration and no lesion option.",
-        )
-    return model
+        return _SHIFTED_COHORT
+    return next((obstacle for limitation, obstacle in _OBSTACLES.items() if limitation in holds.limitations), None)
 
 
 @dataclass(frozen=True)
@@ -180,10 +180,14 @@ class _LabelJudge:
     limit: Limit
 
     def rows(
-        self, cases: Mapping[str, TriageCase], usable: list[str], obstacle: Obstacle | None
+        self, cases: Mapping[str, CaseRecord], usable: list[str], obstacle: Obstacle | None
     ) -> list[dict[str, Any]]:
         """Judge all cases. The `usable` ones are the cohort that the risk is stated for."""
-        objections = {name: self._objections(case) for name, case in cases.items()}
+        holds = {
+            name: applicable(self.calibration, self.result, self.label, scan=case.scan, edited=case.edited)
+            for name, case in cases.items()
+        }
+        objections = {name: self._objections(case, holds[name]) for name, case in cases.items()}
         risks = dict.fromkeys(cases, math.inf)
         if self.model:
             confidences = [
@@ -200,7 +204,7 @@ class _LabelJudge:
                 verdict = ACCEPT
             elif not reasons:
                 reasons = [obstacle.reason if obstacle else self._too_unsure()]
-            shift = case.scan.shift(self.calibration) if case.scan else None
+            shift = image_shift(case.scan, self.calibration)
             row = {
                 "case": name,
                 "label": self.label,
@@ -210,38 +214,37 @@ class _LabelJudge:
                 "lowest_risk": risks[name] if risks[name] < 1 else math.nan,
                 "flagged": bool(objections[name]),
             }
-            rows.append(row | self._measures(case) | ({} if objections[name] else self._bounds(case)))
+            rows.append(row | self._measures(case) | ({} if objections[name] else self._bounds(case, holds[name])))
         return rows
 
-    def _objections(self, case: TriageCase) -> list[str]:
-        sentences = case.scan.objections(self.calibration) if case.scan else []
-        if case.edited:
+    def _objections(self, case: CaseRecord, holds: Applicability) -> list[str]:
+        sentences = image_objections(case.scan, self.calibration)
+        if Limitation.EDITED in holds.limitations:
             sentences.append("The mask was edited by hand, so the model's doubt says nothing about it.")
         return sentences
 
     def _too_unsure(self) -> str:
         return f"The model is not sure enough that the Dice is at least {self.limit.min_dice:g}."
 
-    def _measures(self, case: TriageCase) -> dict[str, float]:
+    def _measures(self, case: CaseRecord) -> dict[str, float]:
         """Return the columns that need no calibration."""
-        row = case.rows[self.label]
+        row = case.scores(self.label)
         signals = case.signals.get(self.label)
         columns = {name: row[name] for name in ("pairwise_dice", "volume_ml", "volume_voxels", "lesions")}
         return columns | {"confidence": signals.confidence if signals else math.nan}
 
-    def _bounds(self, case: TriageCase) -> dict[str, float]:
+    def _bounds(self, case: CaseRecord, holds: Applicability) -> dict[str, float]:
         """Return the columns that hold only for an ordinary image, and a mask like those of the calibration."""
-        if self.model is None or self.calibration is None:
-            stored = case.rows[self.label]
-            is_own = self.calibration == self.result.run.settings.calibration
+        if self.model is None:
             # A calibration of format 1 has no case model, but gave its results intervals.
-            has_only_intervals = is_own and self.calibration and not self.calibration.labels[self.label].case_models
-            return {name: stored[name] for name in INTERVAL_COLUMNS if name in stored and has_only_intervals}
+            is_own = self.calibration == self.result.run.settings.calibration
+            stored = case.scores(self.label) if is_own and Limitation.NO_DICE_MODEL in holds.limitations else {}
+            return {name: stored[name] for name in INTERVAL_COLUMNS if name in stored}
         signals = case.signals[self.label]
-        fit = self.calibration.labels[self.label]
         columns = self.model.columns(signals)
-        if fit.bounds and self.model.threshold == fit.threshold:
-            columns |= fit.bounds.interval_columns(signals.size, case.voxel_ml)
+        if holds.case_model_intervals:
+            voxel_ml = case.mask.voxel_ml if case.mask else None
+            columns |= holds.case_model_intervals.interval_columns(signals.size, voxel_ml or math.nan)
         return columns
 
 
@@ -258,9 +261,9 @@ def _in_order(rows: list[dict[str, Any]]) -> pd.DataFrame:
     return table.sort_values(list(keys), ascending=list(keys.values()), ignore_index=True)[columns]
 
 
-def _notices(result: Result, cases: Mapping[str, TriageCase], calibration: Calibration | None) -> list[str]:
+def _notices(result: Result, cases: Mapping[str, CaseRecord], calibration: Calibration | None) -> list[str]:
     members = MemberCheck(result.run)
-    members.add(case.record for case in cases.values())
+    members.add(cases.values())
     notices = members.sentences()
     if others := [label for label in result.dataset.labels.names if label not in result.labels]:
         notices.append(
@@ -277,15 +280,14 @@ def _notices(result: Result, cases: Mapping[str, TriageCase], calibration: Calib
             "The calibration has no shift alarm, so nothing says whether these images are like its own. An alarm needs "
             f"{MIN_PATIENTS_FOR_ALARM} patients and their images."
         )
-    if calibration and result.run.is_ensemble_of(calibration) and not result.run.knows_checkpoints:
+    if Limitation.UNKNOWN_CHECKPOINTS in applicable(calibration, result, result.labels[0]).limitations:
         notices.append(
             "Stock folders do not record their checkpoints. The guarantee holds only if these are the ones that the "
             "calibration was fitted with."
         )
-    records = {name: case.record for name, case in cases.items()}
-    seen = [name for name, record in records.items() if record.provenance == Provenance.TRAINED_ON]
+    seen = [name for name, record in cases.items() if record.provenance == Provenance.TRAINED_ON]
     if calibration:
-        seen += [name for name, record in records.items() if calibration.was_fitted_on(name, record.inputs.files)]
+        seen += [name for name, record in cases.items() if calibration.was_fitted_on(name, record.inputs.files)]
     if seen:
         notices.append(
             f"{len(set(seen))} case(s), such as {seen[0]}, have the name or the files of a case that the model was "

@@ -1,6 +1,6 @@
 """The verdicts of `triage`, as other commands read them from its triage.csv."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +22,19 @@ class Verdict:
     verdict: str
     reasons: str
     rank: int
+
+
+def scan_verdict(verdicts: Mapping[str, Verdict]) -> tuple[str, list[str]]:
+    """Return the worst of a case's verdicts, which are by label, and the reasons of all of them."""
+    labels_by_reason: dict[str, list[str]] = {}
+    for label, verdict in verdicts.items():
+        labels_by_reason.setdefault(verdict.reasons, []).append(label)
+    reasons = [
+        reason if len(labels) == len(verdicts) else f"{', '.join(labels)}: {reason}"
+        for reason, labels in labels_by_reason.items()
+        if reason
+    ]
+    return min((verdict.verdict for verdict in verdicts.values()), key=VERDICTS.index), reasons
 
 
 def read_verdicts(path: Path, cases: Sequence[str], labels: Sequence[str]) -> dict[tuple[str, str], Verdict]:

@@ -14,6 +14,7 @@ from nnunet_unc.lesions.boxed_map import BoxedMap
 from nnunet_unc.lesions.masks import LesionOptions, to_label_map
 from nnunet_unc.lesions.runs import Runs
 from nnunet_unc.settings import Average, check_average
+from nnunet_unc.uncertainty.accessors import MAPS, MEAN_LOGIT, RAW_PROBABILITY, SPREAD_MAPS, MapAccessors
 from nnunet_unc.uncertainty.blocks.grid import BlockGrid, CoarseSlabs, Interpolation
 from nnunet_unc.uncertainty.blocks.maps import BlockMaps, MemberMaps, Winners, certain_blocks
 from nnunet_unc.uncertainty.blocks.running_moments import RunningMoments
@@ -22,17 +23,11 @@ from nnunet_unc.uncertainty.moments import activate, background_probability, rec
 from nnunet_unc.uncertainty.sparse_members import MemberReader, MemberWriter
 from nnunet_unc.uncertainty.workspace import Array, SpillStore, Workspace
 
-MAPS = ("probability", "variance", "entropy", "mutual_information")
-"""The kinds of map that a user can choose from."""
-SPREAD_MAPS = ("variance", "mutual_information")
-"""The maps that one member cannot give."""
-MEAN_LOGIT = "mean_logit"
-"""The map that an out-of-fold calibration is applied to. It exists where it says more than the probability does."""
 _MAX_LOGIT = 128
 """A float32 probability is 0 or 1 beyond this."""
 
 
-class Prediction:
+class Prediction(MapAccessors):
     """An ensemble's maps for one case, as `Ensemble.predict_files` and `Ensemble.predict_array` return them.
 
     Each map is assembled when it is asked for, as a float32 (z, y, x) array on the input's grid. A `label` is a name
@@ -195,47 +190,18 @@ class Prediction:
         voxels = self.binarize([options.threshold_or_default] * len(self.labels.names))
         return to_label_map(voxels, self._frame.full_shape, self.labels, options)
 
-    def probability(self, label: str | None = None) -> np.ndarray:
-        """Return a label's mean probability (z, y, x), or the probability of the mean logits if those are averaged."""
-        return self.map("probability", label)
-
-    def raw_probability(self, label: str | None = None) -> np.ndarray:
-        """Return the same as `probability`, since a prediction is never calibrated."""
-        return self.probability(label)
-
-    def variance(self, label: str | None = None) -> np.ndarray:
-        """Return the variance (z, y, x) of the members' probabilities of a label, divided by their number."""
-        return self.map("variance", label)
-
-    def entropy(self, label: str | None = None) -> np.ndarray:
-        """Return the entropy (z, y, x) of the mean probability, in nats. Exclusive labels share one map."""
-        return self.map("entropy", label)
-
-    def mutual_information(self, label: str | None = None) -> np.ndarray:
-        """Return the entropy of the mean minus the mean of the members' entropies, as (z, y, x) in nats."""
-        return self.map("mutual_information", label)
-
     def has(self, kind: str, label: str) -> bool:
         """Say whether there is a map of a kind, such as "variance", for a label."""
         if kind == MEAN_LOGIT:
             return self.members > 1 and not self._averages_logits
         return kind in MAPS and (self.members > 1 or kind not in SPREAD_MAPS)
 
-    def map(self, kind: str, label: str | None = None) -> np.ndarray:
-        """Return a map by the name of its kind, such as "variance"."""
-        boxed = self.boxed_map(kind, label)
-        # The caller may change what it gets, and a small case's values are those that are kept here.
-        return boxed.dense().copy() if self._grid.is_small else boxed.dense()
-
-    def boxed_map(self, kind: str, label: str | None = None) -> BoxedMap:
-        """Return the same as `map`, but only within the box outside of which its label is negligible."""
+    def _load(self, kind: str, label: str) -> BoxedMap:
         if kind in SPREAD_MAPS and self.members < 2:
             raise UserError(f"One member has no {kind.replace('_', ' ')}. Use several folds, snapshots or samples.")
-        is_shared = self.labels.owner(kind, self.labels.names[0]) is None
-        if label is None and len(self.labels.names) > 1 and not is_shared:
-            raise UserError(f"Name the label: one of {', '.join(self.labels.names)}.")
-        index = 0 if label is None else self.labels.index(label)
-        return self._maps[kind].boxed(0 if is_shared else index)
+        maps = self._maps["probability" if kind == RAW_PROBABILITY else kind]
+        boxed = maps.boxed(self.labels.map_index(kind, label))
+        return boxed.read_only() if self._grid.is_small else boxed  # a small case's values are those that are kept
 
     def block_maps(self, kind: str) -> BlockMaps:
         """Return all maps of a kind, by the index of their label. One that exclusive classes share has the index 0.
@@ -257,10 +223,6 @@ class Prediction:
     def between_fold_share(self) -> dict[str, float]:
         """Return, by label, the share of the variance that lies between folds: from 0 to 1, or NaN for one fold."""
         return dict(zip(self.labels.names, self._moments.between_fold_share().tolist(), strict=True))
-
-    def case_scores(self, mask: np.ndarray) -> dict[str, dict[str, float]]:
-        """Return, for each label, the columns of cases.csv that come from the moments. None depends on the mask."""
-        return {label: {"between_fold_share": share} for label, share in self.between_fold_share().items()}
 
     def sparse_members(self) -> MemberReader:
         """Open the members' sparse probabilities."""

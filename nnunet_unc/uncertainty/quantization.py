@@ -12,7 +12,7 @@ import numpy as np
 from scipy.special import logit
 
 from nnunet_unc.lesions.masks import STEPS
-from nnunet_unc.uncertainty.prediction import MEAN_LOGIT
+from nnunet_unc.uncertainty.accessors import MEAN_LOGIT
 
 MAX_ERROR = 2.0**-11
 """This is 0.00049."""

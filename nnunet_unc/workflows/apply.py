@@ -2,20 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from nnunet_unc.calibration.file import Calibration
 from nnunet_unc.errors import UserError
 from nnunet_unc.io.files import StrPath, as_list
-from nnunet_unc.pipeline.from_result import EditedSource, ResultSource
+from nnunet_unc.pipeline.from_result import ResultSource
 from nnunet_unc.pipeline.outputs import Outputs
-from nnunet_unc.pipeline.recalibrated import as_applicable_to
 from nnunet_unc.pipeline.run import write_result
+from nnunet_unc.results.applicability import as_applicable_to
 from nnunet_unc.results.decisions import read_decisions
 from nnunet_unc.results.opening import open_result
+from nnunet_unc.results.slicer_edits import find_edits
 from nnunet_unc.runtime.parallel import Progress, no_progress
+from nnunet_unc.runtime.runner import CaseRunner
 
 
 def apply(
@@ -75,12 +76,14 @@ def apply(
     options = fitted.lesion_options if fitted and calibration else result.thresholds.options
     maps = settings.maps if result.run.command != "stock" else [*settings.maps, "lesions"]
     outputs = Outputs.choose(scheme, maps, result.labels, replace(options, **changes), fitted)
-    write = partial(write_result, overwrite=overwrite, progress=progress, workers=workers)
-    if edited:
-        return write(EditedSource(result, Path(edited)), Path(output), outputs)
     decision_files = [Path(path) for path in as_list(decisions) if path]
-    decided = read_decisions(decision_files, result.cases, outputs.labels)
-    other_inputs = [Path(calibration)] if calibration else decision_files
-    kept = None if new_masks else decided
-    members = ResultSource(result, kept, reviewed=reviewed, other_inputs=other_inputs, check_images=bool(calibration))
-    return write(members, Path(output), outputs)
+    members = ResultSource(
+        result,
+        new_masks=new_masks,
+        decisions=read_decisions(decision_files, result.cases, outputs.labels),
+        edits=find_edits(Path(edited), result.cases) if edited else {},
+        reviewed=reviewed,
+        other_inputs=[Path(path) for path in (calibration, edited, *decision_files) if path],
+        check_images=bool(calibration),
+    )
+    return write_result(members, Path(output), outputs, CaseRunner(workers, progress=progress), overwrite=overwrite)

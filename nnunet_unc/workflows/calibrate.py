@@ -25,7 +25,8 @@ from nnunet_unc.io.files import StrPath, as_list, write_json
 from nnunet_unc.results.images import ResultImages
 from nnunet_unc.results.records import CaseRecord, Provenance
 from nnunet_unc.results.result import Result
-from nnunet_unc.runtime.parallel import Progress, Workers, default_workers, executor, no_progress, run_all, workers_for
+from nnunet_unc.runtime.parallel import Progress, no_progress
+from nnunet_unc.runtime.runner import CaseRunner
 
 logger = logging.getLogger(__name__)
 
@@ -73,27 +74,27 @@ def calibrate(
     output = Path(output)
     _check_output(output, overwrite=overwrite)
     study = Study.open(as_list(result), Path(reference))
-    run = _only_raw_run(study)
-    records = {case: run.record(case) for case in study.cases}
-    provenance = _check_provenance(run, records, held_out=held_out)
+    predictions = _only_raw_run(study)
+    records = {case: predictions.record(case) for case in study.cases}
+    provenance = _check_provenance(predictions, records, held_out=held_out)
     patients = Cohort.read(Path(cases) if cases else None, study.cases).patients
     patient_count = len(set(patients.values()))
     if patient_count < MIN_PATIENTS:
         raise UserError(
-            f"Cross-validation needs at least {MIN_PATIENTS} patients with a reference; {run.folder} has "
+            f"Cross-validation needs at least {MIN_PATIENTS} patients with a reference; {predictions.folder} has "
             f"{patient_count}. Add more."
         )
     level = options.level_or_default
-    unlike_new_cases = _unlike_new_cases(run, provenance)
+    unlike_new_cases = _unlike_new_cases(predictions, provenance)
     if patient_count < (needed := patients_needed(level)) and provenance != Provenance.OUT_OF_FOLD:
         options = _without_bounds(options, f"a level of {level} needs {needed} patients, and there are {patient_count}")
     elif unlike_new_cases:
         options = _without_bounds(options, unlike_new_cases)
     reader = CalibrationCases(study, patients, out_of_fold=provenance == Provenance.OUT_OF_FOLD)
-    with executor(workers_for(study.cases, default_workers(workers))) as pool:
-        alarm = _fit_alarm(ResultImages.find(run, images), records, patients, pool)
+    with CaseRunner(workers, progress=progress) as runner:
+        alarm = _fit_alarm(ResultImages.find(predictions, images), records, patients, runner)
         options = replace(options, out_of_fold=reader.out_of_fold)
-        labels = _fit_labels(reader, records, options, unlike_new_cases, pool, progress)
+        labels = _fit_labels(reader, records, options, unlike_new_cases, runner)
     calibration = _describe(reader, records, labels).model_copy(update={"shift_alarm": alarm})
 
     _check_output(output, overwrite=overwrite)  # again, since fitting takes a while
@@ -107,8 +108,7 @@ def _fit_labels(
     records: Mapping[str, CaseRecord],
     options: FitOptions,
     unlike_new_cases: str | None,
-    workers: Workers,
-    progress: Progress,
+    runner: CaseRunner,
 ) -> dict[str, LabelCalibration]:
     """Fit each label's probability and then its masks, in one pass over the cases for each.
 
@@ -116,9 +116,8 @@ def _fit_labels(
     """
     study = reader.study
     labels = reader.study.first.dataset.labels
-    steps = len(study.cases) if reader.out_of_fold else 2 * len(study.cases)
     read = partial(reader.summarise_probabilities, objective=options.objective)
-    probabilities = run_all(read, study.cases, workers, lambda done, _: progress(done, steps))
+    probabilities = runner.run_all(read, study.cases, runner.progress if reader.out_of_fold else runner.half(0))
     if not all(case[labels.names[0]].is_fully_annotated for case in probabilities):
         unlike_new_cases = "some references have the ignore label, so their true volume is unknown"
         options = _without_bounds(options, unlike_new_cases) if options.with_bounds else options
@@ -131,10 +130,10 @@ def _fit_labels(
         so_far = _describe(reader, records, complete)
         thresholds = Thresholds.of(so_far.lesion_options, labels, so_far)
         read_masks = partial(reader.summarise_masks, thresholds=thresholds)
-        masks = run_all(read_masks, study.cases, workers, lambda done, total: progress(total + done, steps))
+        masks = runner.run_all(read_masks, study.cases, runner.half(1))
         complete = {label: fit_masks(fit, [case[label] for case in masks], options) for label, fit in fits.items()}
         if not unlike_new_cases:
-            for label, models in reader.fit_case_models(fits, masks, options.level_or_default, workers).items():
+            for label, models in reader.fit_case_models(fits, masks, options.level_or_default, runner).items():
                 complete[label] = complete[label].model_copy(update={"case_models": models})
     if unlike_new_cases:
         logger.info("The estimate of Dice, which `triage` needs, is left out: %s.", unlike_new_cases)
@@ -162,18 +161,18 @@ def _only_raw_run(study: Study) -> Result:
             f"{' and '.join(study.runs)} are different runs, and a calibration is fitted on one. Give one folder, or "
             "the validation folders of one model. `nnunet-unc combine` makes one run of an ensemble's members."
         )
-    run = study.first
-    run.require_probabilities()
-    if run.run.settings.calibration:
-        raise UserError(f"{run.folder} is calibrated already. Fit on the raw result that it came from.")
-    return run
+    predictions = study.first
+    predictions.require_probabilities()
+    if predictions.run.settings.calibration:
+        raise UserError(f"{predictions.folder} is calibrated already. Fit on the raw result that it came from.")
+    return predictions
 
 
-def _check_provenance(run: Result, records: Mapping[str, CaseRecord], *, held_out: bool) -> Provenance:
+def _check_provenance(predictions: Result, records: Mapping[str, CaseRecord], *, held_out: bool) -> Provenance:
     """Refuse training cases, and return the provenance of all cases together, with the user's word for the unknown."""
     if seen := [case for case, record in records.items() if record.provenance == Provenance.TRAINED_ON]:
         raise UserError(
-            f"The members of {run.folder} were trained on {name_some(seen)}, so they are too good on them. "
+            f"The members of {predictions.folder} were trained on {name_some(seen)}, so they are too good on them. "
             "Predict with --out-of-fold, or use held-out cases under names of their own."
         )
     provenance = Provenance.merge(record.provenance for record in records.values())
@@ -181,28 +180,30 @@ def _check_provenance(run: Result, records: Mapping[str, CaseRecord], *, held_ou
         return provenance
     if held_out:
         return Provenance.HELD_OUT
-    how = "predict them with --splits FILE" if run.run.knows_checkpoints else "start again from the stock folders"
+    how = (
+        "predict them with --splits FILE" if predictions.run.knows_checkpoints else "start again from the stock folders"
+    )
     logger.warning(
         "Whether the members of %s were trained on these cases could not be checked, and a fit on training cases is "
         "wrong. To have it checked, set nnUNet_preprocessed to where the dataset's splits_final.json is and %s. If you "
         "know that they were not, pass --held-out.",
-        run.folder,
+        predictions.folder,
         how,
     )
     return provenance
 
 
-def _unlike_new_cases(run: Result, provenance: Provenance) -> str | None:
+def _unlike_new_cases(predictions: Result, provenance: Provenance) -> str | None:
     """Say why these predictions may not stand for those of new cases, or return None if they do."""
     if provenance == Provenance.OUT_OF_FOLD:
         return "out-of-fold members are not the ensemble that predicts new cases"
-    if provenance == Provenance.UNKNOWN and not run.run.knows_checkpoints:
+    if provenance == Provenance.UNKNOWN and not predictions.run.knows_checkpoints:
         return "stock folders may hold training cases or out-of-fold predictions; pass --held-out if these do not"
     return None
 
 
 def _fit_alarm(
-    images: ResultImages, records: Mapping[str, CaseRecord], patients: Mapping[str, str], workers: Workers
+    images: ResultImages, records: Mapping[str, CaseRecord], patients: Mapping[str, str], runner: CaseRunner
 ) -> ShiftAlarm | None:
     """Fit the shift alarm on the images that are known and usable, or say why there is none."""
     if (count := len(set(patients.values()))) < shift_alarm.MIN_PATIENTS:
@@ -210,7 +211,7 @@ def _fit_alarm(
             "The shift alarm is left out: it needs %d patients, and there are %d.", shift_alarm.MIN_PATIENTS, count
         )
         return None
-    scans = run_all(lambda case: images.scan_record(case, records[case]), records, workers)
+    scans = runner.run_all(lambda case: images.scan_record(case, records[case]), records)
     features = [scan.features if scan and not scan.is_unusable else None for scan in scans]
     alarm = shift_alarm.fit_shift_alarm(features, [patients[case] for case in records])
     if alarm is None:
@@ -233,14 +234,14 @@ def _describe(
     reader: CalibrationCases, records: Mapping[str, CaseRecord], labels: dict[str, LabelCalibration]
 ) -> Calibration:
     """Put the labels' fits together with what they were fitted on."""
-    run = reader.study.first
-    scheme = run.dataset.labels
-    lesion_options = run.thresholds.options
+    predictions = reader.study.first
+    scheme = predictions.dataset.labels
+    lesion_options = predictions.thresholds.options
     marks = {mark for case, record in records.items() for mark in case_marks(case, record.inputs.files)}
-    count = min(run.run.count_members(record.inputs.members) for record in records.values())
+    count = min(predictions.run.count_members(record.inputs.members) for record in records.values())
     return Calibration(
         version=__version__,
-        ensemble=run.run.ensemble_id,
+        ensemble=predictions.run.ensemble_id,
         members=count.members,
         checkpoints=count.checkpoints,
         out_of_fold=reader.out_of_fold,

@@ -10,6 +10,7 @@ from nnunet_unc.pipeline.outputs import Outputs
 from nnunet_unc.pipeline.run import write_result
 from nnunet_unc.results.opening import open_members
 from nnunet_unc.runtime.parallel import Progress, no_progress, shared
+from nnunet_unc.runtime.runner import CaseRunner
 from nnunet_unc.settings import Average
 
 
@@ -54,13 +55,6 @@ def combine(
                 "Leave out --calibration and --maps, or predict with --save_probabilities."
             )
         maps = ["lesions"] if maps is None else maps
-    outputs = Outputs.choose(source.description.dataset.labels, maps, labels, lesions, calibration)
-    return write_result(
-        source,
-        shared(output, scheduler),
-        outputs,
-        overwrite=overwrite,
-        progress=progress,
-        workers=workers,
-        scheduler=scheduler,
-    )
+    outputs = Outputs.choose(source.dataset.labels, maps, labels, lesions, calibration)
+    runner = CaseRunner(workers, scheduler, progress)
+    return write_result(source, shared(output, scheduler), outputs, runner, overwrite=overwrite)

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from nnunet_unc.errors import CasesFailedError, UserError
+from nnunet_unc.errors import UserError
 from nnunet_unc.io.files import StrPath, listing, sha256, to_json
 from nnunet_unc.io.images.base import ImageFormat
 from nnunet_unc.io.images.bias import BiasCorrection
@@ -16,7 +16,8 @@ from nnunet_unc.io.images.medical import NOTED_ENDINGS, Itk
 from nnunet_unc.io.nnunet.dataset import Dataset
 from nnunet_unc.io.output_folder import OutputFolder, checksums_of, loses_nothing
 from nnunet_unc.runtime.code_version import code_version
-from nnunet_unc.runtime.parallel import Progress, default_workers, no_progress, run_all, run_cases
+from nnunet_unc.runtime.parallel import Progress, no_progress, run_all
+from nnunet_unc.runtime.runner import CaseRunner
 from nnunet_unc.settings import KEY
 
 logger = logging.getLogger(__name__)
@@ -72,9 +73,9 @@ def correct_bias(
     correction = BiasCorrection(_channels(channels, dataset, set(images.values())), resolution_mm, levels, iterations)
     description = source / "dataset.json"
     jobs = {path.relative_to(source).as_posix(): path for path in (files if dataset else images) if path != description}
-    threads = default_workers(workers)
+    runner = CaseRunner(workers, progress=progress)
     image_format = dataset.reader.format if dataset else Itk()
-    checksums = dict(zip(jobs, run_all(sha256, list(jobs.values()), threads), strict=True))
+    checksums = dict(zip(jobs, run_all(sha256, list(jobs.values()), runner.count), strict=True))
     made_from = {"settings": f"{correction.note} channels {list(correction.channels)}", "inputs": checksums}
     folder = OutputFolder(output, _COMMAND, [source, *folders], task=made_from)
 
@@ -95,12 +96,10 @@ def correct_bias(
             written.replace(stage / name)
             folder.commit(group, stage, checksums_of(stage))
 
-    failures: dict[str, str] = {}
     with folder:
         _record_inputs(folder, made_from)
-        run_cases(write, list(jobs), failures, threads, progress)
-        if failures:
-            raise CasesFailedError(failures)
+        runner.run(write, list(jobs), local=runner.count)
+        runner.raise_failures()
         if dataset:  # last, so that nnU-Net cannot start on half a dataset
             renamed = {"name": output.name} if "name" in dataset.description else {}
             content = {**dataset.description, **renamed, KEY: {"bias_correction": asdict(correction)}}

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
-from nnunet_unc.errors import CasesFailedError, UserError, all_failed, name_some
+from nnunet_unc.errors import UserError, name_some
 from nnunet_unc.interpret.analysis import Analyser, Explanation, case_notices, registrations_of
 from nnunet_unc.interpret.appearance import CohortAxes
 from nnunet_unc.interpret.cache import Cache
@@ -26,13 +26,11 @@ from nnunet_unc.report.explanation import PAGE, explanation_files
 from nnunet_unc.runtime.parallel import (
     Processes,
     Progress,
-    default_workers,
-    executor,
     no_progress,
-    run_cases,
     shared,
     workers_for,
 )
+from nnunet_unc.runtime.runner import CaseRunner
 
 logger = logging.getLogger(__name__)
 Folders = StrPath | Sequence[StrPath]
@@ -110,7 +108,7 @@ def explain(
     def folders(given: Folders | None) -> list[Path]:
         return [shared(folder, scheduler) for folder in as_list(given)]
 
-    workers = default_workers(workers)
+    runner = CaseRunner(workers, scheduler, progress)
     output = shared(output, scheduler)
     config = RegressionConfig(target=target, scale=scale, seeds=seeds)
     appearance = AppearanceOptions(
@@ -146,10 +144,8 @@ def explain(
     runs.require_apart(cohort.patients, "patient")
     patient_features = covariates({} if paper else cohort.columns, cases)
 
-    failures: dict[str, str] = {}
-    grids = run_cases(runs.grid, list(runs.split_of), failures, workers)
-    if not grids:
-        raise all_failed(failures, "used")
+    grids = runner.run_here(runs.grid, list(runs.split_of))
+    runner.require_any(grids, "used")
     if location and not all(grid.physical and min(grid.shape) > 1 for grid in grids.values()):
         raise UserError("An atlas needs 3D images with a position in millimetres. Pass --atlas none.")
     extractor = Extractor(
@@ -161,16 +157,14 @@ def explain(
         axes=CohortAxes.of(grids.values()),
         cache=_open_cache(folder, path(cache), inputs),
     )
-    with executor(_local_workers(grids, appearance, workers), scheduler) as pool:
-        features = run_cases(
+    with runner:
+        features = runner.run(
             lambda case: extractor(case, runs.results_of(case)),
             list(grids),
-            failures,
-            pool,
-            progress=lambda done, total: progress(done, 2 * total),
+            local=_local_workers(grids, appearance, runner.count),
+            progress=runner.half(0),
         )
-    if not features:
-        raise all_failed(failures, "used")
+    runner.require_any(features, "used")
     runs.require_apart({name: case.image_id for name, case in features.items()}, "image")
 
     analyser = Analyser(
@@ -179,9 +173,9 @@ def explain(
         patients=cohort.patients,
         covariates=patient_features,
         extractor=extractor,
-        workers=workers,
+        workers=runner.count,
     )
-    analyses = analyser(features, progress=lambda done, total: progress(total + done, 2 * total))
+    analyses = analyser(features, progress=runner.half(1))
     notices = list(case_notices(features, runs, extractor))
     if not cohort.named:
         notices.append("Each case was taken for a different patient. If some share one, name them with --cases.")
@@ -190,8 +184,8 @@ def explain(
     for analysis in analyses:
         for message in analysis.messages:
             logger.warning("%s, %s: %s", analysis.run, analysis.label, message)
-    if failures:
-        notices.append(f"Left out, since they could not be read: {name_some(sorted(failures))}.")
+    if runner.failures:
+        notices.append(f"Left out, since they could not be read: {name_some(sorted(runner.failures))}.")
     explanation = Explanation(
         analyses=analyses,
         runs=runs,
@@ -203,13 +197,12 @@ def explain(
         config=config,
     )
 
-    if failures and not explanation.has_regression and (output / PAGE).is_file():
+    if runner.failures and not explanation.has_regression and (output / PAGE).is_file():
         logger.warning("The cases that could be read allow no regression, so %s stays as it was.", output / PAGE)
     else:
         with folder:
             folder.publish(explanation_files(explanation))
-    if failures:
-        raise CasesFailedError(failures)
+    runner.raise_failures()
     if not explanation.has_regression:
         raise UserError(f"{analyses[0].messages[-1]} The features are in {output / 'features.csv'}.")
     return output / PAGE

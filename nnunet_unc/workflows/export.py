@@ -2,13 +2,12 @@
 
 import logging
 import warnings
-from dataclasses import dataclass, field
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from nnunet_unc.errors import CasesFailedError, UserError, all_failed
+from nnunet_unc.errors import UserError
 from nnunet_unc.exporters.slicer import MAX_DOUBTFUL, file_names, write_slicer_files
 from nnunet_unc.io.files import StrPath
 from nnunet_unc.io.output_folder import OutputFolder, checksums_of
@@ -18,12 +17,9 @@ from nnunet_unc.results.result import Result
 from nnunet_unc.runtime.parallel import (
     Processes,
     Progress,
-    default_workers,
-    executor,
     no_progress,
-    run_cases,
-    workers_for,
 )
+from nnunet_unc.runtime.runner import CaseRunner
 
 if TYPE_CHECKING:
     from nnunet_unc.exporters.dicom.export import DicomExporter
@@ -75,64 +71,58 @@ def export(
     if format == "dicom-seg" and max_doubtful is not None:
         raise UserError("--max-doubtful belongs to --format slicer. Leave it out.")
 
-    run = open_result(result)
-    folder = OutputFolder(output, "export", [*run.input_folders, source, images], task=[format, run.run.id])
-    job = _Job(run, folder, default_workers(workers), progress)
-    if format == "slicer":
-        files = job.to_slicer(DEFAULT_DOUBTFUL if max_doubtful is None else max_doubtful)
-    else:
-        files = job.to_dicom(source, images, probability=probability)
-    if not files:
-        raise all_failed(job.failures, "exported")
-    if job.failures:
-        raise CasesFailedError(job.failures)
+    opened = open_result(result)
+    folder = OutputFolder(output, "export", [*opened.input_folders, source, images], task=[format, opened.run.id])
+    with CaseRunner(workers, progress=progress) as runner:
+        if format == "slicer":
+            files = _to_slicer(opened, folder, runner, DEFAULT_DOUBTFUL if max_doubtful is None else max_doubtful)
+        else:
+            files = _to_dicom(opened, folder, runner, source=source, images=images, probability=probability)
+    runner.require_any(files, "exported")
+    runner.raise_failures()
     return files
 
 
-@dataclass(frozen=True)
-class _Job:
-    """One export of a result into a folder. `failures` gathers the cause for each case that is not written."""
+def _to_slicer(result: Result, folder: OutputFolder, runner: CaseRunner, max_doubtful: int) -> FilesByCase:
+    """Write each case's two files, unless its segmentation was edited: `apply` must still find that there."""
+    if not 0 <= max_doubtful <= MAX_DOUBTFUL:
+        raise UserError(f"--max-doubtful must be from 0 to {MAX_DOUBTFUL}, not {max_doubtful}.")
+    with folder:
+        return runner.run(partial(_write_for_slicer, result, folder, max_doubtful), result.cases)
 
-    result: Result
-    folder: OutputFolder
-    workers: int
-    progress: Progress
-    failures: dict[str, str] = field(default_factory=dict)
 
-    def to_slicer(self, max_doubtful: int) -> FilesByCase:
-        """Write each case's two files, unless its segmentation was edited: `apply` must still find that there."""
-        if not 0 <= max_doubtful <= MAX_DOUBTFUL:
-            raise UserError(f"--max-doubtful must be from 0 to {MAX_DOUBTFUL}, not {max_doubtful}.")
+def _to_dicom(
+    result: Result,
+    folder: OutputFolder,
+    runner: CaseRunner,
+    *,
+    source: StrPath | None,
+    images: StrPath | None,
+    probability: bool,
+) -> FilesByCase:
+    """Write the SEG files of each case whose series is found below `source`."""
+    if not find_spec("highdicom"):
+        raise UserError("--format dicom-seg needs highdicom. Install nnunet-unc with the extra `dicom`.")
+    if not source:
+        raise UserError("A DICOM SEG refers to the series that the image came from. Name its folder with --source.")
+    if probability and not result.probability_labels:
+        result.require_probabilities()
+    from nnunet_unc.exporters.dicom.export import DicomExporter
 
-        write = partial(_write_for_slicer, self.result, self.folder, max_doubtful)
-        with self.folder, executor(workers_for(self.result.cases, self.workers)) as pool:
-            return run_cases(write, self.result.cases, self.failures, pool, self.progress)
-
-    def to_dicom(self, source: StrPath | None, images: StrPath | None, *, probability: bool) -> FilesByCase:
-        """Write the SEG files of each case whose series is found below `source`."""
-        if not find_spec("highdicom"):
-            raise UserError("--format dicom-seg needs highdicom. Install nnunet-unc with the extra `dicom`.")
-        if not source:
-            raise UserError("A DICOM SEG refers to the series that the image came from. Name its folder with --source.")
-        if probability and not self.result.probability_labels:
-            self.result.require_probabilities()
-        from nnunet_unc.exporters.dicom.export import DicomExporter
-
-        scans = ResultImages.find(self.result, images)
-        with warnings.catch_warnings():
-            _silence_dicom_libraries()
-            exporter = DicomExporter(scans, Path(source), self.failures, probability=probability)
-            local = Processes(self.workers) if len(exporter.cases) >= _MIN_SERIES_FOR_PROCESSES else self.workers
-            with self.folder, executor(local) as pool:
-                write = partial(_write_as_dicom, exporter, self.folder)
-                written = run_cases(write, exporter.cases, self.failures, pool, self.progress)
-        if unchecked := [case for case, (_, was_compared) in written.items() if not was_compared]:
-            logger.warning(
-                "The images of %d case(s) are not at hand, so only their position says which series they came from. "
-                "Another patient's series can have the same. Give the images with --images to compare the pixels.",
-                len(unchecked),
-            )
-        return {case: files for case, (files, _) in written.items()}
+    scans = ResultImages.find(result, images)
+    with warnings.catch_warnings():
+        _silence_dicom_libraries()
+        exporter = DicomExporter(scans, Path(source), runner, probability=probability)
+        local = Processes(runner.count) if len(exporter.cases) >= _MIN_SERIES_FOR_PROCESSES else runner.count
+        with folder:
+            written = runner.run(partial(_write_as_dicom, exporter, folder), exporter.cases, local=local)
+    if unchecked := [case for case, (_, was_compared) in written.items() if not was_compared]:
+        logger.warning(
+            "The images of %d case(s) are not at hand, so only their position says which series they came from. "
+            "Another patient's series can have the same. Give the images with --images to compare the pixels.",
+            len(unchecked),
+        )
+    return {case: files for case, (files, _) in written.items()}
 
 
 def _write_for_slicer(result: Result, folder: OutputFolder, max_doubtful: int, case: str) -> list[Path]:

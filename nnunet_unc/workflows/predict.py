@@ -13,6 +13,7 @@ from nnunet_unc.pipeline.outputs import Outputs
 from nnunet_unc.pipeline.run import write_result
 from nnunet_unc.pipeline.schedules import Overlapped
 from nnunet_unc.runtime.parallel import Progress, no_progress, shared
+from nnunet_unc.runtime.runner import CaseRunner
 
 
 def predict(
@@ -83,9 +84,8 @@ def predict(
         source,
         shared(output, scheduler),
         outputs,
+        CaseRunner(scheduler=scheduler, progress=progress),
         overwrite=overwrite,
-        progress=progress,
-        scheduler=scheduler,
         schedule=Overlapped(read_workers, write_workers, [partial(source.on, device) for device in more_devices]),
         part=slice(part_id, None, num_parts),
     )

@@ -16,7 +16,8 @@ from nnunet_unc.io.output_folder import OutputFolder
 from nnunet_unc.report.scores import examples
 from nnunet_unc.report.scores.csv import report_tables
 from nnunet_unc.report.scores.page import page_files
-from nnunet_unc.runtime.parallel import Progress, default_workers, executor, no_progress, run_all, shared, workers_for
+from nnunet_unc.runtime.parallel import Progress, no_progress, run_all, shared
+from nnunet_unc.runtime.runner import CaseRunner
 
 logger = logging.getLogger(__name__)
 _DETAILED_LABELS = 4
@@ -65,7 +66,6 @@ def write_report(
         progress: is called with the number of cases that are done, and the total.
     """
     options = ScoringOptions(bins, binning, nsd_tolerance)
-    workers = default_workers(workers)
     study = Study.open(as_list(runs), shared(reference, scheduler))
     if unknown := [label for label in detail if label not in study.labels]:
         raise UserError(f"The runs have no label {unknown[0]!r}. Choose --detail from: {', '.join(study.labels)}.")
@@ -75,18 +75,18 @@ def write_report(
     cases_table = Path(cases) if cases else None
     cohort = Cohort.read(cases_table, study.cases)
     files = ReferenceFiles.find(study, shared(mask, scheduler) if mask else None, rater_folders)
-    image_files = examples.image_files(study, images)
+    run_images = examples.find_images(study, images)
 
-    with executor(workers_for(study.cases, workers), scheduler) as pool:
-        evaluation = evaluate(files, cohort, options, pool, progress)
+    with CaseRunner(workers, scheduler, progress) as runner:
+        evaluation = evaluate(files, cohort, options, runner)
     for notice in evaluation.notices:
         if notice.serious:
             logger.warning("%s", notice.text)
     example_rows = {}
     chosen = [label for label in evaluation.labels if label.label in detail]
     for label in chosen or verdicts.worst_first(evaluation.labels)[:_DETAILED_LABELS]:
-        read_row = partial(examples.example_row, study, label.scores, image_files)
-        example_rows[label.label] = run_all(read_row, examples.example_cases(label.scores), workers)
+        read_row = partial(examples.example_row, study, label.scores, run_images)
+        example_rows[label.label] = run_all(read_row, examples.example_cases(label.scores), runner.count)
     page = page_files(evaluation, example_rows, reference=Path(reference), cases=cases_table, note=note)
     with folder:
         folder.publish(report_tables(evaluation) | page)

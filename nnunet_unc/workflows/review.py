@@ -1,14 +1,17 @@
 """Build the page on which a reader checks the lesions that are likeliest to be wrong."""
 
+from functools import partial
 from pathlib import Path
 
-from nnunet_unc.errors import CasesFailedError, UserError, all_failed
+from nnunet_unc.errors import UserError
 from nnunet_unc.io.files import StrPath
 from nnunet_unc.io.output_folder import OutputFolder, checksums_of
-from nnunet_unc.report.review.case import ReviewCase, prepare_case
+from nnunet_unc.report.review.case import prepare_case
 from nnunet_unc.report.review.page import PAGE, PICTURES, review_files
+from nnunet_unc.results.images import ResultImages
 from nnunet_unc.results.opening import open_result
-from nnunet_unc.runtime.parallel import Progress, default_workers, executor, no_progress, run_cases, shared, workers_for
+from nnunet_unc.runtime.parallel import Progress, no_progress, shared
+from nnunet_unc.runtime.runner import CaseRunner
 from nnunet_unc.triaging.table import read_verdicts
 
 
@@ -40,33 +43,24 @@ def write_review(
         scheduler: the address of a Dask scheduler, whose workers then draw the cases.
         progress: is called with the number of cases that are done, and the total.
     """
-    run = open_result(result)
-    cases = run.cases
-    ending = run.dataset.ending
-    files, _ = run.dataset.images(shared(images, scheduler))
-    if not run.probability_labels:
-        run.require_probabilities()
-    if not any(channel in files.get(case, {}) for case in cases):
-        raise UserError(f"{images} has no image like {cases[0]}_{channel:04d}{ending}. Check --images and --channel.")
-    folder = OutputFolder(shared(output, scheduler), "review", [*run.input_folders, images, triage])
-    verdicts = read_verdicts(Path(triage), cases, run.probability_labels) if triage else {}
-    failures: dict[str, str] = {}
-    local = workers_for(cases, default_workers(workers))
-    with executor(local, scheduler) as pool, folder, folder.staging() as stage:
+    opened = open_result(result)
+    scans = ResultImages.find(opened, images)
+    if not opened.probability_labels:
+        opened.require_probabilities()
+    if not any(channel in scans.files.get(case, {}) for case in opened.cases):
+        example = f"{opened.cases[0]}_{channel:04d}{opened.dataset.ending}"
+        raise UserError(f"{images} has no image like {example}. Check --images and --channel.")
+    folder = OutputFolder(shared(output, scheduler), "review", [*opened.input_folders, images, triage])
+    verdicts = read_verdicts(Path(triage), opened.cases, opened.probability_labels) if triage else {}
+    with CaseRunner(workers, scheduler, progress) as runner, folder, folder.staging() as stage:
         (stage / PICTURES).mkdir()
-
-        def prepare(name: str) -> ReviewCase:
-            if channel not in files.get(name, {}):
-                raise UserError(f"{images} has no image {name}_{channel:04d}{ending}. Add it.")
-            return prepare_case(run, name, files[name], stage / PICTURES)
-
-        prepared = list(run_cases(prepare, cases, failures, pool, progress).values())
-        if not prepared:
-            raise all_failed(failures, "shown")
-        page = review_files(run, prepared, verdicts=verdicts, channel=channel, note=note, left_out=list(failures))
+        cases = runner.run(partial(prepare_case, scans, channel, stage / PICTURES), opened.cases)
+        runner.require_any(cases, "shown")
+        page = review_files(
+            opened, cases, verdicts=verdicts, channel=channel, note=note, left_out=list(runner.failures)
+        )
         for name, content in page.items():
             (stage / name).write_bytes(content)
         folder.commit("page", stage, checksums_of(stage))
-    if failures:
-        raise CasesFailedError(failures)
+    runner.raise_failures()
     return folder.path / PAGE

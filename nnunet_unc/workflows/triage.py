@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 
 from nnunet_unc.calibration.file import Calibration
-from nnunet_unc.errors import CasesFailedError, UserError, all_failed
+from nnunet_unc.errors import UserError
 from nnunet_unc.io.cohort import Cohort
 from nnunet_unc.io.files import StrPath, as_typed
 from nnunet_unc.io.output_folder import OutputFolder
@@ -17,14 +17,10 @@ from nnunet_unc.results.images import ResultImages
 from nnunet_unc.results.opening import open_result
 from nnunet_unc.runtime.parallel import (
     Progress,
-    default_workers,
-    executor,
     no_progress,
-    run_all,
-    run_cases,
-    workers_for,
 )
-from nnunet_unc.triaging.cases import TriageCase
+from nnunet_unc.runtime.runner import CaseRunner
+from nnunet_unc.triaging.cases import current_record
 from nnunet_unc.triaging.rules import Limit, triage_cohort
 from nnunet_unc.triaging.table import ACCEPT, REVIEW, UNUSABLE
 
@@ -68,33 +64,38 @@ def triage(
         The rows of triage.csv, the most doubtful first.
     """
     limit = Limit(min_dice, risk)
-    run = open_result(result)
-    fitted = Calibration.read(calibration) if calibration else run.run.settings.calibration
+    opened = open_result(result)
+    fitted = Calibration.read(calibration) if calibration else opened.run.settings.calibration
     if fitted:
-        fitted.require_labels(run.dataset.labels)
-    patients = Cohort.read(Path(cases) if cases else None, run.cases).patients
-    scans = ResultImages.find(run, images)
-    folder = OutputFolder(output, "triage", [*run.input_folders, calibration, scans.folder, cases])
+        fitted.require_labels(opened.dataset.labels)
+    patients = Cohort.read(Path(cases) if cases else None, opened.cases).patients
+    scans = ResultImages.find(opened, images)
+    folder = OutputFolder(output, "triage", [*opened.input_folders, calibration, scans.folder, cases])
 
-    failures: dict[str, str] = {}
-    with executor(workers_for(run.cases, default_workers(workers)), scheduler) as pool:
-        read = run_cases(partial(TriageCase.read, scans), run.cases, failures, pool, progress)
-        if not read:
-            raise all_failed(failures, "read")
-        outcome = triage_cohort(run, read, failures, patients, fitted, limit)
-        shown = [name for name in outcome.scan_verdicts if name in read][:MAX_THUMBNAILS]
-        drawn = zip(shown, run_all(partial(_draw, scans), shown, pool), strict=True)
+    with CaseRunner(workers, scheduler, progress) as runner:
+        records = runner.run(partial(current_record, scans), opened.cases)
+        runner.require_any(records, "read")
+        outcome = triage_cohort(opened, records, runner.failures, patients, fitted, limit)
+        shown = [name for name in outcome.scan_verdicts if name in records][:MAX_THUMBNAILS]
+        drawn = zip(shown, runner.run_all(partial(_draw, scans), shown), strict=True)
 
-    review = ["nnunet-unc", "review", "-i", as_typed(run.folder), "--images", as_typed(scans.folder or Path("IMAGES"))]
+    review = [
+        "nnunet-unc",
+        "review",
+        "-i",
+        as_typed(opened.folder),
+        "--images",
+        as_typed(scans.folder or Path("IMAGES")),
+    ]
     review += ["--triage", as_typed(folder.path), "-o", "review"]
     files = triage_files(
         outcome,
         {name: picture for name, picture in drawn if picture},
-        title=run.folder.name,
-        dataset=run.dataset.name,
+        title=opened.folder.name,
+        dataset=opened.dataset.name,
         note=note,
-        review_command=shlex.join(map(str, review)) if run.probability_labels else None,
-        has_other_labels=len(run.labels) < len(run.dataset.labels.names),
+        review_command=shlex.join(map(str, review)) if opened.probability_labels else None,
+        has_other_labels=len(opened.labels) < len(opened.dataset.labels.names),
     )
     with folder:
         folder.publish(files)
@@ -104,8 +105,7 @@ def triage(
         logger.warning("%s", notice)
     verdicts = list(outcome.scan_verdicts.values())
     logger.info("%d scan(s) accepted, %d to review, %d unusable.", *map(verdicts.count, (ACCEPT, REVIEW, UNUSABLE)))
-    if failures:
-        raise CasesFailedError(failures)
+    runner.raise_failures()
     return outcome.table
 
 

@@ -1,6 +1,7 @@
 """Leaving out the classes that are negligible in a block changes nothing, against a dense computation in float64."""
 
 from contextlib import nullcontext
+from pathlib import Path
 
 import fakes
 import numpy as np
@@ -12,14 +13,14 @@ from scipy.special import entr, expit, softmax
 
 import nnunet_unc
 from nnunet_unc.inference.device import TorchWorkspace
-from nnunet_unc.io.images.grid import Reorientation
+from nnunet_unc.io.images.grid import Grid, Reorientation
 from nnunet_unc.io.labels import LabelScheme
-from nnunet_unc.results.maps import most_probable_class
-from nnunet_unc.results.rounded import RoundedMaps
+from nnunet_unc.results.maps import CaseMaps, most_probable_class
 from nnunet_unc.runtime import memory
+from nnunet_unc.uncertainty.accessors import MAPS, MEAN_LOGIT
 from nnunet_unc.uncertainty.blocks import grid as blocks
 from nnunet_unc.uncertainty.blocks.grid import CoarseSlabs, Interpolation
-from nnunet_unc.uncertainty.prediction import MAPS, MEAN_LOGIT, Prediction
+from nnunet_unc.uncertainty.prediction import Prediction
 from nnunet_unc.uncertainty.quantization import quantizer_of
 from nnunet_unc.uncertainty.workspace import _BYTES_BETWEEN_LOOKS, SpillStore, Workspace
 
@@ -185,7 +186,7 @@ def test_maps_that_are_rounded_in_blocks_give_the_same_mask(average):
     logits = organ_logits(np.random.default_rng(1), 6, interpolation.source, 2)
     logits[:, :, :2] = np.random.default_rng(1).normal(0, 0.003, logits[:, :, :2].shape)  # close calls
     prediction = predicted(labels, frame, Workspace(), logits, interpolation, average)
-    rounded = RoundedMaps(prediction, prediction)
+    rounded = CaseMaps.of(prediction, Grid(frame.shape, np.eye(4), True, Path())).rounded()
     stored = [rounded.boxed_map("probability", label) for label in labels.names]
     np.testing.assert_array_equal(most_probable_class(stored, labels, frame.shape), prediction.segmentation())
     np.testing.assert_array_equal(rounded.most_probable_class(), prediction.segmentation())

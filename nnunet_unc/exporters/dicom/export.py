@@ -7,10 +7,9 @@ from pathlib import Path
 from nnunet_unc.exporters.dicom.matching import choose_by_pixels, choose_by_position, placements_of
 from nnunet_unc.exporters.dicom.seg import SegWriter
 from nnunet_unc.exporters.dicom.stacks import find_stacks
-from nnunet_unc.results.case_mask import CaseMask
 from nnunet_unc.results.images import ResultImages
 from nnunet_unc.results.result import ResultFolder
-from nnunet_unc.runtime.parallel import run_cases
+from nnunet_unc.runtime.runner import CaseRunner
 
 logger = logging.getLogger(__name__)
 
@@ -22,19 +21,19 @@ class DicomExporter:
         images: the result, and its images as far as they are available.
         source: the folder that holds the series, at any depth.
         probability: whether the probabilities are written too.
-        failures: gets the cause for each case that fits no series.
+        runner: gets the failure of each case that fits no series.
 
     Attributes:
         cases: the cases that fit a series by their position.
     """
 
-    def __init__(self, images: ResultImages, source: Path, failures: dict[str, str], *, probability: bool) -> None:
+    def __init__(self, images: ResultImages, source: Path, runner: CaseRunner, *, probability: bool) -> None:
         self._images = images
         self._result = images.result
         stacks = find_stacks(source)
         self._probability = probability
-        self._placements = run_cases(
-            lambda case: placements_of(self._result.grid(case), stacks), self._result.cases, failures, 0
+        self._placements = runner.run_here(
+            lambda case: placements_of(self._result.grid(case), stacks), self._result.cases
         )
         self._cases_of_series = defaultdict(set)
         for case, placements in self._placements.items():
@@ -46,7 +45,7 @@ class DicomExporter:
         """Write the files of one of `cases` into a folder, and return whether its pixels could be compared."""
         result = self._result
         placements = self._placements[name]
-        case = CaseMask.read(result, name)
+        case = result.case(name)
         image = self._images.first_channel(name, result.record(name), case.grid)
         if image is None:
             placement = choose_by_position(placements, self._cases_of_series[placements[0].stack.series] - {name})
@@ -55,10 +54,9 @@ class DicomExporter:
         logger.debug("%s refers to %s.", name, placement.stack)
 
         writer = SegWriter(case, placement)
-        is_edited = isinstance(result, ResultFolder) and result.case(name).edited
+        is_edited = isinstance(result, ResultFolder) and case.edited
         writer.write_mask(folder, corrected=is_edited or result.run.settings.reviewed)
         if self._probability:
-            maps = result.case(name)
             for label in result.probability_labels:
-                writer.write_probability(folder, label, maps.probability(label))
+                writer.write_probability(folder, label, case.probability(label))
         return image is not None

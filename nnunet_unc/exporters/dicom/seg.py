@@ -16,7 +16,7 @@ from nnunet_unc.exporters.colours import label_colour
 from nnunet_unc.exporters.dicom.placement import Placement
 from nnunet_unc.exporters.dicom.sources import read_sources
 from nnunet_unc.io.images.grid import LPS_TO_RAS
-from nnunet_unc.results.case_mask import CaseMask
+from nnunet_unc.results.case import CaseResult
 from nnunet_unc.results.layout import file_name
 
 _TISSUE = Code("85756007", "SCT", "Tissue")
@@ -55,7 +55,7 @@ class SegWriter:
     reference, since resampling it back would change its lesions.
     """
 
-    def __init__(self, case: CaseMask, placement: Placement) -> None:
+    def __init__(self, case: CaseResult, placement: Placement) -> None:
         self._case = case
         self._placement = placement
         self._sources = read_sources(placement)
@@ -68,7 +68,7 @@ class SegWriter:
 
     def write_mask(self, folder: Path, *, corrected: bool) -> None:
         """Write CASE.dcm, with a segment for each label. `corrected` says whether a person has changed the mask."""
-        mask = self._case.mask
+        mask = self._case.label_map.values
         labels = self._case.labels
         if labels.regions:
             pixels = np.stack([self._to_frames(labels.mask(mask, name)) for name in labels.names], axis=-1)

@@ -1,8 +1,6 @@
 """What the review page knows of one case: its geometry, its images, and the findings and maps of each label."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +13,10 @@ from nnunet_unc.io.images.planes import slice_axis
 from nnunet_unc.io.tables import printable
 from nnunet_unc.lesions.boxed_map import BoxedMap
 from nnunet_unc.report.review.pictures import PictureWriter
+from nnunet_unc.results.applicability import image_objections
 from nnunet_unc.results.case import CaseResult
 from nnunet_unc.results.decisions import KINDS, case_check_code, check_code
+from nnunet_unc.results.images import ResultImages
 from nnunet_unc.results.result import Result
 from nnunet_unc.uncertainty.findings import Assessment
 from nnunet_unc.uncertainty.ranking import chance_of_being_wrong
@@ -25,33 +25,25 @@ MAX_VOXELS = 2**29
 """The largest image that a browser is asked to hold."""
 
 
-@dataclass(frozen=True)
-class ReviewCase:
-    """One case whose pictures are written.
+def prepare_case(images: ResultImages, channel: int, pictures: Path, name: str) -> dict[str, Any]:
+    """Write the volumes of the case `name` into the folder `pictures`, and return the JSON data that the page reads.
 
-    Attributes:
-        content: the JSON data that the page reads.
-        objections: the ways in which `predict` found its image to be unlike those that the model knows, in sentences.
-        confidence: the soft Dice confidence of its least confident label.
-    """
-
-    name: str
-    content: dict[str, Any]
-    objections: list[str]
-    confidence: float
-
-
-def prepare_case(result: Result, name: str, images: Mapping[int, Path], pictures: Path) -> ReviewCase:
-    """Describe a case of `result` for the page, and write its volumes into the folder `pictures`.
+    Its `reasons` say how the image or the mask is unlike those that the model knows. Its `confidence` is the soft Dice
+    confidence of its least confident label.
 
     Args:
-        images: the case's image files by channel number.
+        images: the result that holds the case, and its images.
+        channel: the number of a channel that the case must have.
     """
+    result = images.result
+    if channel not in images.files.get(name, {}):
+        raise UserError(f"{images.folder} has no image {name}_{channel:04d}{result.dataset.ending}. Add it.")
     case = result.case(name)
     if math.prod(case.grid.shape) > MAX_VOXELS:
         raise UserError(f"{name} has more than {MAX_VOXELS:,} voxels, which is too much for a browser. Use `export`.")
+    files = images.of_case(name, case.record)
     writer = PictureWriter(pictures, name, to_canonical(case.grid))
-    channels = [_channel(result, case.grid, number, path, writer) for number, path in sorted(images.items())]
+    channels = [_channel(result, case.grid, number, path, writer) for number, path in sorted(files.items())]
     labels = []
     confidences = []
     for label in result.probability_labels:
@@ -65,12 +57,12 @@ def prepare_case(result: Result, name: str, images: Mapping[int, Path], pictures
         "geometry": _geometry(case.grid),
         "channels": channels,
         "labels": labels,
-        "mask": writer.numbers(BoxedMap.whole(case.mask)) if len(case.labels.names) > 1 else None,
+        "mask": writer.numbers(BoxedMap.whole(case.label_map.values)) if len(case.labels.names) > 1 else None,
     }
-    objections = case.record.scan.objections(result.run.settings.calibration) if case.record.scan else []
+    objections = image_objections(case.record.scan, result.run.settings.calibration)
     if case.edited:
         objections.append("The mask was edited by hand.")
-    return ReviewCase(name, content, objections, min(confidences))
+    return content | {"verdict": None, "reasons": objections, "confidence": min(confidences)}
 
 
 def _geometry(grid: Grid) -> dict[str, Any]:

@@ -10,20 +10,21 @@ import numpy as np
 from nnunet_unc.io.files import digest
 from nnunet_unc.report.colours import PROBABILITY_COLOURS, UNCERTAINTY_COLOURS
 from nnunet_unc.report.pages import render_page
-from nnunet_unc.report.review.case import ReviewCase
 from nnunet_unc.results.decisions import FORMAT
 from nnunet_unc.results.result import Result
-from nnunet_unc.triaging.table import VERDICTS, Verdict
+from nnunet_unc.triaging.table import Verdict, scan_verdict
 
 PAGE = "review.html"
 PICTURES = "pictures"
 Verdicts = Mapping[tuple[str, str], Verdict]
+Content = dict[str, Any]
+"""The JSON data of one case."""
 _COLOUR_MAPS = {"probability": PROBABILITY_COLOURS, "variance": UNCERTAINTY_COLOURS, "entropy": UNCERTAINTY_COLOURS}
 
 
 def review_files(
     result: Result,
-    cases: Sequence[ReviewCase],
+    cases: Mapping[str, Content],
     *,
     verdicts: Verdicts,
     channel: int,
@@ -33,7 +34,7 @@ def review_files(
     """Return by name review.html, and the small script from which an open page learns that it was built again.
 
     Args:
-        cases: the cases of `result` whose pictures are written.
+        cases: what `prepare_case` gave for the cases of `result`, by name.
         verdicts: those of `triage` by case and label, if there are any.
         channel: the number of the channel that is shown first.
         note: a line for the top of the page.
@@ -45,12 +46,13 @@ def review_files(
     title = result.folder.resolve().name
     calibration = result.run.settings.calibration
     fits = calibration.labels if calibration else {}
+    ordered = _in_triage_order(cases, result.probability_labels, verdicts) if verdicts else _by_confidence(cases)
     data = {
         # The browser keeps decisions under this and the page's address. It stays the same when cases are added.
         "result": digest([title, result.run.ensemble_id])[:16],
         "format": FORMAT,
         "channel": channel,
-        "cases": _in_triage_order(cases, result.probability_labels, verdicts) if verdicts else _by_confidence(cases),
+        "cases": [case | {"confidence": round(case["confidence"], 4)} for case in ordered],
         "levels": {label: fit.bounds.level for label, fit in fits.items() if fit.bounds},
         "colours": {
             kind: mpl.colormaps[name](np.arange(256), bytes=True)[:, :3].tolist() for kind, name in _COLOUR_MAPS.items()
@@ -65,28 +67,16 @@ def review_files(
     }
 
 
-def _by_confidence(cases: Sequence[ReviewCase]) -> list[dict[str, Any]]:
+def _by_confidence(cases: Mapping[str, Content]) -> list[Content]:
     """Order the cases as `triage` orders those that need review: odd images first, then by rising confidence."""
-    ordered = sorted(cases, key=lambda case: (not case.objections, case.confidence, case.name))
-    return [_with_reasons(case, None, case.objections) for case in ordered]
+    names = sorted(cases, key=lambda name: (not cases[name]["reasons"], cases[name]["confidence"], name))
+    return [cases[name] for name in names]
 
 
-def _in_triage_order(cases: Sequence[ReviewCase], labels: Sequence[str], verdicts: Verdicts) -> list[dict[str, Any]]:
-    """A case comes where its first label does, and has the worst verdict of its labels and the reasons of all."""
+def _in_triage_order(cases: Mapping[str, Content], labels: Sequence[str], verdicts: Verdicts) -> list[Content]:
+    """A case comes where its first label does, and has the verdict on its whole scan."""
     contents = []
-    for case in sorted(cases, key=lambda case: min(verdicts[case.name, label].rank for label in labels)):
-        labels_by_reason: dict[str, list[str]] = {}
-        for label in labels:
-            labels_by_reason.setdefault(verdicts[case.name, label].reasons, []).append(label)
-        reasons = [
-            reason if len(concerned) == len(labels) else f"{', '.join(concerned)}: {reason}"
-            for reason, concerned in labels_by_reason.items()
-            if reason
-        ]
-        worst = min((verdicts[case.name, label].verdict for label in labels), key=VERDICTS.index)
-        contents.append(_with_reasons(case, worst, reasons))
+    for name in sorted(cases, key=lambda name: min(verdicts[name, label].rank for label in labels)):
+        verdict, reasons = scan_verdict({label: verdicts[name, label] for label in labels})
+        contents.append(cases[name] | {"verdict": verdict, "reasons": reasons})
     return contents
-
-
-def _with_reasons(case: ReviewCase, verdict: str | None, reasons: list[str]) -> dict[str, Any]:
-    return case.content | {"verdict": verdict, "reasons": reasons, "confidence": round(case.confidence, 4)}

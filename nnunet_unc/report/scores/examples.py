@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,13 +14,15 @@ from matplotlib.patheffects import withStroke
 
 from nnunet_unc.errors import UserError
 from nnunet_unc.evaluation.cohort import CohortScore
-from nnunet_unc.evaluation.study import Study
+from nnunet_unc.evaluation.study import Reference, Study
 from nnunet_unc.io.files import StrPath
-from nnunet_unc.io.images.grid import alignment
+from nnunet_unc.io.images.grid import Grid, alignment
 from nnunet_unc.io.images.planes import Plane, grey_window
 from nnunet_unc.report.colours import PROBABILITY_COLOURS, UNCERTAINTY_COLOURS
 from nnunet_unc.report.figures import short_names, wrapped
 from nnunet_unc.report.formats import number
+from nnunet_unc.results.case import CaseResult
+from nnunet_unc.results.images import ResultImages
 
 logger = logging.getLogger(__name__)
 _MAX_CASES = 4
@@ -49,24 +50,12 @@ class ExampleRow:
     maps: Mapping[tuple[str, str], np.ndarray]
 
 
-def image_files(study: Study, images: StrPath | None) -> dict[str, Path]:
-    """Find the first channel of each case, in the folder `images` or else in one that a run was predicted from.
-
-    A folder that the user names must be there. One that is only on record may have moved, and is then passed over.
-    """
-    if images:
-        return _first_channels(study, Path(images))
-    for folder in filter(None, (run.image_folder() for run in study.runs.values())):
-        try:
-            return _first_channels(study, folder)
-        except (UserError, OSError):
-            continue
-    logger.warning("The example rows have no images. Name their folder with --images.")
-    return {}
-
-
-def _first_channels(study: Study, folder: Path) -> dict[str, Path]:
-    return {case: files[min(files)] for case, files in study.first.dataset.images(folder)[0].items()}
+def find_images(study: Study, folder: StrPath | None) -> dict[str, ResultImages]:
+    """Find each run's images, in `folder` or else where the run was predicted from."""
+    images = {name: ResultImages.find(result, folder) for name, result in study.runs.items()}
+    if not any(of_run.files for of_run in images.values()):
+        logger.warning("The example rows have no images. Name their folder with --images.")
+    return images
 
 
 def example_cases(scores: Sequence[CohortScore]) -> list[str]:
@@ -77,20 +66,24 @@ def example_cases(scores: Sequence[CohortScore]) -> list[str]:
     return [ranked[round(rank)] for rank in np.linspace(0, len(ranked) - 1, min(_MAX_CASES, len(ranked)))]
 
 
-def example_row(study: Study, scores: Sequence[CohortScore], images: Mapping[str, Path], name: str) -> ExampleRow:
+def example_row(
+    study: Study, scores: Sequence[CohortScore], images: Mapping[str, ResultImages], name: str
+) -> ExampleRow:
     """Read the slice of a case that has the most reference and predicted voxels.
 
     Args:
         scores: the label's scores in each run. Only the first few runs are shown.
-        images: what `image_files` found.
+        images: what `find_images` found.
         name: one of `example_cases`.
     """
     label = scores[0].label
     cases = {score.run: study.runs[score.run].case(name) for score in scores[:_MAX_RUNS]}
     first = cases[scores[0].run]
     plane = Plane.sharpest(first.grid)
-    reference = first.labels.mask(study.reference(name, first.grid)[0], label)
-    voxels = plane.stack(reference | first.labels.mask(first.mask, label)).sum(axis=(1, 2))
+    reference = first.labels.mask(
+        Reference.read(study.references[name], study.first.dataset, first.grid).label_map.values, label
+    )
+    voxels = plane.stack(reference | first.labels.mask(first.label_map.values, label)).sum(axis=(1, 2))
     index = int(voxels.argmax()) if voxels.any() else len(voxels) // 2
 
     def slice_of(volume: np.ndarray) -> np.ndarray:
@@ -99,15 +92,24 @@ def example_row(study: Study, scores: Sequence[CohortScore], images: Mapping[str
     maps = {}
     for run, case in cases.items():
         volumes = {kind: case.map(kind, label) for kind in case.kinds_to_show(label)}
-        for kind, volume in (volumes or {"mask": case.labels.mask(case.mask, label)}).items():
+        for kind, volume in (volumes or {"mask": case.labels.mask(case.label_map.values, label)}).items():
             maps[run, kind] = slice_of(alignment(case.grid, first.grid).view(volume))
-    image = None
-    if name in images:
+    image = _first_image(images, cases, first.grid)
+    dice = scores[0].cases[name].scores["dice"]
+    return ExampleRow(name, dice, plane, None if image is None else slice_of(image), slice_of(reference), maps)
+
+
+def _first_image(images: Mapping[str, ResultImages], cases: Mapping[str, CaseResult], grid: Grid) -> np.ndarray | None:
+    """Read the first channel on `grid`, from the first run that has the image. `cases` is the case in each run."""
+    for run, case in cases.items():
         try:
-            image = slice_of(study.first.dataset.reader.format.read_grey(images[name], first.grid))
+            image = images[run].first_channel(case.name, case.record, grid)
         except UserError as error:
-            logger.warning("The example of %s has no image: %s", name, error)
-    return ExampleRow(name, scores[0].cases[name].scores["dice"], plane, image, slice_of(reference), maps)
+            logger.warning("The example of %s has no image: %s", case.name, error)
+            return None
+        if image is not None:
+            return image
+    return None
 
 
 _WIDTH = 9
