@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 _FREE_SPACE = "A disk is full or a quota is used up. Free some space, and run the command again."
-_FEWER_WORKERS = "The machine ran out of memory or of file handles. Run the command again with fewer workers."
+_FEWER_WORKERS = "The machine ran out of memory or of file handles. Run the command again with fewer workers (-np)."
 _SYSTEM_REMEDIES = {
     **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), _FREE_SPACE),
     **dict.fromkeys((errno.EMFILE, errno.ENFILE, errno.ENOMEM), _FEWER_WORKERS),
@@ -31,18 +31,19 @@ class NotFittedError(Exception):
 
 
 class CasesFailedError(Exception):
-    """Some cases failed, and the others were finished.
+    """Some cases failed, and the others were finished. The message says so if an earlier output stays in their place.
 
     Attributes:
         failures: The cause of each failure, by the name of its case.
     """
 
-    def __init__(self, failures: Mapping[str, str]) -> None:
-        super().__init__(dict(failures))
+    def __init__(self, failures: Mapping[str, str], outcome: str = "any others are finished") -> None:
+        super().__init__(dict(failures), outcome)
+        self._outcome = outcome
         self.failures = dict(failures)
 
     def __str__(self) -> str:
-        return f"{len(self.failures)} case(s) failed; any others are finished.{_list_causes(self.failures)}"
+        return f"{len(self.failures)} case(s) failed; {self._outcome}.{_list_causes(self.failures)}"
 
 
 def _list_causes(failures: Mapping[str, str], limit: int | None = None) -> str:
@@ -68,6 +69,13 @@ def name_some(names: Iterable[object]) -> str:
     names = list(names)
     more = f" and {len(names) - _MAX_NAMES} more" if len(names) > _MAX_NAMES else ""
     return ", ".join(map(str, names[:_MAX_NAMES])) + more
+
+
+def remedy_for(error: BaseException) -> str | None:
+    """Say what to do about an error of the machine, such as a full disk. Any other error gives None."""
+    if isinstance(error, MemoryError):
+        return _FEWER_WORKERS
+    return _SYSTEM_REMEDIES.get(error.errno or 0) if isinstance(error, OSError) else None
 
 
 def cause_of(error: BaseException) -> str:
@@ -99,6 +107,6 @@ def wrap_read_errors(path: Path, remedy: str) -> Iterator[None]:
         raise
     except Exception as error:
         failure = f"Cannot read {path} ({cause_of(error)})."
-        if isinstance(error, OSError) and error.errno in _SYSTEM_REMEDIES:
-            raise UserError(f"{failure} {_SYSTEM_REMEDIES[error.errno]}") from error
+        if of_machine := remedy_for(error):
+            raise UserError(f"{failure} {of_machine}") from error
         raise DamagedFileError(f"{failure} {remedy}") from error

@@ -1,7 +1,7 @@
 """The calibration file: the parts that `calibrate` fitted, and what they were fitted on."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
@@ -21,6 +21,7 @@ from nnunet_unc.lesions.masks import LesionOptions
 from nnunet_unc.settings import PROBABILITY_OPTIONS
 
 FORMAT = 3
+_MARK_DIGITS = 12
 _REMEDY = "Make it again with `nnunet-unc calibrate`."
 _SHAPING = (*PROBABILITY_OPTIONS, "out_of_fold", "fast")
 """The settings that shape a probability. Results of formats 1 and 2 have `fast`, where later ones have `passes`."""
@@ -34,9 +35,12 @@ def ensemble_id(ensemble: str, settings: Mapping[str, Any]) -> str:
     return digest([ensemble, {key: settings[key] for key in _SHAPING if settings.get(key)}])
 
 
-def case_marks(case: str, checksums: list[str]) -> set[str]:
-    """Return short hashes of a case's name and of its input files, by which it is known again without being named."""
-    return {digest(mark)[:12] for mark in (case, checksums) if mark}
+def case_marks(groups: Iterable[Sequence[str]]) -> set[str]:
+    """Return a short hash of each group of checksums of a case's files, by which the case is known again.
+
+    Its name gets none: a name is often a record number, which can be found from its hash by trying all numbers.
+    """
+    return {digest(checksums)[:_MARK_DIGITS] for checksums in groups if checksums}
 
 
 class MemberCount(NamedTuple):
@@ -125,7 +129,7 @@ class Calibration(Part):
         min_lesion_voxels: the smallest size of those lesions.
         label_values: the mask values that belong to each label.
         labels: what was fitted for each label.
-        fitted_on: short hashes of the cases' names and files, by which `report` knows them again.
+        fitted_on: short hashes of the cases' files, by which `report` knows them again.
         shift_alarm: tells an image that is unlike those of the cases, if there were enough of them.
     """
 
@@ -200,6 +204,9 @@ class Calibration(Part):
                 f"with the values {labels.values}. Use a calibration of this dataset."
             )
 
-    def was_fitted_on(self, case: str, checksums: list[str]) -> bool:
-        """Say whether a case of this name, or with these checksums of its input files, was among those fitted on."""
-        return not case_marks(case, checksums).isdisjoint(self.fitted_on)
+    def was_fitted_on(self, case: str, groups: Iterable[Sequence[str]]) -> bool:
+        """Say whether a case with any of these groups of checksums was among those fitted on.
+
+        Calibrations of releases up to 0.3.1 also know a case by its name.
+        """
+        return not {digest(case)[:_MARK_DIGITS], *case_marks(groups)}.isdisjoint(self.fitted_on)

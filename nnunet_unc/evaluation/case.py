@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from nnunet_unc.evaluation.members import MemberScores, member_mask, score_members
-from nnunet_unc.evaluation.study import Reference, ReferenceFiles, ScoringOptions, select, within
+from nnunet_unc.evaluation.study import Reference, ReferenceFiles, ScoringOptions, Study, select, within
 from nnunet_unc.evaluation.voxels import VoxelScores, find_candidates, score_voxels, with_union
 from nnunet_unc.io.images.grid import Box, alignment, enclosing_box, whole_box
 from nnunet_unc.lesions.boxed_map import BoxedMap
@@ -18,6 +18,7 @@ from nnunet_unc.metrics.measure import Need
 from nnunet_unc.metrics.raters import outline_band, rater_ncc, rater_scores
 from nnunet_unc.metrics.table import MEASURES
 from nnunet_unc.results.case import CaseResult
+from nnunet_unc.results.identity import scan_code
 from nnunet_unc.results.layout import GENEROUS
 from nnunet_unc.results.records import Provenance
 from nnunet_unc.results.result import Result
@@ -189,11 +190,13 @@ class RunCase:
     Attributes:
         scores: its score for each label.
         pairs: by baseline and label, the baseline's score and this run's, both on the union of their candidates.
+        scan: its `scan_code`.
         provenance: whether the run's members had seen the case.
         edited: whether its mask was edited by hand.
         calibrated_on: whether the run's calibration was fitted on it.
     """
 
+    scan: str
     provenance: Provenance
     edited: bool
     calibrated_on: bool
@@ -229,9 +232,8 @@ def score_case(files: ReferenceFiles, options: ScoringOptions, name: str) -> tup
                 geometry = case.grid.shape, case.grid.affine.tobytes()
                 if geometry not in references:  # runs mostly share one grid
                     references[geometry] = files.read(name, case.grid)
-                calibration = result.run.settings.calibration
-                calibrated_on = calibration is not None and calibration.was_fitted_on(name, case.record.inputs.files)
-                results[run] = RunCase(case.provenance, case.edited, calibrated_on)
+                calibrated_on = _was_calibrated_on(study, result, case, references[geometry])
+                results[run] = RunCase(scan_code(case.record), case.provenance, case.edited, calibrated_on)
                 opened[run] = case, references[geometry]
 
     for label in study.labels:
@@ -249,6 +251,16 @@ def score_case(files: ReferenceFiles, options: ScoringOptions, name: str) -> tup
                 results[run].pairs[baseline, label] = before, after
     causes = {run: failed[name] for run, failed in failures.items() if failed}
     return {run: result for run, result in results.items() if run not in causes}, causes
+
+
+def _was_calibrated_on(study: Study, result: Result, case: CaseResult, reference: Reference) -> bool:
+    calibration = result.run.settings.calibration
+    if calibration is None:
+        return False
+    groups = [case.record.inputs.files, case.record.images]
+    if reference.label_map.values.any():  # the empty references of different patients can be equal
+        groups.append(study.reference_checksums(case.name))
+    return calibration.was_fitted_on(case.name, groups)
 
 
 def _score(result: Result, case: CaseResult, label: str, reference: Reference, options: ScoringOptions) -> _ScoredLabel:

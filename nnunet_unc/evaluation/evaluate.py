@@ -39,7 +39,7 @@ class Evaluation:
         study: the runs and the references.
         cohort: the cases' patients.
         options: how they were scored.
-        cases: those that any run could score.
+        cases: those that any run could score, each with the `scan_code` that it has in the first such run.
         labels: the numbers of each label.
         notices: what a reader must know before trusting the numbers.
         failures: the cause for each case that some run could not score.
@@ -48,7 +48,7 @@ class Evaluation:
     study: Study
     cohort: Cohort
     options: ScoringOptions
-    cases: Sequence[str]
+    cases: Mapping[str, str]
     labels: Sequence[LabelEvaluation]
     notices: Sequence[Notice]
     failures: Mapping[str, str]
@@ -80,7 +80,7 @@ def evaluate(files: ReferenceFiles, cohort: Cohort, options: ScoringOptions, run
         study=study,
         cohort=cohort,
         options=options,
-        cases=[case for case, (results, _) in outcomes.items() if results],
+        cases={case: next(iter(results.values())).scan for case, (results, _) in outcomes.items() if results},
         labels=labels,
         notices=[
             *notices.about_folds([score for label in labels for score in label.scores]),

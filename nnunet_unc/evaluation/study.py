@@ -18,6 +18,7 @@ from nnunet_unc.io.files import StrPath
 from nnunet_unc.io.images.grid import Box, Grid
 from nnunet_unc.io.nnunet.dataset import Dataset
 from nnunet_unc.lesions.label_map import LabelMap
+from nnunet_unc.results.identity import image_checksums
 from nnunet_unc.results.opening import open_runs
 from nnunet_unc.results.result import Result
 
@@ -97,6 +98,10 @@ class Study:
     def first(self) -> Result:
         """The run that was named first."""
         return next(iter(self.runs.values()))
+
+    def reference_checksums(self, case: str) -> list[str]:
+        """Return the checksum of a case's reference, by which it is known whichever model has predicted it."""
+        return image_checksums([self.references[case]], self.first.dataset.reader.format)
 
     def runs_with(self, label: str) -> list[str]:
         """Name the runs that have a label."""

@@ -22,6 +22,7 @@ from nnunet_unc.pipeline.source import (
     PendingCase,
     warn_if_alone,
 )
+from nnunet_unc.results.identity import image_checksums
 from nnunet_unc.results.maps import CaseMaps
 from nnunet_unc.results.records import CaseInputs, CaseRecord, MemberRecord, Provenance
 from nnunet_unc.runtime.parallel import Progress
@@ -107,7 +108,8 @@ class NetworkSource(MemberSource[PreparedCase]):
             members = self._members
             provenance = Provenance.from_training(self._ensemble.was_trained_on(name, members, self._folder.splits))
         numbers = {member: number for number, member in enumerate(self._members)}
-        context = [sha256(other) for path in files for other in image_format.companions(path)]
+        companions = [other for path in files for other in image_format.companions(path)]
+        context = [sha256(path) for path in companions]
         if orientation := self._ensemble.input_orientation(grid):
             context.append(orientation)
         inputs = CaseInputs(
@@ -115,7 +117,9 @@ class NetworkSource(MemberSource[PreparedCase]):
             members=[numbers[member] for member in members],
             context=digest(context),
         )
-        return PendingCase(name, grid, CaseRecord(inputs=inputs, provenance=provenance))
+        # An image that is one file has been hashed already.
+        scans = image_checksums(images, image_format) if companions else inputs.files[: len(images)]
+        return PendingCase(name, grid, CaseRecord(inputs=inputs, images=scans, provenance=provenance))
 
     def announce(self, todo: Sequence[PendingCase], done: int, *, on_cluster: bool) -> None:
         ensemble = self._ensemble

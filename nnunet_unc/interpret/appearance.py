@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from nnunet_unc.errors import UserError
-from nnunet_unc.interpret.cache import Cache, grid_key, image_checksums
+from nnunet_unc.interpret.cache import Cache, grid_key
 from nnunet_unc.interpret.foreground import z_scored
 from nnunet_unc.interpret.inputs import InputFiles
 from nnunet_unc.interpret.options import AppearanceOptions
@@ -19,9 +19,10 @@ from nnunet_unc.interpret.radiomics.library import library_table, library_versio
 from nnunet_unc.interpret.radiomics.table import radiomics_table
 from nnunet_unc.interpret.surroundings import surroundings_table
 from nnunet_unc.io.files import sha256
-from nnunet_unc.io.images.grid import Grid, Reorientation, alignment, to_canonical
+from nnunet_unc.io.images.grid import Grid, Reorientation, to_canonical
 from nnunet_unc.io.images.volume import Volume
 from nnunet_unc.lesions.components import Components
+from nnunet_unc.results.identity import image_checksums
 
 
 @dataclass(frozen=True)
@@ -75,14 +76,13 @@ class CaseImages:
         self._format = self._files.dataset.reader.format
         self._planar = axes.planar
         self._frame = axes.frame(grid)
-        alignment(self._format.grid(self._paths[0]), grid)  # refuses an image on another grid than its result's
         if self._options.masked and name not in self._files.masks:
             raise UserError(f"--mask has no mask for {name}. Add it, or name its folder too.")
 
     @cached_property
     def key(self) -> list[Any]:
         """JSON data that determine `channels`."""
-        checksums = [image_checksums(path, self._format) for path in self._paths]
+        checksums = image_checksums(self._paths, self._format)
         return [checksums, self._files.dataset.reader.name, grid_key(self._grid)]
 
     @property
@@ -119,7 +119,7 @@ class CaseImages:
             "channels": self._files.dataset.channels,
             "frame": repr(self._frame),
             "planar": self._planar,
-            "mask": image_checksums(self._files.masks[self._name], self._format) if options.masked else None,
+            "mask": image_checksums([self._files.masks[self._name]], self._format) if options.masked else None,
             "z_scores": options.z_scores,
             "bin_width": options.bin_width,
             "library": [sha256(options.parameters), library_version()] if options.parameters else None,

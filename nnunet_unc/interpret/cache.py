@@ -1,4 +1,4 @@
-"""Values that are slow to work out, kept as JSON under a hash of all that they depend on, the code included."""
+"""Values that are slow to work out, kept as JSON under a hash of all that they depend on, their revision included."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from nnunet_unc.errors import DamagedFileError
-from nnunet_unc.io.files import StrPath, digest, read_json, sha256, write_json
-from nnunet_unc.io.images.base import ImageFormat
+from nnunet_unc.io.files import StrPath, digest, read_json, write_json
 from nnunet_unc.io.images.grid import Grid
 from nnunet_unc.io.output_folder import OutputFolder
-from nnunet_unc.runtime.code_version import code_version
+from nnunet_unc.runtime.code_version import REVISIONS
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class Cache:
 
     def get(self, key: Any, compute: Callable[[], Any]) -> Any:
         """Return the JSON data that `compute` gave for the JSON data `key`, and call it if no sound entry is there."""
-        name = digest([code_version(), key])
+        name = digest([REVISIONS["explain"], key])
         path = self.folder / f"{name[:32]}.json"
         try:
             entry = read_json(path)
@@ -42,11 +41,6 @@ class Cache:
 
 def _checksum(name: str, value: Any) -> str:
     return digest([name, value])
-
-
-def image_checksums(path: Path, image_format: ImageFormat) -> list[str]:
-    """Return the checksums of an image file and of the files beside it that hold its voxels or its geometry."""
-    return [sha256(file) for file in (path, *image_format.companions(path))]
 
 
 def grid_key(grid: Grid) -> list[Any]:

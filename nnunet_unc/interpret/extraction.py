@@ -75,6 +75,8 @@ class Extractor:
     def __call__(self, name: str, results: Mapping[str, Result]) -> CaseFeatures:
         """Describe the lesions of the case `name` in each of `results`, which are by run."""
         grid = next(iter(results.values())).grid(name)
+        for result in results.values():
+            self.files.require_predicted(name, result)
         scan = CaseImages(name, grid, files=self.files, options=self.options, axes=self.axes, cache=self.cache)
         registration = None
         if self.locator:

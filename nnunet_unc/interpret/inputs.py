@@ -9,6 +9,8 @@ from nnunet_unc.interpret.train_test import TrainTestRuns
 from nnunet_unc.io.images.grid import Grid
 from nnunet_unc.io.images.volume import Volume
 from nnunet_unc.io.nnunet.dataset import Dataset
+from nnunet_unc.results.images import ResultImages
+from nnunet_unc.results.result import Result
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +53,11 @@ class InputFiles:
         if case not in self.images:
             raise UserError(f"--images has no {case}_0000{self.dataset.ending}. Add it, or name its folder too.")
         return self.dataset.channel_files(case, self.images[case])
+
+    def require_predicted(self, case: str, result: Result) -> None:
+        """Refuse a case's images unless they are those that `result` was predicted from."""
+        folder = self.image_files(case)[0].parent
+        ResultImages(result, folder, self.images, named_by_user=True).of_case(case, result.record(case))
 
     def read_channels(self, case: str, grid: Grid) -> list[Volume]:
         """Read a case's channels, in the axis order of `grid`."""

@@ -6,7 +6,7 @@ import os
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from nnunet_unc.errors import UserError, wrap_read_errors
@@ -26,6 +26,15 @@ def as_typed(path: Path) -> Path:
     """Return a path for a command that a page suggests: from the working folder if it lies there, or else in full."""
     path = path.absolute()
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+
+
+def distinct_names(paths: Sequence[PurePath]) -> list[str]:
+    """Name folders by as few of their last components as tell them apart."""
+    parts = [path.parts[1:] if path.anchor else path.parts for path in paths]
+    depth = 1
+    while len({each[-depth:] for each in parts}) < len(set(parts)):
+        depth += 1
+    return ["/".join(each[-depth:]) for each in parts]
 
 
 @contextmanager

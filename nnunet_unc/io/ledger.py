@@ -38,10 +38,17 @@ class Ledger:
 
     def read(self, group: str) -> dict[str, set[str]]:
         """Return the checksums of a group's files by name. If the entry is lost, no file is known as ours."""
+        return self._read(self._path(group))
+
+    def _read(self, path: Path) -> dict[str, set[str]]:
         try:
-            return _ENTRY.validate_python(json.loads(self._path(group).read_bytes()))
+            return _ENTRY.validate_python(json.loads(path.read_bytes()))
         except (FileNotFoundError, ValueError):
             return {}
+
+    def entries(self) -> list[dict[str, set[str]]]:
+        """Return what `read` gives for every group."""
+        return [self._read(path) for path in sorted(self.folder.glob("*.json"))]
 
     def write(self, group: str, checksums: Mapping[str, Collection[str]]) -> None:
         """Replace a group's entry, or delete it if the group has no files."""

@@ -14,7 +14,7 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -38,6 +38,14 @@ _BLOCK = 2**20
 def checksums_of(folder: Path) -> dict[str, str]:
     """Return the checksum of every file below a folder, by its path within the folder."""
     return {path.relative_to(folder).as_posix(): sha256(path) for path in sorted(folder.rglob("*")) if path.is_file()}
+
+
+def read_note(folder: Path) -> dict[str, Any]:
+    """Return what an output folder's marker file says, or nothing if that is missing or damaged."""
+    if (folder / _MARKER).is_file():
+        with suppress(DamagedFileError):
+            return dict(read_json(folder / _MARKER))
+    return {}
 
 
 class OutputFolder:
@@ -71,10 +79,7 @@ class OutputFolder:
     @property
     def note(self) -> dict[str, Any]:
         """What the folder's marker file says: the `command` that owns it, and whatever that noted."""
-        if (self.path / _MARKER).is_file():
-            with suppress(DamagedFileError):
-                return dict(read_json(self.path / _MARKER))
-        return {}
+        return read_note(self.path)
 
     def write_note(self, note: Mapping[str, Any]) -> None:
         """Mark the folder as this command's, with JSON data for its later runs."""
@@ -148,6 +153,11 @@ class OutputFolder:
         """A hidden folder on the output's disk for temporary files, which goes when the command ends."""
         return self._work
 
+    @property
+    def waiting(self) -> Path:
+        """A hidden folder for finished work that cannot be committed yet. It outlives the command."""
+        return self._state / "waiting"
+
     @contextmanager
     def staging(self) -> Iterator[Path]:
         """Yield a new, hidden folder in which to write files for `commit`."""
@@ -158,19 +168,37 @@ class OutputFolder:
         """List the names of the files that were last committed for a group."""
         return list(self._ledger.read(group))
 
+    def all_written(self) -> dict[str, set[str]]:
+        """Return the checksums under which each file was committed, for any group."""
+        written: dict[str, set[str]] = {}
+        for entry in self._ledger.entries():
+            for name, checksums in entry.items():
+                written.setdefault(name, set()).update(checksums)
+        return written
+
     def is_unchanged(self, group: str, names: Collection[str]) -> bool:
         """Say whether all these files are there, exactly as they were committed for `group`."""
         known = self._ledger.read(group)
         return all((self.path / name).is_file() and sha256(self.path / name) in known.get(name, ()) for name in names)
 
-    def publish(self, files: Mapping[str, bytes], group: str = "page", *, formerly: Collection[str] = ()) -> None:
-        """Stage files whose content is in memory, given by name, and `commit` them."""
-        with self.staging() as stage:
+    def publish(
+        self,
+        files: Mapping[str, bytes],
+        group: str = "page",
+        *,
+        stage: Path | None = None,
+        formerly: Collection[str] = (),
+        keep_earlier: bool = False,
+    ) -> None:
+        """Write files whose content is in memory, given by name, and `commit` them with any that `stage` holds."""
+        with nullcontext(stage) if stage else self.staging() as stage:
             for name, content in files.items():
                 (stage / name).write_bytes(content)
             # The first release listed a page's files in the marker, without checksums.
             listed = set(self.note.get("files", [])) & {path.name for path in listing(self.path)}
-            self.commit(group, stage, checksums_of(stage), formerly=[*formerly, *sorted(listed)])
+            self.commit(
+                group, stage, checksums_of(stage), formerly=[*formerly, *sorted(listed)], keep_earlier=keep_earlier
+            )
             self.write_note({key: value for key, value in self.note.items() if key != "files"})
 
     def remove(self, group: str, *, formerly: Collection[str] = ()) -> None:
@@ -276,7 +304,7 @@ def loses_nothing(old: Path, new: Path) -> bool:
 def _announce_set_aside(paths: list[Path]) -> None:
     if paths:
         others = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
-        logger.warning("Kept, since someone else changed it or another release made it: %s%s.", paths[0], others)
+        logger.warning("Kept, since someone else changed it or it cannot be made again: %s%s.", paths[0], others)
 
 
 def _move(source: Path, target: Path) -> None:

@@ -14,7 +14,7 @@ from nnunet_unc.pipeline.tables import MapMeasures, tabulate
 from nnunet_unc.results.applicability import applicable
 from nnunet_unc.results.case import describe_mask
 from nnunet_unc.results.failed_members import group_dice
-from nnunet_unc.results.layout import NUMBERED_MAPS, Layout, share_file, write_map
+from nnunet_unc.results.layout import NUMBERED_MAPS, Layout, copy_file, write_map
 from nnunet_unc.results.maps import CaseMaps
 from nnunet_unc.results.masks import assess_labels, make_mask
 from nnunet_unc.results.records import BoxRecord, CaseRecord
@@ -78,7 +78,7 @@ def _write_and_measure(
         boxed = entry.load()
         if entry.file:
             for source, target in zip(stage.with_sidecars(entry.file), stage.with_sidecars(path), strict=True):
-                share_file(source, target)
+                copy_file(source, target)
         else:
             write_map(stage, path, boxed, maps.grid)
         measured = [MapMeasures.of(maps, kind, label, boxed, assessments[label]) for label in labels]

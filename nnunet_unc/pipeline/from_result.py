@@ -65,7 +65,15 @@ class ResultSource(MemberSource[CaseResult]):
         if name in self._edits:
             context = digest([context, sha256(self._edits[name])])
         inputs = earlier.inputs.model_copy(update={"context": context})
-        return PendingCase(name, grid, CaseRecord(inputs=inputs, provenance=earlier.provenance))
+        record = CaseRecord(
+            inputs=inputs,
+            images=earlier.images,
+            provenance=earlier.provenance,
+            device=earlier.device,
+            precision=earlier.precision,
+            network=earlier.network,
+        )
+        return PendingCase(name, grid, record)
 
     def read(self, case: PendingCase) -> CaseResult:
         return self._result.case(case.name)

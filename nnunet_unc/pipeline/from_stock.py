@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from nnunet_unc.errors import UserError, name_some
-from nnunet_unc.io.files import digest
+from nnunet_unc.io.files import digest, distinct_names
 from nnunet_unc.io.images.grid import Grid, alignment
 from nnunet_unc.pipeline.source import (
     MemberSource,
     PendingCase,
     warn_if_alone,
 )
+from nnunet_unc.results.identity import image_checksums
 from nnunet_unc.results.images import ResultImages
 from nnunet_unc.results.maps import CaseMaps
 from nnunet_unc.results.records import CaseInputs, CaseRecord, MemberRecord, Provenance
@@ -35,7 +36,8 @@ class StockSource(MemberSource[None]):
         self._members = members
         self._average = average
         first = members[0]
-        self._images = ResultImages.find(first, None) if check_images else None
+        self._images = ResultImages.find(first, None)
+        self._check_images = check_images
         self._grids: dict[str, list[Grid]] = {}
         self._first_records: dict[str, CaseRecord] = {}
         self.from_masks = all(member.run.settings.from_masks for member in members)
@@ -48,7 +50,9 @@ class StockSource(MemberSource[None]):
         self.command = "combine"
         self.dataset = first.dataset
         self.cases = cases
-        self.members = [MemberRecord(name=str(member.folder.absolute())) for member in members]
+        self.members = [
+            MemberRecord(name=name) for name in distinct_names([member.folder.absolute() for member in members])
+        ]
         self.ensemble = digest([member.dataset.plans for member in members])
         self.settings = {
             "average": average,
@@ -108,7 +112,18 @@ class StockSource(MemberSource[None]):
         self, case: PendingCase, loaded: None, scratch: Path, progress: Progress
     ) -> tuple[CaseMaps, CaseRecord]:
         prediction = combine_members(self._members, case.name, case.grid, self._average, scratch)
+        first = self._first_records[case.name]
         scan = case.record.scan
-        if scan is None and self._images:
-            scan = self._images.scan_record(case.name, self._first_records[case.name])
-        return CaseMaps.of(prediction, case.grid), case.record.model_copy(update={"scan": scan})
+        if scan is None and self._check_images:
+            scan = self._images.scan_record(case.name, first)
+        record = case.record.model_copy(update={"scan": scan, "images": first.images or self._checksums(case.name)})
+        return CaseMaps.of(prediction, case.grid), record
+
+    def _checksums(self, name: str) -> list[str]:
+        """Stock nnU-Net records only the folder of its images, so a case is tied to those that lie there now."""
+        try:
+            return image_checksums(
+                self._images.channel_files(name, self._first_records[name]), self.dataset.reader.format
+            )
+        except (UserError, OSError):  # `combine` itself needs no image
+            return []

@@ -1,14 +1,44 @@
-"""What a result folder already holds of a case, and so what a rerun may do with it."""
+"""What a result folder already holds, of a run and of a case, and so what a rerun may do with it."""
 
 import zipfile
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from nnunet_unc.errors import DamagedFileError, UserError
-from nnunet_unc.io.files import sha256
+from nnunet_unc.io.files import digest, sha256
+from nnunet_unc.io.nnunet.dataset import Dataset
 from nnunet_unc.io.output_folder import OutputFolder
 from nnunet_unc.results.records import CaseInputs, CaseRecord, RunRecord
 from nnunet_unc.results.result import ResultFolder
+
+
+def _settings_that_count(run: RunRecord) -> dict[str, Any]:
+    """Leave out what changes no number: a setting that is off, and a calibration's release and marks of its cases."""
+    settings = run.settings.model_dump(mode="json", exclude={"calibration": {"version", "fitted_on"}})
+    return {key: value for key, value in settings.items() if value}
+
+
+def run_identity(run: RunRecord, dataset: Dataset) -> str:
+    """Hash all that a run's numbers depend on, apart from each case's inputs."""
+    labels = [dataset.labels.names, dataset.labels.values, dataset.labels.painted, dataset.labels.ignore]
+    return digest([run.command, run.revision, _settings_that_count(run), run.ensemble, labels, dataset.ending])
+
+
+def difference(old: RunRecord, new: RunRecord) -> str | None:
+    """Say in words how two runs of different identity differ, or return None if only their revision does."""
+    before = _settings_that_count(old)
+    after = _settings_that_count(new)
+    changes = [
+        "another calibration"
+        if key == "calibration"
+        else f"{key} {getattr(old.settings, key, None)} (now {getattr(new.settings, key, None)})"
+        for key in before | after
+        if before.get(key) != after.get(key)
+    ]
+    if changes:
+        return ", ".join(changes)
+    return "other models" if old.ensemble != new.ensemble or old.revision == new.revision else None
 
 
 def case_group(case: str) -> str:
@@ -68,12 +98,12 @@ class EarlierCase:
         return cls(record, is_ours, bool(record) and not missing and not changed, user_mask, damaged)
 
     def has_other_inputs(self, inputs: CaseInputs, run: RunRecord) -> bool:
-        """Say whether the case was made from other inputs. Across releases, only their files can be compared."""
+        """Say whether the case was made from other inputs. Across revisions, only their files can be compared."""
         if self.record is None:
             return False
-        return (
-            self.record.inputs != inputs if self.record.code == run.code else self.record.inputs.files != inputs.files
-        )
+        if self.record.revision != run.revision:
+            return self.record.inputs.files != inputs.files
+        return self.record.inputs != inputs
 
 
 def _is_damaged(result: ResultFolder, name: str) -> bool:

@@ -8,17 +8,18 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from nnunet_unc.io.files import digest
+from nnunet_unc.errors import CasesFailedError
 from nnunet_unc.io.output_folder import OutputFolder
 from nnunet_unc.pipeline.case_writer import write_case
 from nnunet_unc.pipeline.folder_writer import ResultWriter
 from nnunet_unc.pipeline.outputs import Outputs
+from nnunet_unc.pipeline.rerun import run_identity
 from nnunet_unc.pipeline.schedules import Schedule, run_side_by_side
 from nnunet_unc.pipeline.source import MemberSource
 from nnunet_unc.results.applicability import caveats
 from nnunet_unc.results.records import RunRecord, RunSettings
 from nnunet_unc.results.result import ResultFolder
-from nnunet_unc.runtime.code_version import code_version
+from nnunet_unc.runtime.code_version import REVISIONS, code_version
 from nnunet_unc.runtime.runner import CaseRunner
 
 logger = logging.getLogger(__name__)
@@ -61,7 +62,9 @@ def write_result(
         todo = [cases[name] for name in writer.plan(records, unreadable=set(runner.failures))]
         source.announce(todo, len(cases) - len(todo), on_cluster=runner.on_cluster)
         schedule(source, todo, partial(write_case, writer, outputs), output.scratch, runner)
-        writer.finish(complete=not runner.failures)
+        is_replaced = writer.finish(runner)
+    if runner.failures and not is_replaced:
+        raise CasesFailedError(runner.failures, f"{folder} still holds the earlier result")
     runner.raise_failures()
     return [case.name for case in todo]
 
@@ -70,23 +73,24 @@ def _describe_run(source: MemberSource[Any], outputs: Outputs, folder: Path) -> 
     settings = RunSettings(**source.settings | outputs.settings)
     dataset = source.dataset
     images = source.images and source.images.absolute()
-    labels = [dataset.labels.names, dataset.labels.values, dataset.labels.painted, dataset.labels.ignore]
-    identity = [source.command, settings.model_dump(), source.ensemble, labels, dataset.ending]
     images_relative = None
     if images:
         with suppress(ValueError):  # on Windows, the two may lie on different drives
             images_relative = os.path.relpath(images.resolve(), folder.resolve())
     run = RunRecord(
-        id=digest([identity, code_version()]),
+        id="",
         command=source.command,
         settings=settings,
         ensemble=source.ensemble,
         code=code_version(),
+        revision=REVISIONS[source.command],
         versions={package: version(package) for package in _PACKAGES},
         members=source.members,
         cases=sorted(source.cases),
         images=str(images) if images else None,
         images_relative=images_relative,
-        source=str(source.earlier_result.absolute()) if source.earlier_result else None,
+        source=source.earlier_result.absolute().name if source.earlier_result else None,
     )
-    return run.model_copy(update={"caveats": list(caveats(ResultFolder(folder, dataset, run)))})
+    return run.model_copy(
+        update={"id": run_identity(run, dataset), "caveats": list(caveats(ResultFolder(folder, dataset, run)))}
+    )

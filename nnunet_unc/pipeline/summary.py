@@ -9,11 +9,13 @@ from nnunet_unc.io.tables import to_csv
 from nnunet_unc.results.applicability import image_objections
 from nnunet_unc.results.failed_members import MemberCheck
 from nnunet_unc.results.records import CaseRecord, RunRecord, TableName, review_columns
+from nnunet_unc.results.result import ResultFolder
 
 _NUMBER_COLUMNS: dict[TableName, str | None] = {"lesions": "lesion", "candidates": "candidate", "cases": None}
 """For each table, the column that numbers its rows within a case and label."""
 TABLE_FILES = [f"{name}.csv" for name in _NUMBER_COLUMNS]
 _MAX_NAMED_CASES = 20
+_CASES_AT_ONCE = 25
 
 
 class RunSummary:
@@ -29,6 +31,14 @@ class RunSummary:
         self._networks: set[str] = set()
         self._objections: dict[str, list[str]] = {}
         self._unchecked = 0
+
+    @classmethod
+    def of(cls, result: ResultFolder) -> "RunSummary":
+        """Gather all finished cases of a result."""
+        summary = cls(result.run)
+        for start in range(0, len(result.cases), _CASES_AT_ONCE):
+            summary.add(dict(result.finished_records(result.cases[start : start + _CASES_AT_ONCE])))
+        return summary
 
     def add(self, records: Mapping[str, CaseRecord]) -> None:
         """Take in the next cases, by name."""

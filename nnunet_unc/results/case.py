@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -98,6 +99,11 @@ class CaseResult(MapAccessors):
         return self._open_maps()
 
     @property
+    def mask_path(self) -> Path:
+        """The file of its mask."""
+        return self._layout.mask_path(self.name)
+
+    @property
     def mask(self) -> np.ndarray:
         """The label map, as it is in the folder now: with any edits that were made to it."""
         return self.label_map.values.copy(order="K")
@@ -105,7 +111,7 @@ class CaseResult(MapAccessors):
     @cached_property
     def label_map(self) -> LabelMap:
         """The same mask without a copy, from which each label can be taken within its box."""
-        return LabelMap(self._layout.dataset.read_mask(self._layout.mask_path(self.name), self.grid), self.labels)
+        return LabelMap(self._layout.dataset.read_mask(self.mask_path, self.grid), self.labels)
 
     @property
     def provenance(self) -> Provenance:

@@ -2,6 +2,7 @@
 
 Format 1 has the columns case, label, kind, number, decision and check, and rows only on lesions and candidates. Format
 2 says so in its column `format`. It adds notes, rows on a case as a whole, and points where a lesion was missed.
+Format 3 has the same columns, and ties its check codes to the scan.
 """
 
 import logging
@@ -17,7 +18,8 @@ from nnunet_unc.io.files import digest
 from nnunet_unc.io.tables import NameMatcher, as_text, read_table
 from nnunet_unc.lesions.components import Components
 from nnunet_unc.results.case import CaseResult, describe_mask
-from nnunet_unc.results.records import CaseReview, Mark
+from nnunet_unc.results.identity import check_code, fits, warn_if_untied
+from nnunet_unc.results.records import CaseRecord, CaseReview, Mark, MaskRecord
 
 KINDS = ("lesion", "candidate")
 """The two kinds of findings."""
@@ -67,15 +69,27 @@ class Decision:
         return [self.subject, self.verdict, self.note, self.check]
 
 
-def check_code(case: str, label: str, kind: str, components: Components) -> str:
+def findings_check_code(case: CaseResult, label: str, kind: str, components: Components) -> str:
     """Hash these very voxels and their numbers, so that decisions cannot be applied to another result's lesions."""
     voxels = [components.sizes.tolist(), components.means(components.indices).round().tolist()]
-    return _as_code([case, label, kind, components.shape, voxels])
+    return check_code(_as_code([case.name, label, kind, components.shape, voxels]), case.record)
+
+
+def mask_check_code(name: str, record: CaseRecord, mask: MaskRecord) -> str:
+    """Hash a case's mask, so that "checked" or "accept" cannot be said of a mask that nobody saw."""
+    return check_code(_as_code([name, mask.shape, mask.voxels]), record)
 
 
 def case_check_code(case: CaseResult) -> str:
-    """Hash a case's mask, so that "checked" cannot be said of a mask that the reader never saw."""
-    return _as_code([case.name, case.grid.shape, describe_mask(case.label_map.values, case.grid).voxels])
+    """Return the `mask_check_code` of a case's mask as it is now."""
+    return mask_check_code(case.name, case.record, describe_mask(case.label_map.values, case.grid))
+
+
+def _is_about(decision: Decision, code: str, case: CaseResult) -> bool:
+    """Say whether a decision was made on what has this check code. One that the user typed may have no code."""
+    return not decision.check or fits(
+        decision.check, code, file=decision.where, mask_path=case.mask_path, remedy=_WRONG_FOLDER
+    )
 
 
 def _as_code(content: object) -> str:
@@ -95,7 +109,7 @@ def apply_decisions(case: CaseResult, decisions: Sequence[Decision]) -> np.ndarr
     assessments = {label: case.assessment(label) for label in labels.names if label in decided_labels}
 
     for label, assessment in assessments.items():
-        voxels = _voxels_that_change(case.name, label, "lesion", assessment.lesions.components, decisions)
+        voxels = _voxels_that_change(case, label, "lesion", assessment.lesions.components, decisions)
         voxels = voxels[labels.mask(mask[voxels], label)]
         before = mask[voxels]
         mask[voxels] = 0
@@ -103,7 +117,7 @@ def apply_decisions(case: CaseResult, decisions: Sequence[Decision]) -> np.ndarr
             if value not in labels.values[labels.index(label)]:
                 mask[voxels[labels.mask(before, other)]] = value
     for label, assessment in assessments.items():
-        voxels = _voxels_that_change(case.name, label, "candidate", assessment.candidates.components, decisions)
+        voxels = _voxels_that_change(case, label, "candidate", assessment.candidates.components, decisions)
         mask[voxels[~labels.mask(mask[voxels], label)]] = labels.painted[labels.index(label)]
     return mask.reshape(case.grid.shape)
 
@@ -112,24 +126,27 @@ def _check_marks_and_points(case: CaseResult, decisions: Sequence[Decision]) -> 
     if not decisions:
         return
     code = case_check_code(case)
+    warn_if_untied([decision.check for decision in decisions], case, decisions[0].where)
     for decision in decisions:
-        if decision.check not in ("", code):
-            raise UserError(f"{decision.where} is about another mask of {case.name}. {_WRONG_FOLDER}")
+        if not _is_about(decision, code, case):
+            raise UserError(
+                f"{decision.where} is about another mask of {case.name} than {case.mask_path}. {_WRONG_FOLDER}"
+            )
         if decision.voxel and np.greater(decision.voxel[::-1], case.grid.shape).any():
             raise UserError(f"{decision.where}: that voxel lies outside {case.name}. Correct it.")
 
 
 def _voxels_that_change(
-    case: str, label: str, kind: str, components: Components, decisions: Sequence[Decision]
+    case: CaseResult, label: str, kind: str, components: Components, decisions: Sequence[Decision]
 ) -> np.ndarray:
     """Return the flat indices of the components that change the mask: rejected lesions, or accepted candidates."""
     changes_mask = np.zeros(len(components), bool)
-    code = check_code(case, label, kind, components)
+    code = findings_check_code(case, label, kind, components)
     for decision in decisions:
         if (decision.label, decision.kind) != (label, kind):
             continue
-        if decision.check not in ("", code) or not 1 <= decision.number <= len(components):
-            raise UserError(f"{decision.where}: this result has no such {kind} in {case}. {_WRONG_FOLDER}")
+        if not _is_about(decision, code, case) or not 1 <= decision.number <= len(components):
+            raise UserError(f"{decision.where}: this result has no such {kind} in {case.mask_path}. {_WRONG_FOLDER}")
         if decision.verdict == _CHANGES_MASK[kind] and not decision.disputed:
             changes_mask[decision.number - 1] = True
     return components.select(changes_mask).indices
@@ -160,7 +177,7 @@ def summarise_review(decisions: Sequence[Decision], earlier: CaseReview | None) 
 
 
 logger = logging.getLogger(__name__)
-FORMAT = 2
+FORMAT = 3
 _FINDING_VERDICTS = {"accept": "accept", "accepted": "accept", "reject": "reject", "rejected": "reject"}
 _CASE_VERDICTS = {"checked": "checked", "unusable": "unusable"}
 

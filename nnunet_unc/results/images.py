@@ -1,5 +1,6 @@
 """The images that a result was predicted from."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,10 +11,13 @@ import numpy as np
 from nnunet_unc.errors import UserError
 from nnunet_unc.image_checks.record import ScanRecord
 from nnunet_unc.image_checks.training_images import TrainingImages
-from nnunet_unc.io.files import StrPath, sha256
+from nnunet_unc.io.files import StrPath
 from nnunet_unc.io.images.grid import Grid, alignment
+from nnunet_unc.results.identity import require_predicted_images
 from nnunet_unc.results.records import CaseRecord
 from nnunet_unc.results.result import Result
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -46,21 +50,28 @@ class ResultImages:
         """Return a case's files by channel number. There are none if the folder on record no longer holds them.
 
         Raises:
-            UserError: if the user named the folder, and its files are missing or are not those of this case.
+            UserError: if the user named the folder, and its files are missing or are not those that were predicted.
         """
         try:
             if case not in self.files:
                 raise UserError(f"{self.folder} has no image {case}_0000{self.result.dataset.ending}. Add it.")
             files = self.files[case]
-            may_have_changed = self.result.run.knows_checkpoints and not self.named_by_user
-            if may_have_changed and [sha256(path) for path in files.values()] != record.inputs.files[: len(files)]:
-                return {}
             alignment(self.result.dataset.reader.format.grid(files[min(files)]), self.result.grid(case))
+            require_predicted_images(self.result, case, record, files)
         except UserError:
             if self.named_by_user:
                 raise
             return {}
         return files
+
+    def check_not_replaced(self, case: str, record: CaseRecord) -> None:
+        """Refuse another scan under a case's name in a folder that the user named, and warn of one on record."""
+        try:
+            require_predicted_images(self.result, case, record, self.files.get(case, {}))
+        except UserError as error:
+            if self.named_by_user:
+                raise
+            logger.warning("%s", error)
 
     def channel_files(self, case: str, record: CaseRecord) -> list[Path]:
         """Return the same files in order, and refuse them unless they are all of the model's channels."""
@@ -72,7 +83,8 @@ class ResultImages:
         """A stock folder does not say which configuration predicted it, so that is taken to be the usual one."""
         dataset = self.result.dataset
         planned = (dataset.plans or {}).get("configurations", {})
-        named = self.result.run.members[0].fold_id.partition("/")[0].rpartition("__")[2]
+        model = self.result.run.members[0].fold_id.partition("/")[0] if self.result.run.knows_checkpoints else ""
+        named = model.rpartition("__")[2]
         configuration = next((name for name in (named, "3d_fullres", *planned) if name in planned), "")
         return TrainingImages.of(dataset, self.result.folder, configuration)
 

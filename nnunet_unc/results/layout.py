@@ -1,9 +1,7 @@
 """Where each file of a result folder lies, and how its maps are written and read."""
 
-import os
 import re
 import shutil
-import stat
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -69,9 +67,6 @@ class Layout:
         return sorted({path.stem for path in listing(folder) if path.suffix in (".npz", ".json")})
 
 
-_WRITABLE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
-
-
 def write_map(layout: Layout, path: Path, boxed: BoxedMap, grid: Grid) -> None:
     """Write a map or a mask on the whole of `grid`, in the format that the ending of `path` names."""
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -104,20 +99,7 @@ def read_map(layout: Layout, path: Path, record: CaseRecord, grid: Grid) -> Boxe
     return BoxedMap(grid.shape, recorded.box, values, recorded.outside)
 
 
-def share_file(source: Path, target: Path) -> None:
-    """Give `target` the content of `source` without storing it again where that is safe, and else by copying.
-
-    The two become hard links, so either can be deleted or replaced without the other. Writing into one would change
-    both, so the file becomes read-only. That does not stop the user root, and Windows cannot replace a read-only file,
-    so both get a copy.
-    """
+def copy_file(source: Path, target: Path) -> None:
+    """Copy a file from one result into another. A hard link would let a write into either change both."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    if os.name == "posix" and os.geteuid() != 0:
-        try:
-            target.hardlink_to(source.resolve())
-            target.chmod(target.stat().st_mode & ~_WRITABLE)
-        except OSError:  # the source is on another disk or belongs to another user, or the disk has no links
-            target.unlink(missing_ok=True)
-        else:
-            return
     shutil.copyfile(source, target)

@@ -17,7 +17,7 @@ from nnunet_unc.io.images.grid import Grid
 from nnunet_unc.io.labels import LabelScheme
 from nnunet_unc.lesions.boxed_map import BoxedMap
 from nnunet_unc.lesions.label_map import LabelMap
-from nnunet_unc.results.layout import GENEROUS, NUMBERED_MAPS, Layout, read_map, require_as_written, share_file
+from nnunet_unc.results.layout import GENEROUS, NUMBERED_MAPS, Layout, copy_file, read_map, require_as_written
 from nnunet_unc.results.records import REPAIR, CaseRecord
 from nnunet_unc.uncertainty.accessors import MAPS, MEAN_LOGIT, RAW_PROBABILITY
 from nnunet_unc.uncertainty.blocks.maps import BlockMaps
@@ -134,7 +134,7 @@ class CaseMaps:
             members=len(record.inputs.members),
             table=table,
             open_members=lambda: MemberReader(members_archive(), grid.shape, members_file()),
-            save_members=lambda path: share_file(members_file(), path),
+            save_members=lambda path: copy_file(members_file(), path),
             most_probable_class=argmax,
             scores=lambda label, _: {"between_fold_share": record.scores(label)["between_fold_share"]},
             calibration=calibration,

@@ -3,21 +3,21 @@
 import math
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, field_validator
 
 from nnunet_unc.calibration.case_model import CaseSignals
 from nnunet_unc.calibration.file import Calibration, MemberCount, ensemble_id
 from nnunet_unc.errors import DamagedFileError, UserError, later_format
 from nnunet_unc.image_checks.record import ScanRecord
-from nnunet_unc.io.files import digest, read_json
+from nnunet_unc.io.files import digest, distinct_names, read_json
 from nnunet_unc.io.images.grid import Box
 from nnunet_unc.io.ledger import FileName
-from nnunet_unc.io.output_folder import RUN_FILE
+from nnunet_unc.io.output_folder import RUN_FILE, read_note
 from nnunet_unc.lesions.boxed_map import BoxedMap
 from nnunet_unc.lesions.masks import LesionOptions
 from nnunet_unc.settings import Average
@@ -89,7 +89,9 @@ def review_columns(review: CaseReview | None) -> dict[str, str | int]:
     }
 
 
-FORMAT = 3
+FORMAT = 4
+PRIVATE_FIELDS = ("images", "images_relative")
+"""The fields of `RunRecord` that are not in run.json."""
 REPAIR = "Run the command that made this folder again, which repairs it."
 INTERVAL_COLUMNS = (
     *("volume_low_ml", "volume_high_ml", "volume_low_voxels", "volume_high_voxels"),
@@ -173,23 +175,26 @@ class RunRecord(_Record):
 
     format: int = FORMAT
     id: str
-    """A hash of the command, the settings, the ensemble and the code. Each case's record repeats it."""
+    """A name for the command, the settings, the ensemble and the revision together. Each case's record repeats it."""
     command: str
     settings: RunSettings
     ensemble: str
     """A hash of all that defines the members, wherever their files lie."""
     code: str | None = None
-    """The `code_version` that made the result. Format 1 has none."""
+    """The `code_version` that last wrote to the result. Format 1 has none."""
+    revision: int = 0
+    """The revision of the command that made the result. See `runtime.code_version.REVISIONS`."""
     versions: dict[str, str] = {}
     members: list[MemberRecord]
     cases: list[str]
     superseded: dict[str, str] = {}
     """The cases that --overwrite has yet to replace, each with a hash of the other inputs that its files are from."""
-    images: str | None = None
-    images_relative: str | None = None
+    images: str | None = Field(default=None, exclude=True)
+    """The folder of the images. It is a path of the user's machine, so it is kept in the folder's hidden marker."""
+    images_relative: str | None = Field(default=None, exclude=True)
     """The same folder as seen from the result folder, for when both have moved."""
     source: str | None = None
-    """The result that `apply` started from."""
+    """The name of the result that `apply` started from."""
     caveats: list[str] = []
     device: str | None = None
     precision: str | None = None
@@ -207,7 +212,19 @@ class RunRecord(_Record):
         if content["format"] not in range(1, FORMAT + 1):
             raise later_format(path, content["format"], FORMAT)
         content.pop("shortcut", None)  # formats 1 and 2 kept a check of their --fast here, which nothing reads
-        return cls._parse(content, path)
+        if content["format"] < 4:
+            content["revision"] = 1 if content["format"] == 3 else 0
+        note = read_note(folder)
+        run = cls._parse(content | {key: note[key] for key in PRIVATE_FIELDS if key in note}, path)
+        return run._without_paths() if run.format < 4 else run
+
+    def _without_paths(self) -> "RunRecord":
+        """Up to format 3, stock folders and the source of `apply` were named by their whole paths."""
+        members = self.members
+        if not self.knows_checkpoints:
+            names = distinct_names([PureWindowsPath(member.name) for member in members])  # it splits at / and at \
+            members = [member.model_copy(update={"name": name}) for member, name in zip(members, names, strict=True)]
+        return self.model_copy(update={"members": members, "source": self.source and PureWindowsPath(self.source).name})
 
     def has_superseded(self, case: str, inputs: "CaseInputs") -> bool:
         """Say whether a case that was made from `inputs` no longer counts as finished."""
@@ -278,7 +295,11 @@ class CaseRecord(_Record):
     run: str = ""
     """The id of the run that it belongs to. It is set when the case is written."""
     code: str | None = None
+    revision: int = 0
+    """That of the run that it belongs to."""
     inputs: CaseInputs
+    images: list[str] = []
+    """The checksum of each image that was predicted. It is empty if those are unknown, as for stock folders."""
     provenance: Provenance
     mask: MaskRecord | None = None
     edited: bool = False
@@ -310,7 +331,15 @@ class CaseRecord(_Record):
         content = read_json(path, REPAIR)
         if isinstance(content, dict) and "code" not in content and isinstance(content.get("inputs"), dict):
             content = _from_format_1(content, run)
-        return cls._parse(content, path)
+        record = cls._parse(content, path)
+        return record if "revision" in content else record._from_format_3(run)
+
+    def _from_format_3(self, run: RunRecord) -> "CaseRecord":
+        """Up to format 3, a case had no revision, and the checksums of its images stood only among its inputs."""
+        revision = run.revision if self.run == run.id else 0
+        return self.model_copy(
+            update={"revision": revision, "images": self.inputs.files if run.knows_checkpoints else []}
+        )
 
     def case_row(self, label: str) -> dict[str, float]:
         """Return the case's row of cases.csv for one label, with its volume in voxels too."""

@@ -1,6 +1,8 @@
 """A folder of predictions as the commands and users read it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -86,6 +88,10 @@ class Result(ABC):
         mask = self.mask_path(case)
         return {path.name: sha256(path) for path in [mask, *self.dataset.reader.format.companions(mask)]}
 
+    def has_written_mask(self, case: str, record: CaseRecord) -> bool:
+        """Say whether the files of a case's mask are, byte for byte, those that its record describes."""
+        return self.mask_checksums(case).items() <= record.checksums.items()
+
     @abstractmethod
     def grid(self, case: str) -> Grid:
         """Return the geometry of a case's maps."""
@@ -117,6 +123,12 @@ class ResultFolder(Result):
         if missing := self.missing_files(case, record):
             raise DamagedFileError(f"{self.folder / missing[0]} is missing. {REPAIR}")
         return record
+
+    def finished_records(self, cases: Iterable[str]) -> Iterator[tuple[str, CaseRecord]]:
+        """Yield those of these cases that are finished, each with its record."""
+        for case in cases:
+            with suppress(UserError):
+                yield case, self.record(case)
 
     def missing_files(self, case: str, record: CaseRecord) -> list[str]:
         """List the recorded files that are gone. A mask that was saved again may keep its voxels in another file."""

@@ -245,7 +245,7 @@ class StockResult(Result):
             command="stock",
             settings=settings,
             ensemble=digest([dataset.plans]),
-            members=[MemberRecord(name=str(folder.absolute()))],
+            members=[MemberRecord(name=folder.absolute().name)],
             cases=sorted({*self._masks, *npz_files}),
             images=self._recorded_images(folder),
         )
@@ -303,14 +303,12 @@ class StockResult(Result):
         mask_checksums = list(self.mask_checksums(case).values())
         files = [npz.checksum(self._probabilities.path(case))] if self._probabilities else mask_checksums
         inputs = CaseInputs(files=files, members=[0], context=digest(mask_checksums))  # the mask holds the geometry
-        if self._our_result:
-            ours = self._our_result.record(case)
-            provenance = ours.provenance
-            scan = ours.scan
-        else:
-            provenance = self._provenance(case)
-            scan = None
-        return CaseRecord(run=self.run.id, inputs=inputs, provenance=provenance, scan=scan)
+        if self._our_result is None:
+            return CaseRecord(run=self.run.id, inputs=inputs, provenance=self._provenance(case))
+        ours = self._our_result.record(case)
+        return CaseRecord(
+            run=self.run.id, inputs=inputs, images=ours.images, provenance=ours.provenance, scan=ours.scan
+        )
 
     def grid(self, case: str) -> Grid:
         return self.dataset.reader.format.grid(self.mask_path(case))

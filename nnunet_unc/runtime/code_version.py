@@ -1,9 +1,17 @@
-"""A hash of the code that computes results, so that changed code is never answered from an old result or cache."""
+"""Which code made a result: an exact hash of it, and the revision of each command's numbers."""
 
 import hashlib
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
+
+REVISIONS = {"predict": 1, "combine": 1, "apply": 1, "correct-bias": 1, "explain": 1}
+"""For each command that reuses its earlier work, the revision of what it computes.
+
+A rerun makes a case again only if it has another revision. So raise a command's revision with any change that gives
+other maps, masks, columns or features for the same inputs, and with no other. tests/workflows/test_revisions.py holds
+each command to the numbers of its revision.
+"""
 
 
 @cache

@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from nnunet_unc.errors import cause_of
+from nnunet_unc.errors import cause_of, remedy_for
 from nnunet_unc.runtime.cluster import ClusterExecutor
 from nnunet_unc.runtime.processes import ProcessExecutor
 
@@ -128,4 +128,5 @@ def record_failure(case: str, failures: dict[str, str]) -> Iterator[None]:
     except Exception as error:
         logger.debug("%s failed", case, exc_info=True)
         logger.warning("%s failed; the cause follows at the end.", case)
-        failures[case] = cause_of(error)
+        remedy = remedy_for(error)
+        failures[case] = f"{cause_of(error)}. {remedy}" if remedy else cause_of(error)

@@ -17,8 +17,9 @@ def current_record(images: ResultImages, name: str) -> CaseRecord:
     """
     result = images.result
     record = result.record(name)
+    images.check_not_replaced(name, record)
     scan = images.scan_record(name, record)
-    if record.mask and result.mask_checksums(name).items() <= record.checksums.items():
+    if record.mask and result.has_written_mask(name, record):
         tables = {label: _as_tables(record.case_row(label)) for label in result.labels}
         return record.model_copy(update={"scan": scan, "tables": tables})
 

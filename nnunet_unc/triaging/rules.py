@@ -14,6 +14,7 @@ from nnunet_unc.errors import UserError
 from nnunet_unc.image_checks.shift_alarm import MIN_PATIENTS as MIN_PATIENTS_FOR_ALARM
 from nnunet_unc.image_checks.shift_alarm import ShiftResult
 from nnunet_unc.results.applicability import Applicability, Limitation, applicable, image_objections, image_shift
+from nnunet_unc.results.decisions import mask_check_code
 from nnunet_unc.results.failed_members import MemberCheck
 from nnunet_unc.results.records import INTERVAL_COLUMNS, CaseRecord, Provenance
 from nnunet_unc.results.result import Result
@@ -212,6 +213,7 @@ class _LabelJudge:
                 "reasons": " ".join(reasons),
                 "shift_alarm": str(shift.alarm).lower() if shift else "",
                 "lowest_risk": risks[name] if risks[name] < 1 else math.nan,
+                "check": mask_check_code(name, case, case.mask) if case.mask else "",
                 "flagged": bool(objections[name]),
             }
             rows.append(row | self._measures(case) | ({} if objections[name] else self._bounds(case, holds[name])))
@@ -254,8 +256,8 @@ def _in_order(rows: list[dict[str, Any]]) -> pd.DataFrame:
     unit = "ml" if "volume_ml" in table and table["volume_ml"].notna().any() else "voxels"
     columns = ["case", "label", "verdict", "reasons", "expected_dice", "dice_low", "shift_alarm", "confidence"]
     columns += ["pairwise_dice", "lowest_risk", f"volume_{unit}", f"volume_low_{unit}", f"volume_high_{unit}"]
-    columns += ["lesions", "lesions_low", "lesions_high"]
-    table = table.reindex(columns=[*columns, "flagged"]).fillna({"shift_alarm": ""})
+    columns += ["lesions", "lesions_low", "lesions_high", "check"]
+    table = table.reindex(columns=[*columns, "flagged"]).fillna({"shift_alarm": "", "check": ""})
     table["order"] = table["verdict"].map(VERDICTS.index)
     keys = {"order": True, "flagged": False, "confidence": True, "pairwise_dice": True, "case": True}
     return table.sort_values(list(keys), ascending=list(keys.values()), ignore_index=True)[columns]
@@ -287,7 +289,11 @@ def _notices(result: Result, cases: Mapping[str, CaseRecord], calibration: Calib
         )
     seen = [name for name, record in cases.items() if record.provenance == Provenance.TRAINED_ON]
     if calibration:
-        seen += [name for name, record in cases.items() if calibration.was_fitted_on(name, record.inputs.files)]
+        seen += [
+            name
+            for name, record in cases.items()
+            if calibration.was_fitted_on(name, [record.inputs.files, record.images])
+        ]
     if seen:
         notices.append(
             f"{len(set(seen))} case(s), such as {seen[0]}, have the name or the files of a case that the model was "

@@ -237,7 +237,11 @@ def _describe(
     predictions = reader.study.first
     scheme = predictions.dataset.labels
     lesion_options = predictions.thresholds.options
-    marks = {mark for case, record in records.items() for mark in case_marks(case, record.inputs.files)}
+    marks = case_marks(
+        checksums
+        for case, record in records.items()
+        for checksums in (record.inputs.files, record.images, reader.study.reference_checksums(case))
+    )
     count = min(predictions.run.count_members(record.inputs.members) for record in records.values())
     return Calibration(
         version=__version__,

@@ -15,7 +15,7 @@ from nnunet_unc.io.images.bias import BiasCorrection
 from nnunet_unc.io.images.medical import NOTED_ENDINGS, Itk
 from nnunet_unc.io.nnunet.dataset import Dataset
 from nnunet_unc.io.output_folder import OutputFolder, checksums_of, loses_nothing
-from nnunet_unc.runtime.code_version import code_version
+from nnunet_unc.runtime.code_version import REVISIONS
 from nnunet_unc.runtime.parallel import Progress, no_progress, run_all
 from nnunet_unc.runtime.runner import CaseRunner
 from nnunet_unc.settings import KEY
@@ -80,8 +80,7 @@ def correct_bias(
     folder = OutputFolder(output, _COMMAND, [source, *folders], task=made_from)
 
     def write(name: str) -> None:
-        group = f"{name} by {code_version()}"
-        if folder.written(group) and folder.is_unchanged(group, [name]):
+        if name in finished and (output / name).is_file() and sha256(output / name) in finished[name]:
             return
         if jobs[name] not in images and (output / name).is_file() and not loses_nothing(output / name, jobs[name]):
             logger.warning("%s was changed after it was copied, and is kept.", output / name)
@@ -94,12 +93,15 @@ def correct_bias(
                 shutil.copyfile(jobs[name], written)
             (stage / name).parent.mkdir(parents=True, exist_ok=True)
             written.replace(stage / name)
-            folder.commit(group, stage, checksums_of(stage))
+            folder.commit(name, stage, checksums_of(stage))
 
     with folder:
-        _record_inputs(folder, made_from)
+        revision = folder.note.get("revision", 1)  # which was not noted up to 0.3.1
+        finished = folder.all_written() if revision == REVISIONS[_COMMAND] else {}
+        _record_inputs(folder, made_from | {"revision": revision})
         runner.run(write, list(jobs), local=runner.count)
         runner.raise_failures()
+        folder.write_note(made_from | {"revision": REVISIONS[_COMMAND]})
         if dataset:  # last, so that nnU-Net cannot start on half a dataset
             renamed = {"name": output.name} if "name" in dataset.description else {}
             content = {**dataset.description, **renamed, KEY: {"bias_correction": asdict(correction)}}

@@ -19,9 +19,10 @@ from nnunet_unc.interpret.radiomics.table import HUGE_VOXELS
 from nnunet_unc.interpret.train_test import TrainTestRuns
 from nnunet_unc.io.cohort import Cohort
 from nnunet_unc.io.covariates import covariates
-from nnunet_unc.io.files import StrPath, as_list
+from nnunet_unc.io.files import StrPath, as_list, digest
 from nnunet_unc.io.images.grid import Grid
 from nnunet_unc.io.output_folder import OutputFolder
+from nnunet_unc.io.page_folder import PageFolder
 from nnunet_unc.report.explanation import PAGE, explanation_files
 from nnunet_unc.runtime.parallel import (
     Processes,
@@ -98,8 +99,8 @@ def explain(
 
     Raises:
         UserError: if no regression is possible. The features and the page are written all the same.
-        CasesFailedError: at the end, if a case could not be read. It is left out of every run. If the other cases
-            allow no regression, an earlier page stays as it is.
+        CasesFailedError: at the end, if a case could not be read. It is left out of every run. An earlier page stays
+            as it is if it has such a case, or if the other cases allow no regression.
     """
 
     def path(given: StrPath | None) -> Path | None:
@@ -133,7 +134,7 @@ def explain(
     runs = TrainTestRuns.open(folders(train), folders(test))
     inputs = [*runs.input_folders, *folders(images), *folders(reference), *folders(mask), cases, radiomics_params]
     inputs += location.files if location else []
-    folder = OutputFolder(output, "explain", inputs)
+    folder = PageFolder(output, "explain", inputs)
     if not 0 <= channel < len(runs.dataset.channels):
         raise UserError(
             f"--channel counts the channels {list(runs.dataset.channels)} from 0, so it cannot be {channel}."
@@ -165,6 +166,8 @@ def explain(
             progress=runner.half(0),
         )
     runner.require_any(features, "used")
+    shown = {name: digest(case.image_id)[:10] for name, case in features.items()}
+    folder.keep_if_more_complete(PAGE, shown, runner.failures)
     runs.require_apart({name: case.image_id for name, case in features.items()}, "image")
 
     analyser = Analyser(
@@ -185,7 +188,7 @@ def explain(
         for message in analysis.messages:
             logger.warning("%s, %s: %s", analysis.run, analysis.label, message)
     if runner.failures:
-        notices.append(f"Left out, since they could not be read: {name_some(sorted(runner.failures))}.")
+        notices.append(f"Left out, since they failed: {name_some(sorted(runner.failures))}.")
     explanation = Explanation(
         analyses=analyses,
         runs=runs,
@@ -201,7 +204,7 @@ def explain(
         logger.warning("The cases that could be read allow no regression, so %s stays as it was.", output / PAGE)
     else:
         with folder:
-            folder.publish(explanation_files(explanation))
+            folder.replace_page(explanation_files(explanation), shown, runner.failures)
     runner.raise_failures()
     if not explanation.has_regression:
         raise UserError(f"{analyses[0].messages[-1]} The features are in {output / 'features.csv'}.")

@@ -12,7 +12,7 @@ from nnunet_unc.evaluation.evaluate import evaluate
 from nnunet_unc.evaluation.study import DEFAULT_TOLERANCE_MM, ReferenceFiles, ScoringOptions, Study
 from nnunet_unc.io.cohort import Cohort
 from nnunet_unc.io.files import StrPath, as_list
-from nnunet_unc.io.output_folder import OutputFolder
+from nnunet_unc.io.page_folder import PageFolder
 from nnunet_unc.report.scores import examples
 from nnunet_unc.report.scores.csv import report_tables
 from nnunet_unc.report.scores.page import page_files
@@ -46,6 +46,7 @@ def write_report(
 
     Each run is scored on its cases that have a reference, and compared with earlier runs on the cases that both have.
     A case that cannot be scored is named on the page; the report is written, and then `CasesFailedError` is raised.
+    An earlier report in `output` that has such a case stays in its place.
 
     Args:
         runs: result folders, output folders of stock nnU-Net with or without probabilities, or a model's folder, whose
@@ -71,7 +72,7 @@ def write_report(
         raise UserError(f"The runs have no label {unknown[0]!r}. Choose --detail from: {', '.join(study.labels)}.")
     rater_folders = [shared(folder, scheduler) for folder in as_list(raters)]
     run_folders = [folder for run in study.runs.values() for folder in run.input_folders]
-    folder = OutputFolder(output, "report", [*run_folders, *rater_folders, reference, cases, mask, images])
+    folder = PageFolder(output, "report", [*run_folders, *rater_folders, reference, cases, mask, images])
     cases_table = Path(cases) if cases else None
     cohort = Cohort.read(cases_table, study.cases)
     files = ReferenceFiles.find(study, shared(mask, scheduler) if mask else None, rater_folders)
@@ -79,6 +80,8 @@ def write_report(
 
     with CaseRunner(workers, scheduler, progress) as runner:
         evaluation = evaluate(files, cohort, options, runner)
+    shown = {case: scan for case, scan in evaluation.cases.items() if case not in evaluation.failures}
+    folder.keep_if_more_complete("report.html", shown, evaluation.failures)
     for notice in evaluation.notices:
         if notice.serious:
             logger.warning("%s", notice.text)
@@ -89,7 +92,7 @@ def write_report(
         example_rows[label.label] = run_all(read_row, examples.example_cases(label.scores), runner.count)
     page = page_files(evaluation, example_rows, reference=Path(reference), cases=cases_table, note=note)
     with folder:
-        folder.publish(report_tables(evaluation) | page)
+        folder.replace_page(report_tables(evaluation) | page, shown, evaluation.failures)
     if evaluation.failures:
         logger.warning("%s leaves out the failed cases.", Path(output, "report.html"))
         raise CasesFailedError(evaluation.failures)

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from nnunet_unc.errors import UserError
 from nnunet_unc.io.files import StrPath
-from nnunet_unc.io.output_folder import OutputFolder, checksums_of
+from nnunet_unc.io.page_folder import PageFolder
 from nnunet_unc.report.review.case import prepare_case
 from nnunet_unc.report.review.page import PAGE, PICTURES, review_files
+from nnunet_unc.results.identity import scan_of
 from nnunet_unc.results.images import ResultImages
 from nnunet_unc.results.opening import open_result
 from nnunet_unc.runtime.parallel import Progress, no_progress, shared
@@ -30,7 +31,8 @@ def write_review(
     """Write review.html and its pictures, and return the path of the page.
 
     A case that cannot be shown is named on the page; the others are written, and `CasesFailedError` is raised. An
-    earlier page in `output` stays until the new one is complete. The folder holds a copy of all the images.
+    earlier page in `output` stays until the new one is complete, and for as long as a case that it shows fails. The
+    folder holds a copy of all the images.
 
     Args:
         result: a result folder, or an output folder of stock nnU-Net with probabilities.
@@ -50,17 +52,17 @@ def write_review(
     if not any(channel in scans.files.get(case, {}) for case in opened.cases):
         example = f"{opened.cases[0]}_{channel:04d}{opened.dataset.ending}"
         raise UserError(f"{images} has no image like {example}. Check --images and --channel.")
-    folder = OutputFolder(shared(output, scheduler), "review", [*opened.input_folders, images, triage])
-    verdicts = read_verdicts(Path(triage), opened.cases, opened.probability_labels) if triage else {}
+    folder = PageFolder(shared(output, scheduler), "review", [*opened.input_folders, images, triage])
+    verdicts = read_verdicts(Path(triage), opened) if triage else {}
     with CaseRunner(workers, scheduler, progress) as runner, folder, folder.staging() as stage:
         (stage / PICTURES).mkdir()
         cases = runner.run(partial(prepare_case, scans, channel, stage / PICTURES), opened.cases)
         runner.require_any(cases, "shown")
+        shown = {name: scan_of(content["check"]) for name, content in cases.items()}
+        folder.keep_if_more_complete(PAGE, shown, runner.failures)
         page = review_files(
             opened, cases, verdicts=verdicts, channel=channel, note=note, left_out=list(runner.failures)
         )
-        for name, content in page.items():
-            (stage / name).write_bytes(content)
-        folder.commit("page", stage, checksums_of(stage))
+        folder.replace_page(page, shown, runner.failures, stage)
     runner.raise_failures()
     return folder.path / PAGE

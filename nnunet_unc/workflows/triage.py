@@ -11,8 +11,9 @@ from nnunet_unc.calibration.file import Calibration
 from nnunet_unc.errors import UserError
 from nnunet_unc.io.cohort import Cohort
 from nnunet_unc.io.files import StrPath, as_typed
-from nnunet_unc.io.output_folder import OutputFolder
+from nnunet_unc.io.page_folder import PageFolder
 from nnunet_unc.report.triage import Slice, thumbnail, triage_files
+from nnunet_unc.results.identity import scan_code
 from nnunet_unc.results.images import ResultImages
 from nnunet_unc.results.opening import open_result
 from nnunet_unc.runtime.parallel import (
@@ -70,7 +71,7 @@ def triage(
         fitted.require_labels(opened.dataset.labels)
     patients = Cohort.read(Path(cases) if cases else None, opened.cases).patients
     scans = ResultImages.find(opened, images)
-    folder = OutputFolder(output, "triage", [*opened.input_folders, calibration, scans.folder, cases])
+    folder = PageFolder(output, "triage", [*opened.input_folders, calibration, scans.folder, cases])
 
     with CaseRunner(workers, scheduler, progress) as runner:
         records = runner.run(partial(current_record, scans), opened.cases)
@@ -97,8 +98,8 @@ def triage(
         review_command=shlex.join(map(str, review)) if opened.probability_labels else None,
         has_other_labels=len(opened.labels) < len(opened.dataset.labels.names),
     )
-    with folder:
-        folder.publish(files)
+    with folder:  # an earlier "accept" must not stay for a case that fails now, so its page is only set aside
+        folder.replace_page(files, {name: scan_code(record) for name, record in records.items()}, runner.failures)
     for obstacle in dict.fromkeys(outcome.obstacles.values()):
         logger.warning("%s %s", obstacle.reason, obstacle.remedy)
     for notice in outcome.notices:

@@ -10,12 +10,12 @@ import SimpleITK as sitk
 from scipy import ndimage
 
 from nnunet_unc.errors import UserError
-from nnunet_unc.interpret.cache import image_checksums
 from nnunet_unc.interpret.foreground import foreground
 from nnunet_unc.interpret.location.points import apply_affine
 from nnunet_unc.io.images.grid import LPS_TO_RAS, Grid
 from nnunet_unc.io.images.medical import Itk
 from nnunet_unc.io.images.volume import Volume
+from nnunet_unc.results.identity import image_checksums
 
 _SPACING_MM = 2.5
 _BORDER = 14  # voxels of background around an image, so that a template that overshoots it is still compared
@@ -122,7 +122,7 @@ class Brain:
 
 def template_checksums(path: Path) -> tuple[str, ...]:
     """Return the checksums of all files of a template."""
-    return tuple(image_checksums(path, Itk()))
+    return tuple(image_checksums([path], Itk()))
 
 
 def open_template(path: Path) -> Brain:

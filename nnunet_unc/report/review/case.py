@@ -15,7 +15,7 @@ from nnunet_unc.lesions.boxed_map import BoxedMap
 from nnunet_unc.report.review.pictures import PictureWriter
 from nnunet_unc.results.applicability import image_objections
 from nnunet_unc.results.case import CaseResult
-from nnunet_unc.results.decisions import KINDS, case_check_code, check_code
+from nnunet_unc.results.decisions import KINDS, case_check_code, findings_check_code
 from nnunet_unc.results.images import ResultImages
 from nnunet_unc.results.result import Result
 from nnunet_unc.uncertainty.findings import Assessment
@@ -101,7 +101,7 @@ def _label(case: CaseResult, label: str, assessment: Assessment, writer: Picture
     for kind, of_kind in zip(KINDS, (assessment.lesions, assessment.candidates), strict=True):
         table = of_kind.table
         findings[kind] = {
-            "check": check_code(case.name, label, kind, of_kind.components),
+            "check": findings_check_code(case, label, kind, of_kind.components),
             "p_wrong": _json_numbers(chance_of_being_wrong(table, kind)),
             **{name: _json_numbers(table[name].to_numpy(float)) for name in ("voxels", "lsu", "votes")},
         }

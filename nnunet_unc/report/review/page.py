@@ -42,7 +42,7 @@ def review_files(
     """
     notices = [note] if note else []
     if left_out:
-        notices.append(f"Left out, since they could not be read: {', '.join(sorted(left_out))}.")
+        notices.append(f"Left out, since they failed: {', '.join(sorted(left_out))}.")
     title = result.folder.resolve().name
     calibration = result.run.settings.calibration
     fits = calibration.labels if calibration else {}

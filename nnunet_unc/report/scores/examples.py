@@ -22,6 +22,7 @@ from nnunet_unc.report.colours import PROBABILITY_COLOURS, UNCERTAINTY_COLOURS
 from nnunet_unc.report.figures import short_names, wrapped
 from nnunet_unc.report.formats import number
 from nnunet_unc.results.case import CaseResult
+from nnunet_unc.results.identity import OtherScanError
 from nnunet_unc.results.images import ResultImages
 
 logger = logging.getLogger(__name__)
@@ -100,15 +101,19 @@ def example_row(
 
 
 def _first_image(images: Mapping[str, ResultImages], cases: Mapping[str, CaseResult], grid: Grid) -> np.ndarray | None:
-    """Read the first channel on `grid`, from the first run that has the image. `cases` is the case in each run."""
+    """Read the first channel on `grid`, from the first run that was predicted from it. `cases` is by run."""
     for run, case in cases.items():
         try:
             image = images[run].first_channel(case.name, case.record, grid)
+        except OtherScanError:  # runs may differ in their inputs, as with and without a bias correction
+            continue
         except UserError as error:
             logger.warning("The example of %s has no image: %s", case.name, error)
             return None
         if image is not None:
             return image
+    run, case = next(iter(cases.items()))
+    images[run].check_not_replaced(case.name, case.record)
     return None
 
 
