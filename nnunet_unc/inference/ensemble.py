@@ -105,8 +105,9 @@ class Ensemble:
     def was_trained_on(self, case: str, members: Sequence[Member], splits_file: StrPath | None = None) -> bool | None:
         """Return whether any of `members` was trained on the case of this name, or None if that is unknown.
 
-        Our checkpoints record their cases. Those of a stock fold come from `splits_file`, else from the dataset's
-        splits_final.json in nnUNet_preprocessed or nnUNet_raw, else from the model's validation folders.
+        Our trainers list a fold's cases in its training_cases.json. Those of a fold without that file come from
+        `splits_file`, else from the dataset's splits_final.json in nnUNet_preprocessed or nnUNet_raw, else from the
+        model's validation folders.
         """
         path = Path(splits_file) if splits_file else None
         source = (path, sha256(path) if path and path.is_file() else None)  # so that an edited file is read again

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from nnunet_unc.errors import UserError
 from nnunet_unc.inference.members import Member, mirrors_as_members
+from nnunet_unc.models.record import CASES_FILE
 from nnunet_unc.models.training_cases import cases_of_folds
 
 
@@ -13,7 +14,7 @@ class OutOfFold:
 
     Args:
         members: All members of the ensemble.
-        splits_file: The splits_final.json of stock folds, or None to look for their splits.
+        splits_file: The splits_final.json of the folds that do not list their cases, or None to look for it.
 
     Attributes:
         members: Those members or, where each case would get a lone checkpoint, their mirrors.
@@ -25,6 +26,12 @@ class OutOfFold:
             if "all" in (member.checkpoint.fold, member.fold_folder.name.removeprefix("fold_")):
                 raise UserError(
                     f"{member.fold_folder} was trained on every case, so none is out of its fold. Use numbered folds."
+                )
+            record = member.checkpoint.record
+            if record and not record.names_cases and record.training is None:
+                raise UserError(
+                    f"{member.fold_folder} was continued with another split and without its {CASES_FILE}, so it is "
+                    "unknown which cases it has not seen. Train it again without --c, or leave it out with -f."
                 )
         self._folds = cases_of_folds((member.checkpoint for member in members), splits_file)
         for fold, cases in self._folds.items():

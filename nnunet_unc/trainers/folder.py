@@ -6,11 +6,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from nnunet_unc.errors import UserError
-from nnunet_unc.io.files import read_json
+from nnunet_unc.io.files import atomic, read_json
 from nnunet_unc.io.nnunet.folders import resolve_configuration
 from nnunet_unc.models.checkpoints import load_checkpoint
-from nnunet_unc.models.record import FINAL, snapshots_in
+from nnunet_unc.models.record import CASES_FILE, FINAL, TrainingRecord, snapshots_in
+from nnunet_unc.models.training_cases import FoldCases, read_cases, recorded_cases
 from nnunet_unc.settings import KEY, TrainingSettings
 
 _PARTIAL_FILES = f".{'[0-9a-f]' * 32}.partial"
@@ -24,6 +27,12 @@ def exiting_on_mistakes() -> Iterator[None]:
         yield
     except UserError as error:
         raise SystemExit(f"nnunet-unc: {error}") from None
+
+
+def save_checkpoint(content: Mapping[str, Any], path: Path) -> None:
+    """Write a checkpoint that appears whole or not at all."""
+    with atomic(path) as partial, partial.open("wb") as file:
+        torch.save(content, file)
 
 
 def keep_snapshots(fold: Path, epochs: Collection[int], run_id: str) -> Path | None:
@@ -61,11 +70,35 @@ def _is_snapshot_of(path: Path, run_id: str, epoch: int) -> bool:
 def set_aside_earlier_run(fold: Path) -> Path | None:
     """Move all checkpoints to a subfolder, so that they are neither mixed with new ones nor lost to a forgotten --c.
 
+    The list of their cases goes with them.
+
     Returns:
         The subfolder, or None if the fold has no checkpoints.
     """
     # The final checkpoint goes first, so that the fold never looks finished with only some of its snapshots.
-    return _set_aside(fold, sorted(fold.glob("checkpoint_*.pth"), key=lambda path: path.name != FINAL))
+    checkpoints = sorted(fold.glob("checkpoint_*.pth"), key=lambda path: path.name != FINAL)
+    return _set_aside(fold, [*checkpoints, *fold.glob(CASES_FILE)]) if checkpoints else None
+
+
+def set_aside_unusable_cases(fold: Path, record: TrainingRecord) -> Path | None:
+    """Move a list of cases that does not belong to this record to a subfolder, and return that subfolder, if any."""
+    try:
+        read_cases(fold, record)
+    except UserError:
+        return _set_aside(fold, [fold / CASES_FILE])
+    return None
+
+
+def cases_when_continued(fold: Path, record: TrainingRecord, split: FoldCases) -> FoldCases:
+    """Return the cases of a run that goes on from the checkpoint with this record, and is now trained on `split`."""
+    earlier = recorded_cases(fold, record)
+    if earlier is None and record.matches_training(split.training):
+        return split
+    if earlier is None:
+        return FoldCases(split.training, frozenset(), complete=False)
+    training = earlier.training | split.training  # if the split was changed meanwhile, the network has seen both
+    held_out = split.held_out - training if earlier.complete else frozenset()
+    return FoldCases(training, held_out, earlier.complete)
 
 
 def _set_aside(fold: Path, paths: Sequence[Path]) -> Path | None:

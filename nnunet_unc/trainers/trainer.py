@@ -17,16 +17,16 @@ from nnunetv2.utilities.default_n_proc_DA import get_allowed_n_proc_DA
 from torch import nn
 
 from nnunet_unc.errors import UserError
-from nnunet_unc.io.files import atomic
 from nnunet_unc.io.labels import LabelScheme
 from nnunet_unc.io.nnunet.folders import resolve_configuration
 from nnunet_unc.models.checkpoints import load_checkpoint
 from nnunet_unc.models.dropout import add_dropout
 from nnunet_unc.models.orientation import Orientation, find_training_orientation
 from nnunet_unc.models.plans import apply_settings
-from nnunet_unc.models.record import FINAL, TrainingRecord, snapshot_name
+from nnunet_unc.models.record import CASES_FILE, FINAL, TrainingRecord, snapshot_name
+from nnunet_unc.models.training_cases import FoldCases, write_cases
 from nnunet_unc.settings import KEY, resolve_settings
-from nnunet_unc.trainers import folder, schedule
+from nnunet_unc.trainers import folder, privacy, schedule
 from nnunet_unc.trainers.augmentation import LesionPreservingAugmentation
 from nnunet_unc.trainers.focal import FocalLoss, SumOfLosses
 from nnunet_unc.trainers.seeding import derive_seed, seeded_batches, without_workers
@@ -81,8 +81,9 @@ class UncertaintyTrainer(nnUNetTrainer):
         self.weight_decay = settings.weight_decay
         self._run_id = uuid.uuid4().hex
         self._resumed: TrainingRecord | None = None
-        self._training_cases: tuple[str, ...] = ()
-        self._validation_cases: tuple[str, ...] = ()
+        self._was_finished = False
+        self._split = FoldCases(frozenset(), frozenset(), complete=False)  # as nnU-Net splits the dataset now
+        self._cases = self._split  # of the whole run, which may have begun with another split
         self._orientation: Orientation | None = None
         self._weights_epoch = self._iteration = 0
 
@@ -173,10 +174,8 @@ class UncertaintyTrainer(nnUNetTrainer):
 
     def do_split(self) -> tuple[list[str], list[str]]:
         training, validation = super().do_split()
-        self._training_cases = tuple(map(str, training))
-        self._validation_cases = tuple(map(str, validation))
-        if self._resumed:  # if the split was changed meanwhile, the network has seen both
-            self._training_cases = tuple(dict.fromkeys(self._resumed.training_cases + self._training_cases))
+        seen = frozenset(map(str, training))
+        self._split = FoldCases(seen, frozenset(map(str, validation)) - seen)
         return training, validation
 
     def get_dataloaders(self) -> tuple[Any, Any]:
@@ -230,6 +229,24 @@ class UncertaintyTrainer(nnUNetTrainer):
             self._keep_snapshots(range(self.current_epoch + 1))
         elif subfolder := folder.set_aside_earlier_run(fold):
             self.print_to_log_file(f"This is a new training. The earlier one's checkpoints are now in {subfolder}.")
+        if not self._was_finished:
+            self._note_cases(fold)
+
+    def _note_cases(self, fold: Path) -> None:
+        """List the run's cases in the fold's folder, and take their names out of its checkpoints of earlier formats."""
+        self._cases = self._split
+        if self._resumed:
+            if subfolder := folder.set_aside_unusable_cases(fold, self._resumed):
+                self.print_to_log_file(f"{CASES_FILE} does not belong to this checkpoint, and is now in {subfolder}.")
+            self._cases = folder.cases_when_continued(fold, self._resumed, self._split)
+        if not self._cases.complete:
+            self.print_to_log_file(
+                f"Warning: {fold} was continued with another split and without its {CASES_FILE}, so it is unknown "
+                "which cases it has not seen. To predict out of fold, train it again without --c."
+            )
+        write_cases(fold, self._run_id, self._cases)
+        if self._resumed:
+            privacy.upgrade_run(fold, self._run_id)
 
     def on_epoch_start(self) -> None:
         if schedule.should_stop(self.settings, self._scores()):
@@ -261,8 +278,8 @@ class UncertaintyTrainer(nnUNetTrainer):
             checkpoint = self._checkpoint()
             arguments = {key: value for key, value in checkpoint["init_args"].items() if key != "device"}
             snapshot = {**{key: checkpoint[key] for key in _SNAPSHOT_KEYS}, "init_args": arguments}
-            _save(snapshot, fold / snapshot_name(self._weights_epoch))
-            _save(checkpoint, fold / "checkpoint_latest.pth")
+            folder.save_checkpoint(snapshot, fold / snapshot_name(self._weights_epoch))
+            folder.save_checkpoint(checkpoint, fold / "checkpoint_latest.pth")
             self._keep_snapshots(needed_epochs)
         super().on_epoch_end()
 
@@ -301,7 +318,7 @@ class UncertaintyTrainer(nnUNetTrainer):
         return getattr(network, "_orig_mod", network)
 
     def _checkpoint(self) -> dict[str, Any]:
-        """Return whatever nnU-Net would save, with our record added."""
+        """Return whatever nnU-Net would save, with our record added and without case names or paths."""
         buffer = io.BytesIO()
         super().save_checkpoint(buffer)
         buffer.seek(0)
@@ -310,15 +327,15 @@ class UncertaintyTrainer(nnUNetTrainer):
             settings=self.settings,
             weights_epoch=self._weights_epoch,
             snapshot_epochs=tuple(sorted(schedule.snapshots_up_to(self.settings, self._weights_epoch))),
-            training_cases=self._training_cases,
-            validation_cases=self._validation_cases,
             orientation=self._orientation,
         )
-        return {**torch.load(buffer, map_location="cpu", weights_only=False), KEY: record.model_dump(mode="json")}
+        content = torch.load(buffer, map_location="cpu", weights_only=False)
+        return privacy.publishable(content, record, self._cases)
 
     def save_checkpoint(self, filename: str) -> None:
-        if self._writes_checkpoints():
-            _save(self._checkpoint(), Path(filename))
+        # Results and calibrations hold the checksum of a finished run's checkpoint, so --c does not write it again.
+        if self._writes_checkpoints() and not self._was_finished:
+            folder.save_checkpoint(self._checkpoint(), Path(filename))
 
     def load_checkpoint(self, filename_or_checkpoint: str) -> None:
         path = Path(filename_or_checkpoint)
@@ -330,8 +347,5 @@ class UncertaintyTrainer(nnUNetTrainer):
         self._run_id = self._resumed.run_id
         self._weights_epoch = self._resumed.weights_epoch
         super().load_checkpoint(str(path))
-
-
-def _save(checkpoint: dict[str, Any], path: Path) -> None:
-    with atomic(path) as partial, partial.open("wb") as file:
-        torch.save(checkpoint, file)
+        has_ended = self.current_epoch >= self.num_epochs or schedule.should_stop(self.settings, self._scores())
+        self._was_finished = path.name == FINAL and has_ended

@@ -110,7 +110,7 @@ def test_a_continued_run_equals_an_unbroken_one(settings, root, monkeypatch):
     assert rates[0] == rates[1]
     assert len(nnunet_unc.Ensemble(broken.parent, samples=0).members) == 10
     snapshot = torch.load(broken / "checkpoint_epoch_0012.pth", weights_only=True)
-    assert "optimizer_state" not in snapshot and len(snapshot["nnunet_unc"]["training_cases"]) == 4
+    assert "optimizer_state" not in snapshot and snapshot["nnunet_unc"]["training"]["count"] == 4
 
 
 def test_a_restart_never_mixes_runs(root):
@@ -157,7 +157,7 @@ def test_the_record_keeps_the_orientation_and_tells_folds_apart(root, monkeypatc
     assert "other folds were trained with another loss" in capsys.readouterr().out
     with pytest.raises(UserError, match="loss is focal against dice_ce"):
         nnunet_unc.Ensemble(fold.parent)
-    assert torch.load(fold / "checkpoint_final.pth", weights_only=False)["nnunet_unc"]["format"] == 2
+    assert torch.load(fold / "checkpoint_final.pth", weights_only=False)["nnunet_unc"]["format"] == 3
 
     monkeypatch.delenv("nnUNet_preprocessed")
     ensemble, image = nnunet_unc.Ensemble(fold, mirror=False), root / "images/case0_0000.nii.gz"
