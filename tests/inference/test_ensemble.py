@@ -23,6 +23,7 @@ from nnunet_unc import UserError
 from nnunet_unc.calibration.file import ensemble_id
 from nnunet_unc.inference import process_settings
 from nnunet_unc.inference.out_of_fold import OutOfFold
+from nnunet_unc.models.record import CaseListSummary
 
 STORED = Path(__file__).parents[1] / "stored" / "format1"
 QUICK = {"device": "cpu", "precision": "fp32", "mirror": False}
@@ -204,3 +205,67 @@ def test_damaged_files_that_the_user_did_not_name_leave_the_cases_unknown(tmp_pa
     assert trained_on(model, "a") == [[None]]
     with pytest.raises(UserError, match="Cannot read"):
         trained_on(model, "a", splits_file)
+
+
+@pytest.mark.parametrize("stored", ["format1", "format2"])
+def test_the_names_in_checkpoints_of_earlier_formats_count(stored, tmp_path):
+    model = STORED.parent / stored / "model"
+    record = torch.load(model / "fold_0/checkpoint_epoch_0008.pth", weights_only=True)["nnunet_unc"]
+    cases = [record["training_cases"][0], record["validation_cases"][0], "z"]
+    assert trained_on(model, cases, write_splits(tmp_path)) == [[True, False, False]] * 2
+
+
+NAMES = [f"case{number:02d}" for number in range(25)]
+ASKED = ["case00", "case05", "z"]  # the stored model of format 3 holds out the first five of its cases
+
+
+@pytest.fixture
+def published(tmp_path):
+    """The stored model of format 3, without its list of cases."""
+    ignore = shutil.ignore_patterns("training_cases.json")
+    return shutil.copytree(STORED.parent / "checkpoint_format3", tmp_path / "model", ignore=ignore)
+
+
+def test_the_stored_checkpoint_of_format_3():
+    model = STORED.parent / "checkpoint_format3"
+    assert trained_on(model, ASKED) == [[False, True, False]]
+    assert not any(b"case0" in path.read_bytes() for path in model.glob("fold_0/*.pth"))
+    prediction = nnunet_unc.Ensemble(model, **QUICK).predict_files(STORED / "images/s0_0000.nii.gz")
+    assert np.isfinite(prediction.probability()).all()
+
+
+def test_a_published_fold_believes_only_the_splits_that_it_was_trained_with(published, tmp_path, monkeypatch, caplog):
+    assert trained_on(published, ASKED) == [[None, None, None]]
+    splits_file = write_splits(tmp_path / "Dataset001_Test", [{"train": NAMES[:4:-1], "val": NAMES[:5]}])
+    assert trained_on(published, ASKED, splits_file) == [[False, True, False]]
+    monkeypatch.setenv("nnUNet_preprocessed", str(tmp_path))
+    assert trained_on(published, ASKED) == [[False, True, False]]
+
+    write_splits(splits_file.parent, [{"train": NAMES[:20], "val": NAMES[20:]}])
+    assert trained_on(published, [*ASKED, "case24"]) == [[None] * 4]
+    assert "is not used" in caplog.text
+    with pytest.raises(UserError, match=r"0004.pth was trained on other cases than \S+splits_final.json"):
+        trained_on(published, ASKED, splits_file)
+
+
+def test_a_published_fold_believes_only_the_validation_folders_that_fit_it(published):
+    validate(published, 0, NAMES[:5])
+    assert trained_on(published, ASKED) == [[False, None, None]]
+    validate(published, 1, NAMES[5:])
+    assert trained_on(published, ASKED, folds=[0]) == [[False, True, False]]
+    (published / "fold_0/validation/case00.nii.gz").rename(published / "fold_1/validation/case00.nii.gz")
+    (published / "fold_1/validation/case05.nii.gz").rename(published / "fold_0/validation/case05.nii.gz")
+    assert trained_on(published, ["case05", "z"], folds=[0]) == [[None, None]]
+
+
+@pytest.mark.parametrize("change", [{"run_id": "another"}, {"format": 2}, {"training": None}, {"training": NAMES[6:]}])
+def test_a_list_of_cases_that_does_not_fit_its_checkpoint_is_not_believed(change, published, caplog):
+    path = Path(shutil.copy(STORED.parent / "checkpoint_format3/fold_0/training_cases.json", published / "fold_0"))
+    fakes.edit_json(path, lambda content: content.update(change))
+    assert trained_on(published, ASKED) == [[None, None, None]]
+    assert str(path) in caplog.text
+
+
+def test_a_short_list_of_cases_is_not_hashed():
+    assert CaseListSummary.of(set(NAMES[:19]), "run").model_dump() == {"count": 19, "digest": None}
+    assert CaseListSummary.of(set(NAMES), "run") != CaseListSummary.of(set(NAMES), "another run")
