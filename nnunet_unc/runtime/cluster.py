@@ -2,6 +2,7 @@
 
 import threading
 import uuid
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from typing import Any
@@ -10,6 +11,7 @@ from nnunet_unc.errors import UserError, cause_of
 from nnunet_unc.runtime.code_version import code_version
 
 _CONNECT_SECONDS = 15
+_REMEDY = "Give each Dask worker more memory or fewer threads, and run the command again."
 _unpacked_jobs: dict[str, Callable[..., Any]] = {}
 _unpacking = threading.Lock()
 
@@ -29,10 +31,50 @@ def _run_on_worker(name: str, client_code: str, packed_job: bytes, *arguments: A
     return job(*arguments)
 
 
+def _explain(error: BaseException) -> BaseException:
+    """Return a `UserError` for a lack of memory, and any other error as it is."""
+    import distributed
+
+    if isinstance(error, distributed.KilledWorker):
+        explained = UserError(f"Every worker that took this work was killed, probably for lack of memory. {_REMEDY}")
+    elif isinstance(error, MemoryError):
+        explained = UserError(f"A worker ran out of memory. {_REMEDY}")
+    else:
+        return error
+    explained.__cause__ = error
+    return explained
+
+
+def _with_explained_error(task: Future[Any]) -> Future[Any]:
+    """Return a future that ends as `task` does, with its error explained. Cancelling either cancels the other."""
+    future: Future[Any] = Future()
+
+    def copy_outcome(task: Future[Any]) -> None:
+        if task.cancelled():
+            future.cancel()
+        if not future.set_running_or_notify_cancel():
+            return
+        if (error := task.exception()) is None:
+            future.set_result(task.result())
+        else:
+            future.set_exception(_explain(error))
+
+    # Weakly, or the two futures would form a cycle that keeps the result in memory.
+    get_task = weakref.ref(task)
+
+    def cancel_task(_: Future[Any]) -> None:
+        if (pending := get_task()) is not None:
+            pending.cancel()
+
+    future.add_done_callback(cancel_task)
+    task.add_done_callback(copy_outcome)
+    return future
+
+
 class ClusterExecutor(Executor):
     """Dask's executor, with each function sent once however often it is submitted.
 
-    If a worker dies, the scheduler gives its work to another.
+    If a worker dies, the scheduler gives its work to another, as often as Dask's `allowed-failures` permits.
     """
 
     def __init__(self, address: str) -> None:
@@ -56,7 +98,8 @@ class ClusterExecutor(Executor):
             self._packed_job = self._client.submit(bytes, cloudpickle.dumps(job), pure=False)
             self._job = job
             self._job_name = uuid.uuid4().hex
-        return self._executor.submit(_run_on_worker, self._job_name, code_version(), self._packed_job, *arguments)
+        task = self._executor.submit(_run_on_worker, self._job_name, code_version(), self._packed_job, *arguments)
+        return _with_explained_error(task)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Leave the scheduler, which then drops the work that is left."""

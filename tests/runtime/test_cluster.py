@@ -4,12 +4,14 @@ import os
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import fakes
 import pytest
 
 import nnunet_unc
+from nnunet_unc.errors import UserError
+from nnunet_unc.runtime.cluster import ClusterExecutor, _with_explained_error
 
 distributed = pytest.importorskip("distributed")
 CASES = [f"c{number}" for number in range(8)]
@@ -111,6 +113,38 @@ def test_a_worker_loads_an_ensemble_once_for_all_jobs(root, cluster):
         first, second = (dict(run_all(job, range(20), pool)) for _ in "12")
     both = first.keys() & second.keys()
     assert both and all(first[pid] == second[pid] for pid in both)
+
+
+def test_work_that_kills_every_worker_is_explained():
+    def job(item):
+        if item == "fatal":
+            os._exit(1)
+        if item == "large":
+            raise MemoryError
+        return item
+
+    scheduler = {"dashboard": False, "allowed_failures": 0}
+    addresses = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with (
+        distributed.LocalCluster(n_workers=1, scheduler_kwargs=scheduler, **addresses) as local,
+        ClusterExecutor(local.scheduler_address) as pool,
+    ):
+        with pytest.raises(UserError, match=r"was killed, probably for lack of memory.*more memory.*again"):
+            pool.submit(job, "fatal").result()
+        with pytest.raises(UserError, match=r"ran out of memory.*more memory.*again"):
+            pool.submit(job, "large").result()
+        assert pool.submit(job, "small").result() == "small"
+
+
+def test_cancelling_passes_between_a_future_and_its_task(caplog):
+    task = Future()
+    assert _with_explained_error(task).cancel()
+    assert task.cancelled()
+    task = Future()
+    future = _with_explained_error(task)
+    task.cancel()
+    assert future.cancelled()
+    assert not caplog.records  # an error in a callback is only logged
 
 
 def test_a_wrong_address_is_named(root, tmp_path, cli):
