@@ -31,7 +31,8 @@ const markUsed = {
  * declare and use: a name is undefined if no script declares it, and unused if no script uses it.
  */
 function scriptsOfOnePage(folder) {
-  const names = readdirSync(new URL(folder, import.meta.url)).filter(name => name.endsWith(".js"));
+  const paths = readdirSync(new URL(folder, import.meta.url), { recursive: true });
+  const names = paths.filter(path => path.endsWith(".js")).map(path => path.replaceAll("\\", "/"));
   const scripts = names.map(name => globalNames(`${folder}/${name}`));
   return scripts.map(script => {
     const others = scripts.filter(other => other !== script);

@@ -62,7 +62,7 @@ class Finding {
   }
 }
 
-/** One case, with all that review_case.py says of it. `rank` is its place in the reading order. */
+/** One case, with all that report/review/case.py says of it. `rank` is its place in the reading order. */
 class Scan {
   /**
    * @param {ReviewData.Case} content
@@ -97,7 +97,7 @@ class Scan {
   }
 
   /**
-   * Return the findings with the most expected error first, as evaluation/ranking.py orders them.
+   * Return the findings with the most expected error first, as uncertainty/ranking.py orders them.
    * @param {RankBy} rankBy
    */
   ranked(rankBy) {

@@ -1,6 +1,6 @@
 // The JSON that Python writes into the review page. Only tsc reads this file: change it together with the Python.
 
-/** `review_files` in review.py. */
+/** `review_files` in report/review/page.py. */
 interface ReviewData {
   /** Names the result in the browser's storage. It stays the same when cases are added. */
   result: string;
@@ -22,7 +22,7 @@ declare namespace ReviewData {
   type FindingKind = "lesion" | "candidate";
   type MapKind = "probability" | "variance" | "entropy";
 
-  /** `prepare_case` in review_case.py, and `_with_reasons` in review.py. */
+  /** `prepare_case` in report/review/case.py, and `_with_reasons` in report/review/page.py. */
   interface Case {
     name: string;
     check: string;
@@ -90,7 +90,7 @@ declare namespace ReviewData {
     votes: (number | null)[];
   }
 
-  /** `PictureWriter` in review_pictures.py: a box of whole numbers, which the scripts `files` hold in order. */
+  /** `PictureWriter` in report/review/pictures.py: a box of whole numbers, which the scripts `files` hold in order. */
   interface Volume {
     origin: number[];
     shape: number[];

@@ -1,4 +1,4 @@
-// Loads the volumes that review_pictures.py wrote. Takes from dom.js.
+// Loads the volumes that report/review/pictures.py wrote. Takes from dom.js.
 "use strict";
 
 const ARRAY_OF_BYTES_PER_VOXEL = { 1: Uint8Array, 2: Uint16Array, 4: Uint32Array };
