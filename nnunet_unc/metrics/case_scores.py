@@ -1,4 +1,4 @@
-"""The scores of one label in one case. Each is a function here and a row in `measures.py`.
+"""The scores of one label in one case. Each is a function here and a row in `table.py`.
 
 A score that needs no reference takes `MemberOverlaps`, and becomes a column of a result's cases.csv. A score against
 the reference takes `CaseComparison`, and becomes a column of the report's cases.csv.

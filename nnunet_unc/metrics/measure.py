@@ -1,4 +1,4 @@
-"""What a row of the table of measures says. The table itself is in `measures.py`."""
+"""What a row of the table of measures says. The table itself is in `table.py`."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -8,8 +8,11 @@ from typing import Literal
 
 import numpy as np
 
+from nnunet_unc.io.images.grid import Grid
+from nnunet_unc.lesions.components import Components
 from nnunet_unc.metrics.case_scores import CaseComparison, MemberOverlaps
 from nnunet_unc.metrics.intervals import LIGHT_TAIL, MIN_PATIENTS, ShareEstimate, SkewedEstimate
+from nnunet_unc.metrics.lesion_scores import MapKind, MapValues, MemberMatches
 
 Side = Literal["low", "high", "both"]
 UNIT_RANGE = (0.0, 1.0)
@@ -97,6 +100,10 @@ class Measure:
             with the uncertainty.
         from_members: the function that computes it for a result's cases.csv.
         from_reference: the function that computes it for the report's cases.csv.
+        from_geometry: the function that computes it for lesions.csv from the lesions' voxels.
+        from_matches: the function that computes it for lesions.csv from the lesions' matches with the members.
+        from_map: a kind of map, and the function that computes it for lesions.csv from that map.
+        in_review: whether the review page and 3D Slicer list it with each finding, if it is a measure of lesions.
     """
 
     name: str
@@ -116,6 +123,10 @@ class Measure:
     uncertainty_sign: Mapping[Scale, int] = field(default_factory=dict, hash=False)
     from_members: Callable[[MemberOverlaps], float] | None = None
     from_reference: Callable[[CaseComparison], float] | None = None
+    from_geometry: Callable[[Components, Grid], np.ndarray] | None = None
+    from_matches: Callable[[MemberMatches], np.ndarray] | None = None
+    from_map: tuple[MapKind, Callable[[MapValues], np.ndarray]] | None = None
+    in_review: bool = True
 
     def estimate(self, samples: np.ndarray, noise: float = 0) -> SkewedEstimate:
         """Give the measure its interval.

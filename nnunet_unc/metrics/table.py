@@ -1,6 +1,7 @@
 """The one table of measures, which feeds the CSV files, the intervals, the retention curves and the pages.
 
-A new case score is a function in `case_scores.py` and a row here.
+A new case score is a function in `case_scores.py` and a row here. A new lesion measure is a function in
+`lesion_scores.py` and a row here.
 """
 
 import difflib
@@ -10,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from nnunet_unc.metrics import case_scores
+from nnunet_unc.metrics import case_scores, lesion_scores
 from nnunet_unc.metrics.case_scores import CaseComparison
 from nnunet_unc.metrics.intervals import HEAVY_TAIL, LIGHT_TAIL, MEDIUM_TAIL
 from nnunet_unc.metrics.measure import NON_NEGATIVE, UNLIMITED, Direction, Measure, Need, Scale, Side, Summary
@@ -259,7 +260,7 @@ _ROWS = (
         direction=Direction.HIGHER,
         style="percent",
     ),
-    # Predictors of errors among voxels and lesions.
+    # Predictors of errors among voxels, and a result's lesions.csv.
     Measure(
         "entropy",
         "Entropy",
@@ -293,6 +294,26 @@ _ROWS = (
         Scale.LESION,
         needs=Need.MEMBERS,
         uncertainty_sign={Scale.LESION: 1},
+        from_matches=lesion_scores.lsu,
+    ),
+    _count(
+        "votes",
+        "Votes",
+        "The number of members that overlap a lesion.",
+        Scale.LESION,
+        needs=Need.MEMBERS,
+        from_matches=lesion_scores.votes,
+        in_review=False,
+    ),
+    Measure(
+        "volume_cv",
+        "Volume CV",
+        "The standard deviation of the volumes of the members' versions of a lesion, divided by their mean.",
+        Scale.LESION,
+        limits=NON_NEGATIVE,
+        needs=Need.MEMBERS,
+        from_matches=lesion_scores.volume_cv,
+        in_review=False,
     ),
     Measure(
         "mean_entropy",
@@ -302,6 +323,8 @@ _ROWS = (
         limits=NON_NEGATIVE,
         needs=Need.PROBABILITIES,
         uncertainty_sign={Scale.LESION: 1, Scale.CASE: 1},
+        from_map=("entropy", lesion_scores.mean),
+        in_review=False,
     ),
     Measure(
         "mean_variance",
@@ -310,6 +333,8 @@ _ROWS = (
         Scale.LESION,
         needs=Need.MEMBERS,
         uncertainty_sign={Scale.LESION: 1},
+        from_map=("variance", lesion_scores.mean),
+        in_review=False,
     ),
     Measure(
         "mean_mutual_information",
@@ -319,6 +344,8 @@ _ROWS = (
         limits=NON_NEGATIVE,
         needs=Need.MEMBERS,
         uncertainty_sign={Scale.LESION: 1},
+        from_map=("mutual_information", lesion_scores.mean),
+        in_review=False,
     ),
     Measure(
         "mean_probability",
@@ -327,8 +354,18 @@ _ROWS = (
         Scale.LESION,
         needs=Need.PROBABILITIES,
         uncertainty_sign={Scale.LESION: -1},
+        from_map=("probability", lesion_scores.mean),
+        in_review=False,
     ),
-    _count("voxels", "Size", "The number of voxels in a lesion.", Scale.LESION, uncertainty_sign={Scale.LESION: -1}),
+    _count(
+        "voxels",
+        "Size",
+        "The number of voxels in a lesion.",
+        Scale.LESION,
+        uncertainty_sign={Scale.LESION: -1},
+        from_geometry=lesion_scores.voxels,
+        in_review=False,
+    ),
     _p_real(
         "p_real",
         "p_real",
@@ -480,6 +517,16 @@ _ROWS = (
 def error_predictors(scale: Scale) -> list[Measure]:
     """List the measures that are tried as predictors of errors at a scale. Each gets a retention curve."""
     return [row for row in _ROWS if scale in row.uncertainty_sign]
+
+
+def lesion_measures() -> list[Measure]:
+    """List the measures that are computed for each lesion and candidate. An older result may lack some of them."""
+    return [row for row in _ROWS if row.from_geometry or row.from_matches or row.from_map]
+
+
+def review_measures() -> list[Measure]:
+    """List those of the `lesion_measures` that a reader is shown with each finding."""
+    return [row for row in lesion_measures() if row.in_review]
 
 
 def _summary_rows(row: Measure) -> Iterator[Measure]:

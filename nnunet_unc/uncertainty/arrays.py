@@ -13,7 +13,8 @@ from nnunet_unc.io.labels import LabelScheme
 from nnunet_unc.lesions.components import Components
 from nnunet_unc.lesions.masks import LesionOptions, remove_small_components
 from nnunet_unc.metrics.detection import match_lesions
-from nnunet_unc.uncertainty.findings import assess
+from nnunet_unc.metrics.lesion_scores import MapValues
+from nnunet_unc.uncertainty.findings import assess, map_columns
 from nnunet_unc.uncertainty.moments import ensemble_moments
 
 
@@ -84,15 +85,16 @@ def lesion_uncertainty(
         components(moments.mean), lambda: map(components, member_probabilities()), grid, options.connectivity
     )
     maps = {
-        "mean_probability": moments.mean,
-        "mean_variance": moments.variance,
-        "mean_entropy": moments.entropy,
-        "mean_mutual_information": moments.mutual_information,
+        "probability": moments.mean,
+        "variance": moments.variance,
+        "entropy": moments.entropy,
+        "mutual_information": moments.mutual_information,
     }
     for findings in (assessment.lesions, assessment.candidates):
         positions = np.searchsorted(voxels, findings.components.indices)
-        for column, values in maps.items():
-            findings.table[column] = findings.components.means(values[positions])
+        for kind, values in maps.items():
+            for name, column in map_columns(kind, MapValues(findings.components, values[positions])).items():
+                findings.table[name] = column
 
     lesions = assessment.lesions.table
     if reference is not None:

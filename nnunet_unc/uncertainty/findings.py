@@ -11,58 +11,22 @@ from nnunet_unc.io.images.grid import Grid
 from nnunet_unc.lesions.boxed_map import BoxedMap
 from nnunet_unc.lesions.components import Components, Overlaps
 from nnunet_unc.lesions.runs import Runs
-from nnunet_unc.metrics.additive import ratio
+from nnunet_unc.metrics import lesion_scores
 from nnunet_unc.metrics.case_scores import MemberOverlaps
+from nnunet_unc.metrics.lesion_scores import MapValues, MemberMatches
 from nnunet_unc.metrics.raters import dice_matrix, pack_mask
-from nnunet_unc.metrics.table import MEASURES
+from nnunet_unc.metrics.table import MEASURES, lesion_measures
 
-LESION_COLUMNS = (
+Columns = dict[str, np.ndarray]
+"""Columns of a table, by name."""
+_FIRST_LESION_COLUMNS = (
     *("voxels", "volume_ml", "x", "y", "z", "lsu", "votes"),
     *("mean_probability", "mean_variance", "mean_entropy", "mean_mutual_information", "volume_cv"),
 )
-Columns = dict[str, np.ndarray]
-"""Columns of a table, by name."""
+"""The order in which lesions.csv begins. Any other measure follows these, and need not be named here."""
 _FIRST_CASE_COLUMNS = ("volume_ml", "volume_sd_ml", "lesions", "psu", "pairwise_dice", "between_fold_share")
 _MAX_HELD_RUNS = 2**23
 """The members' components are kept for the second pass over them if they have no more runs than this."""
-
-
-class _LesionAgreement:
-    """Running sums over the members of how well each one matches a set of lesions."""
-
-    def __init__(self, lesions: Components) -> None:
-        self._lesions = lesions
-        self._members = 0
-        self._iou, self._votes, self._volume, self._volume_squared = np.zeros((4, len(lesions)))
-
-    def add(self, member: Components) -> Overlaps:
-        """Match each lesion with its best component of one member, and return their overlaps."""
-        overlaps = Overlaps.between(self._lesions, member)
-        iou, volume = overlaps.best_match()
-        self._members += 1
-        self._iou += iou
-        self._votes[iou > 0] += 1
-        self._volume += volume
-        self._volume_squared += volume**2
-        return overlaps
-
-    def lsu(self) -> np.ndarray:
-        """Return the lesion structural uncertainty: 1 minus the mean over members of the best IoU."""
-        return 1 - self._iou / self._members
-
-    def volume_cv(self) -> np.ndarray:
-        """Return the standard deviation of the matched components' volumes over their mean."""
-        return ratio(np.sqrt((self._members * self._volume_squared - self._volume**2).clip(0)), self._volume)
-
-    def table(self, grid: Grid) -> pd.DataFrame:
-        """Return `LESION_COLUMNS`. Those that come from maps are left empty, and so is what one member cannot tell."""
-        sizes = self._lesions.sizes
-        columns = {name: np.full(len(sizes), np.nan) for name in LESION_COLUMNS}
-        columns |= {"voxels": sizes, "volume_ml": sizes * grid.voxel_ml}
-        columns |= zip("xyz", self._lesions.centroids(grid).T, strict=True)
-        if self._members > 1:
-            columns |= {"lsu": self.lsu(), "votes": self._votes.astype(int), "volume_cv": self.volume_cv()}
-        return pd.DataFrame(columns, pd.RangeIndex(1, len(sizes) + 1))
 
 
 @dataclass(frozen=True)
@@ -71,7 +35,7 @@ class Findings:
 
     Attributes:
         components: their voxels.
-        table: their `LESION_COLUMNS`, indexed by their numbers.
+        table: their columns of lesions.csv, indexed by their numbers.
     """
 
     components: Components
@@ -79,12 +43,25 @@ class Findings:
 
     def means(self, values: np.ndarray | BoxedMap) -> np.ndarray:
         """Average a map (z, y, x) over each component. Returns (components,)."""
-        boxed = values if isinstance(values, BoxedMap) else BoxedMap.whole(values)
-        return self.components.sum_runs(boxed.sum_runs(self.components.runs)) / self.components.sizes
+        return lesion_scores.mean(self._values_within(values))
 
     def map_measures(self, kind: str, values: np.ndarray | BoxedMap) -> Columns:
         """Compute the columns of `table` that come from a kind of map (z, y, x), such as "entropy"."""
-        return {f"mean_{kind}": self.means(values)}
+        return map_columns(kind, self._values_within(values))
+
+    def _values_within(self, values: np.ndarray | BoxedMap) -> MapValues:
+        return MapValues(self.components, values if isinstance(values, BoxedMap) else BoxedMap.whole(values))
+
+
+def map_columns(kind: str, values: MapValues) -> Columns:
+    """Compute the columns of lesions.csv that come from a kind of map, such as "entropy"."""
+    columns = {}
+    for measure in lesion_measures():
+        if measure.from_map:
+            needed_kind, function = measure.from_map
+            if needed_kind == kind:
+                columns[measure.name] = function(values)
+    return columns
 
 
 @dataclass(frozen=True)
@@ -137,14 +114,15 @@ def assess(
         grid: the geometry, for volumes and positions.
         connectivity: the neighbours that join a candidate's voxels: 6, 18 or 26.
     """
-    lesion_agreement = _LesionAgreement(lesions)
+    lesion_matches = []
     in_any = unmatched = Runs.empty()
     member_voxels = []
     shared_voxels = []
     held = []
     total_runs = 0
     for member in members():
-        overlaps = lesion_agreement.add(member)
+        overlaps = Overlaps.between(lesions, member)
+        lesion_matches.append(overlaps.best_match())
         member_voxels.append(member.runs.voxels)
         shared_voxels.append(overlaps.shared.sum())
         in_any |= member.runs
@@ -156,13 +134,13 @@ def assess(
             held.append(member)
 
     candidates = Components.find(unmatched, lesions.shape, connectivity)
-    candidate_agreement = _LesionAgreement(candidates)
+    candidate_matches = []
     member_overlaps = None
     if len(member_voxels) > 1:
         packed_masks = []
         members_again = held if total_runs <= _MAX_HELD_RUNS else members()
         for member in members_again:
-            candidate_agreement.add(member)
+            candidate_matches.append(Overlaps.between(candidates, member).best_match())
             packed_masks.append(pack_mask(member.runs, in_any))
         member_overlaps = MemberOverlaps(
             mask_voxels=lesions.runs.voxels,
@@ -172,11 +150,34 @@ def assess(
             voxel_ml=grid.voxel_ml,
         )
     return Assessment(
-        Findings(lesions, lesion_agreement.table(grid)),
-        Findings(candidates, candidate_agreement.table(grid)),
+        Findings(lesions, _lesion_table(lesions, lesion_matches, grid)),
+        Findings(candidates, _lesion_table(candidates, candidate_matches, grid)),
         _case_row(lesions, member_overlaps, grid),
         member_overlaps.dice if member_overlaps else None,
     )
+
+
+def _lesion_table(lesions: Components, best_matches: list[tuple[np.ndarray, np.ndarray]], grid: Grid) -> pd.DataFrame:
+    """Compute the rows of lesions.csv. Columns that come from maps are NaN, and so is what one member cannot tell.
+
+    Args:
+        best_matches: the lesions' `Overlaps.best_match` with each member.
+    """
+    matches = None
+    if len(best_matches) > 1:
+        iou, matched_voxels = zip(*best_matches, strict=True)
+        matches = MemberMatches(lesions, np.array(iou), np.array(matched_voxels))
+    measures = lesion_measures()
+    names = [*_FIRST_LESION_COLUMNS, *(measure.name for measure in measures)]
+    columns = dict.fromkeys(names, np.full(len(lesions), np.nan))
+    columns["volume_ml"] = lesions.sizes * grid.voxel_ml
+    columns |= zip("xyz", lesions.centroids(grid).T, strict=True)
+    for measure in measures:
+        if measure.from_geometry:
+            columns[measure.name] = measure.from_geometry(lesions, grid)
+        elif measure.from_matches and matches:
+            columns[measure.name] = measure.from_matches(matches)
+    return pd.DataFrame(columns, pd.RangeIndex(1, len(lesions) + 1), copy=True)
 
 
 def _case_row(lesions: Components, members: MemberOverlaps | None, grid: Grid) -> dict[str, float]:
