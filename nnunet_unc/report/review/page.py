@@ -8,6 +8,7 @@ import matplotlib as mpl
 import numpy as np
 
 from nnunet_unc.io.files import digest
+from nnunet_unc.metrics.table import review_measures
 from nnunet_unc.report.colours import PROBABILITY_COLOURS, UNCERTAINTY_COLOURS
 from nnunet_unc.report.pages import render_page
 from nnunet_unc.report.review.case import ReviewCase
@@ -52,6 +53,10 @@ def review_files(
         "channel": channel,
         "cases": _in_triage_order(cases, result.probability_labels, verdicts) if verdicts else _by_confidence(cases),
         "levels": {label: fit.bounds.level for label, fit in fits.items() if fit.bounds},
+        "measures": [
+            {"name": row.name, "title": row.title, "definition": row.definition, "style": row.style, "unit": row.unit}
+            for row in review_measures()
+        ],
         "colours": {
             kind: mpl.colormaps[name](np.arange(256), bytes=True)[:, :3].tolist() for kind, name in _COLOUR_MAPS.items()
         },
