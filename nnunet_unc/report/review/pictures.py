@@ -1,4 +1,4 @@
-"""The voxels that the review page shows. templates/review/pictures.js decompresses them.
+"""The voxels that the review page shows. templates/review/viewer/pictures.js decompresses them.
 
 They are compressed into scripts, since a page that is opened from disk can load no other data.
 """
