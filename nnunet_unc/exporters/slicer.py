@@ -12,6 +12,7 @@ from nnunet_unc.exporters.colours import CANDIDATE_COLOUR, DOUBTFUL_COLOUR, IGNO
 from nnunet_unc.io.images.grid import Grid
 from nnunet_unc.io.slicer import SEGMENTATION_ENDING, finding_name
 from nnunet_unc.io.slicer_writer import NewSegment, Point, write_points, write_segmentation
+from nnunet_unc.metrics.table import review_measures
 from nnunet_unc.results.case import CaseResult
 from nnunet_unc.results.case_mask import CaseMask
 from nnunet_unc.results.result import Result
@@ -123,7 +124,8 @@ def _inner_point(voxels: np.ndarray, grid: Grid) -> np.ndarray:
 
 def _describe(finding: _Finding) -> str:
     """Say what a finding is, with those of its measures that the result has, under their names in lesions.csv."""
-    measures = finding.row.reindex(["volume_ml", "mean_probability", "p_real", "lsu"]).dropna()
+    names = dict.fromkeys(["volume_ml", "mean_probability", "p_real", *(row.name for row in review_measures())])
+    measures = finding.row.reindex(list(names)).dropna()
     place = "Not in the mask" if finding.is_candidate else "In the mask"
     numbers = [f"voxels {len(finding.voxels)}", *(f"{name} {value:.3g}" for name, value in measures.items())]
     return f"{place}: {', '.join(numbers)}"

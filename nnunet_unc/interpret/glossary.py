@@ -5,6 +5,7 @@ import re
 from typing import NamedTuple
 
 from nnunet_unc.interpret.radiomics import gldm, glrlm, glszm
+from nnunet_unc.metrics.table import lesion_measures
 
 _ITEMS = {
     "glrlm": ("straight runs of one grey level", "short", "long", glrlm.NAMES),
@@ -118,8 +119,12 @@ _TARGETS = {
 
 def describe_target(column: str) -> Target:
     """Describe a column of lesions.csv or cases.csv."""
+    if column in _TARGETS:
+        return _TARGETS[column]
     name = column.replace("_", " ")
-    return _TARGETS.get(column, Target(name, f"What is explained here is {name}, the result's column {column}."))
+    sentences = [f"What is explained here is {name}, the result's column {column}."]
+    sentences += [measure.definition for measure in lesion_measures() if measure.name == column]
+    return Target(name, " ".join(sentences))
 
 
 def short_name(feature: str) -> str:

@@ -14,6 +14,7 @@ from nnunet_unc.io.images.grid import Grid, enclosing_box, to_canonical
 from nnunet_unc.io.images.planes import slice_axis
 from nnunet_unc.io.tables import printable
 from nnunet_unc.lesions.boxed_map import BoxedMap
+from nnunet_unc.metrics.table import review_measures
 from nnunet_unc.report.review.pictures import PictureWriter
 from nnunet_unc.results.case import CaseResult
 from nnunet_unc.results.decisions import KINDS, case_check_code, check_code
@@ -108,10 +109,12 @@ def _label(case: CaseResult, label: str, assessment: Assessment, writer: Picture
     findings = {}
     for kind, of_kind in zip(KINDS, (assessment.lesions, assessment.candidates), strict=True):
         table = of_kind.table
+        shown = [row.name for row in review_measures() if row.name in table and table[row.name].notna().any()]
         findings[kind] = {
             "check": check_code(case.name, label, kind, of_kind.components),
             "p_wrong": _json_numbers(chance_of_being_wrong(table, kind)),
-            **{name: _json_numbers(table[name].to_numpy(float)) for name in ("voxels", "lsu", "votes")},
+            **{name: _json_numbers(table[name].to_numpy(float)) for name in ("voxels", "votes")},
+            "measures": {name: _json_numbers(table[name].to_numpy(float)) for name in shown},
         }
     maps = {
         kind: writer.map(case.boxed_map(kind, label), case.labels.largest(kind)) for kind in case.kinds_to_show(label)
@@ -146,7 +149,7 @@ def _json_numbers(values: np.ndarray) -> list[int | float | None]:
 
 
 def _json_number(value: float) -> int | float | None:
-    """Keep a whole number, and four significant digits of any other. NaN becomes None."""
-    if math.isnan(value):
+    """Keep a whole number, and four significant digits of any other. NaN and infinity become None."""
+    if not math.isfinite(value):
         return None
     return int(value) if value.is_integer() else float(f"{value:.4g}")

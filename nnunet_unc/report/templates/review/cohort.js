@@ -39,8 +39,15 @@ class Finding {
     this.volume = this.voxels * scan.voxelVolume;
     this.wrong = columns.p_wrong[index];
     this.real = kind === "lesion" ? 1 - this.wrong : this.wrong;
-    this.lsu = columns.lsu[index];
     this.votes = columns.votes[index];
+  }
+
+  /**
+   * Return its value of a measure, or null if it has none.
+   * @param {string} name
+   */
+  measure(name) {
+    return this.label.findings[this.kind].measures[name]?.[this.number - 1] ?? null;
   }
 
   /** @returns {Subject} */

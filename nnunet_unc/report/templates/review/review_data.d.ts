@@ -14,6 +14,8 @@ interface ReviewData {
   cases: ReviewData.Case[];
   /** The coverage level of the calibration's intervals, by label name. */
   levels: Partial<Record<string, number>>;
+  /** What is listed with each finding. */
+  measures: ReviewData.Measure[];
   /** For each kind of map, 256 colours as red, green and blue. */
   colours: Record<ReviewData.MapKind, number[][]>;
 }
@@ -21,6 +23,15 @@ interface ReviewData {
 declare namespace ReviewData {
   type FindingKind = "lesion" | "candidate";
   type MapKind = "probability" | "variance" | "entropy";
+
+  /** A row of metrics/table.py. */
+  interface Measure {
+    name: string;
+    title: string;
+    definition: string;
+    style: "number" | "fine" | "percent" | "count";
+    unit: string;
+  }
 
   /** `prepare_case` in report/review/case.py, and `_with_reasons` in report/review/page.py. */
   interface Case {
@@ -86,8 +97,9 @@ declare namespace ReviewData {
     check: string;
     p_wrong: number[];
     voxels: number[];
-    lsu: (number | null)[];
     votes: (number | null)[];
+    /** By the name of a `Measure`, without those that none of these findings has. */
+    measures: Partial<Record<string, (number | null)[]>>;
   }
 
   /** `PictureWriter` in report/review/pictures.py: a box of whole numbers, which the scripts `files` hold in order. */

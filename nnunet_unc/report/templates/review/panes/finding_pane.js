@@ -7,6 +7,19 @@ const EFFECTS = {
 };
 const NEXT_FEW = 10;
 const MAX_VOXELS_NAMED = 999; // of a larger finding, the millilitres say enough
+const MEASURES_PER_LINE = 2;
+
+/**
+ * Print a finding's value of a measure, with the measure's title and unit.
+ * @param {ReviewData.Measure} measure
+ * @param {number} value
+ */
+function measureText({ title, style, unit }, value) {
+  if (style === "percent") return `${title} ${percent(value)}`;
+  const roundsToZero = value !== 0 && Math.abs(value) < 0.005;
+  const digits = roundsToZero ? value.toPrecision(1) : fixed(value, style === "count" ? 0 : 2);
+  return `${title} ${digits} ${unit}`.trim();
+}
 
 class FindingPane {
   /** @param {Page} page */
@@ -14,6 +27,9 @@ class FindingPane {
     const { worklist, decisions, cohort, actions } = page;
     this.page = page;
     this.progress = worklist.progress([]);
+    // The votes come first. Every finding gets room for all measures, so that the buttons below stay put.
+    this.measureLines = Math.ceil((1 + page.data.measures.length) / MEASURES_PER_LINE);
+    byId("facts").style.setProperty("--measure-lines", String(this.measureLines));
     /** @param {Finding} finding */
     const decisionOn = finding => decisions.on(finding).decision;
     /** @param {Finding} finding */
@@ -42,8 +58,8 @@ class FindingPane {
         title: "LSU",
         hint: "0 if all members draw the same lesion, 1 if none does",
         descending: true,
-        valueOf: finding => finding.lsu,
-        textOf: finding => fixed(finding.lsu, 2),
+        valueOf: finding => finding.measure("lsu"),
+        textOf: finding => fixed(finding.measure("lsu"), 2),
       },
       {
         title: "Error",
@@ -120,14 +136,10 @@ class FindingPane {
     if (unit !== "ml" || finding.voxels <= MAX_VOXELS_NAMED) sizes.push(counted(finding.voxels, "voxel"));
     const place = finding.kind === "lesion" ? "In the mask" : "Not in the mask";
     const isCalibrated = finding.label.calibrated && finding.kind === "lesion";
-    const votes =
-      finding.votes === null
-        ? ""
-        : `${finding.votes} of ${finding.scan.members} members find it · LSU ${fixed(finding.lsu, 2)}`;
     const lines = [
       paragraph(`${place} · ${sizes.join(", ")}${scene ? this.slices(scene, finding) : ""}`),
       paragraph(`Real: ${percent(finding.real)} (${isCalibrated ? "calibrated" : "mean probability, not calibrated"})`),
-      paragraph(votes),
+      ...this.measureParagraphs(finding),
     ];
     if (scene) {
       const voxel = scene.geometry.voxelOf(required(focus));
@@ -137,6 +149,23 @@ class FindingPane {
       lines.push(element("p", { className: "soft" }, "Voxel ", cursor, millimetres));
     }
     byId("facts").replaceChildren(...lines);
+  }
+
+  /**
+   * List a finding's votes and the measures that it has. Each measure gives its definition under the pointer.
+   * @param {Finding} finding
+   */
+  measureParagraphs(finding) {
+    /** @type {(Node | string)[]} */
+    const items = finding.votes === null ? [] : [`${finding.votes} of ${finding.scan.members} members find it`];
+    for (const measure of this.page.data.measures) {
+      const value = finding.measure(measure.name);
+      if (value !== null) items.push(element("span", { title: measure.definition }, measureText(measure, value)));
+    }
+    return Array.from({ length: this.measureLines }, (_, line) => {
+      const ofLine = items.slice(line * MEASURES_PER_LINE, (line + 1) * MEASURES_PER_LINE);
+      return paragraph(...ofLine.flatMap((item, index) => (index ? [" · ", item] : [item])));
+    });
   }
 
   /**
