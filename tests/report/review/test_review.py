@@ -2,6 +2,8 @@
 
 import base64
 import io
+import json
+import re
 import shutil
 
 import browsers
@@ -17,6 +19,8 @@ import nnunet_unc
 
 SHAPE, AFFINE = (10, 24, 22), fakes.oblique((1, 1, 3))
 FIRST, SECOND = "<b>x", "=1+1"
+SCAN, OTHER_SCAN = "abcdef0123", "9876543210"
+POINT_HEADER = "case,label,kind,number,decision,i,j,k,format\n"
 MAPS = {
     "calm": np.repeat(fakes.blobs(1, seed=2), 4, axis=0),
     FIRST: fakes.blobs(seed=1, offset=-6),
@@ -204,6 +208,89 @@ def test_loading_what_a_spreadsheet_saved_and_refusing_the_rest(she, tmp_path):
     path.write_text(path.read_text().replace("maybe", "accept"))
     she.load(path)
     assert "Loaded 1 row, and left out 1" in she.answer("close") and decided(she) == {"lesion 2": "reject"}
+
+
+def with_scan_code(page, scan, file_format=3):
+    """Give a built page's check codes this scan part, or none for "", and give the page this format."""
+    before, data, after = re.split(r'(?<=type="application/json">)(.*?)(?=</script>)', page.read_text("utf-8"))
+    data = re.sub(r'("check":"v[0-9a-f]{10})[^"]*', rf"\1-{scan}" if scan else r"\1", data)
+    data = json.dumps(json.loads(data) | {"format": file_format}, separators=(",", ":")).replace("<", "\\u003c")
+    page.write_text(before + data + after, "utf-8")
+    return page
+
+
+def say_one_of_each_kind(reader, tmp_path):
+    """Mark a missed lesion, write a note on the case, and decide a lesion and a candidate."""
+    (tmp_path / "point.csv").write_text(f"{POINT_HEADER}{FIRST},lesion,missed,,,3,4,5,2\n")
+    reader.load(tmp_path / "point.csv")
+    reader.wait_for("document.querySelector('#points button')")
+    reader.write("#case-note", "motion")
+    for kind, key in {"lesion": "r", "candidate": "a", "": "ArrowDown"}.items():
+        reader.choose("#kind", kind)
+        reader.press(key)
+    return what_was_said(reader)
+
+
+def what_was_said(reader):
+    return decided(reader), reader.js("return document.getElementById('case-note').value"), reader.texts("#points li")
+
+
+def test_decisions_from_before_the_scans_code_still_load(reader, page, tmp_path):
+    copy = shutil.copytree(page.parent, tmp_path / "copy") / "review.html"
+    said = say_one_of_each_kind(reader.open(with_scan_code(page, "", file_format=2)), tmp_path)
+    place = reader.text("#heading")
+    old = fakes.table(reader.save(tmp_path / "format2.csv"))
+    assert sorted(old["kind"]) == ["candidate", "case", "lesion", "missed"]
+    new = old.assign(check=old["check"] + f"-{SCAN}", format=3)
+
+    reader.open(with_scan_code(page, SCAN))
+    assert what_was_said(reader) == said and reader.text("#heading") == place and reader.box("#strays")[3] == 0
+    pd.testing.assert_frame_equal(fakes.table(reader.save(tmp_path / "format3.csv")), new)
+
+    reader.open(with_scan_code(copy, SCAN))
+    for name in ("format2.csv", "format3.csv"):
+        reader.load(tmp_path / name)
+        reader.wait_for("document.getElementById('tally').textContent.startsWith('2 decided')")
+        assert what_was_said(reader) == said
+        pd.testing.assert_frame_equal(fakes.table(reader.save(tmp_path / "again.csv")), new)
+        reader.press("u")
+    old.query("number > 0").loc[:, :"check"].to_csv(tmp_path / "format1.csv", index=False)
+    reader.load(tmp_path / "format1.csv")
+    reader.wait_for("document.getElementById('tally').textContent.startsWith('2 decided')")
+    assert decided(reader) == said[0]
+    new.assign(format=4).to_csv(tmp_path / "format4.csv", index=False)
+    reader.load(tmp_path / "format4.csv")
+    assert "format 4 needs a page from a later nnunet-unc" in reader.answer("close")
+
+
+def test_decisions_on_another_scan_of_that_name_are_refused_and_kept(reader, page, tmp_path):
+    said = say_one_of_each_kind(reader.open(with_scan_code(page, SCAN)), tmp_path)
+    saved = fakes.table(reader.save(tmp_path / "hers.csv"))
+    reader.open(with_scan_code(page, OTHER_SCAN))
+    assert what_was_said(reader) == ({}, "", []) and "4 earlier decisions" in reader.text("#strays")
+
+    saved.assign(check=f"v0000000000-{SCAN}").to_csv(tmp_path / "other mask too.csv", index=False)
+    saved.assign(check=f"v0000000000-{OTHER_SCAN}").to_csv(tmp_path / "other mask only.csv", index=False)
+    for name, is_other_scan in {"hers": True, "other mask too": True, "other mask only": False}.items():
+        reader.load(tmp_path / f"{name}.csv")
+        message = reader.answer("close")
+        assert "Loaded 0 rows, and left out 4" in message and what_was_said(reader) == ({}, "", [])
+        assert (f"The decisions on {FIRST} were made on another scan of that name" in message) == is_other_scan
+
+    reader.press("a")
+    (check,) = fakes.table(reader.save(tmp_path / "his.csv"))["check"]
+    assert check.endswith(f"-{OTHER_SCAN}")
+    assert what_was_said(reader.open(with_scan_code(page, SCAN))) == said
+
+
+def test_a_missed_lesion_outside_the_image_is_named(she, tmp_path):
+    (tmp_path / "point.csv").write_text(f"{POINT_HEADER}{FIRST},lesion,missed,,,999,999,999,2\n")
+    she.load(tmp_path / "point.csv")
+    she.wait_for("document.querySelector('#points button')")
+    she.look()
+    voxel = she.text("#cursor")
+    she.click("#points button")
+    assert she.text("#message") == "That point lies outside the image." and she.text("#cursor") == voxel
 
 
 def test_reopening_says_what_is_not_saved_and_returns_to_her_place(she, page, tmp_path):

@@ -10,6 +10,23 @@ const KINDS = ["lesion", "candidate"];
  */
 const isFindingKind = kind => KINDS.some(each => each === kind);
 
+/**
+ * Split a check code, such as "v0123456789-abcdef0123", into that of the mask and that of the scan. Codes that were
+ * saved before format 3 have no scan part.
+ * @param {string} check
+ */
+function checkParts(check) {
+  const [mask, scan = ""] = check.split("-");
+  return { mask, scan };
+}
+
+/**
+ * Say whether what was saved under one check code is about what the page shows under another.
+ * @param {string} saved
+ * @param {string} shown
+ */
+const checkFits = (saved, shown) => saved === shown || saved === checkParts(shown).mask;
+
 /** @type {(check: string, kind: SubjectKind, number: number) => string} */
 const numberedId = (check, kind, number) => `${check} ${kind} ${number}`;
 
@@ -140,6 +157,32 @@ class Cohort {
     this.scanByCheck = new Map(this.scans.map(scan => [scan.check, scan]));
     this.scanByName = new Map(this.scans.map(scan => [scan.name, scan]));
     this.findingById = new Map(this.scans.flatMap(scan => scan.findings.map(finding => [finding.id, finding])));
+    const checks = this.scans.flatMap(scan => [
+      scan.check,
+      ...scan.labels.flatMap(label => KINDS.map(kind => label.findings[kind].check)),
+    ]);
+    this.checkByMask = new Map(checks.map(check => [checkParts(check).mask, check]));
+  }
+
+  /**
+   * Return the page's check code that a saved one fits. One that fits none is returned as it is, and finds nothing.
+   * @param {string} saved
+   */
+  currentCheck(saved) {
+    const shown = this.checkByMask.get(checkParts(saved).mask);
+    return shown && checkFits(saved, shown) ? shown : saved;
+  }
+
+  /**
+   * Say whether a check code was saved for another scan than the one that this page shows under a case's name.
+   * @param {string} name
+   * @param {string} saved
+   */
+  isOfAnotherScan(name, saved) {
+    const { mask, scan: savedScan } = checkParts(saved);
+    const shown = this.checkByMask.get(mask) ?? this.scanByName.get(name)?.check ?? "";
+    const shownScan = checkParts(shown).scan;
+    return Boolean(savedScan && shownScan) && savedScan !== shownScan;
   }
 
   /**

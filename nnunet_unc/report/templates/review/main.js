@@ -20,7 +20,7 @@ class Page {
     this.data = data;
     this.cohort = new Cohort(data);
     this.storage = new PageStorage();
-    this.decisions = new Decisions(this.storage, data.result);
+    this.decisions = new Decisions(this.storage, data.result, this.cohort);
     this.worklist = new Worklist(this.cohort, this.decisions);
     this.actions = new Actions(this);
     this.transfer = new Transfer(this);
@@ -68,7 +68,7 @@ class Page {
 
   /** @returns {Command[]} */
   commands() {
-    const { actions, transfer, viewer, controls, worklist, decisions, cohort } = this;
+    const { actions, transfer, viewer, controls, worklist, decisions } = this;
     /** @param {() => void} step */
     const move = step => () => this.update(step);
     return [
@@ -104,7 +104,7 @@ class Page {
       { button: "save-before-reload", once: true, run: () => transfer.save() },
       { button: "load", once: true, run: () => byId("file").click() },
       { button: "save-strays", once: true, run: () => transfer.saveStrays() },
-      { button: "forget-strays", run: () => this.update(() => decisions.forgetStrays(cohort)) },
+      { button: "forget-strays", run: () => this.update(() => decisions.forgetStrays()) },
       { button: "reload", run: () => location.reload() },
       { button: "show-help", keys: ["?"], run: () => byId("help").showModal() },
     ];
@@ -171,7 +171,7 @@ class Page {
   renderStatus() {
     const { unsaved } = this.decisions;
     const rows = this.transfer.rows();
-    const strays = this.decisions.strays(this.cohort);
+    const strays = this.decisions.strays();
     const decided = rows.filter(row => row.decision && isFindingKind(row.kind)).length;
     const saved = rows.length ? ", saved" : "";
     byId("tally").textContent = `${decided} decided${unsaved ? ", not yet saved" : saved}`;
@@ -180,7 +180,7 @@ class Page {
     byId("strays").hidden = !strays.length;
     byTag(byId("strays"), "span").textContent =
       `The browser also holds ${counted(strays.length, "earlier decision")} ` +
-      "on another result, or on masks that this page no longer shows.";
+      "on another result, or on scans or masks that this page no longer shows.";
   }
 
   /**

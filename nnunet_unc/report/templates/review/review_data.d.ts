@@ -36,6 +36,7 @@ declare namespace ReviewData {
   /** `prepare_case` in report/review/case.py, and `_with_reasons` in report/review/page.py. */
   interface Case {
     name: string;
+    /** A code of the mask, a hyphen, and a code of the scan. See `checkFits`. */
     check: string;
     members: number;
     geometry: Geometry;

@@ -96,10 +96,12 @@ class Decisions {
   /**
    * @param {PageStorage} storage
    * @param {string} result
+   * @param {Cohort} cohort
    */
-  constructor(storage, result) {
+  constructor(storage, result, cohort) {
     this.storage = storage;
     this.result = result;
+    this.cohort = cohort;
     /** @type {Map<string, Row>} */
     this.rows = new Map();
     /** @type {StoredResults} */
@@ -121,7 +123,8 @@ class Decisions {
     /** @type {StoredResults} */
     const results = JSON.parse(text).results;
     const { [this.result]: work, ...otherResults } = results;
-    this.rows = new Map(unpackRows(work?.rows ?? []).map(row => [subjectId(row), row]));
+    const rows = unpackRows(work?.rows ?? []).map(row => ({ ...row, check: this.cohort.currentCheck(row.check) }));
+    this.rows = new Map(rows.map(row => [subjectId(row), row]));
     this.unsaved = work?.unsaved ?? false;
     this.otherResults = otherResults;
     this.storedText = text;
@@ -212,19 +215,15 @@ class Decisions {
     this.store();
   }
 
-  /**
-   * List the rows that are not about the masks of this page: those of other results, and of masks that changed.
-   * @param {Cohort} cohort
-   */
-  strays(cohort) {
+  /** List the rows that are not about this page: those of other results, of other scans, and of masks that changed. */
+  strays() {
     const ofOtherResults = Object.values(this.otherResults).flatMap(work => unpackRows(work.rows));
-    return [...ofOtherResults, ...[...this.rows.values()].filter(row => !cohort.scanOf(row))];
+    return [...ofOtherResults, ...[...this.rows.values()].filter(row => !this.cohort.scanOf(row))];
   }
 
-  /** @param {Cohort} cohort */
-  forgetStrays(cohort) {
+  forgetStrays() {
     this.refresh();
-    this.rows = new Map([...this.rows].filter(([, row]) => cohort.scanOf(row)));
+    this.rows = new Map([...this.rows].filter(([, row]) => this.cohort.scanOf(row)));
     this.otherResults = {};
     this.store();
   }

@@ -125,7 +125,7 @@ const wholeNumber = cell => Number(cell.match(/^(\d{1,9})([.,]00?)?$/)?.[1]);
 function findSubject(cells, kind, cohort) {
   const scan = cohort.scanByName.get(fromText(cells.case));
   const labelName = cohort.labelNames.find(name => name.toLowerCase() === fromText(cells.label).toLowerCase());
-  const check = cells.check.toLowerCase();
+  const check = cohort.currentCheck(cells.check.toLowerCase());
   if (isFindingKind(kind)) {
     const number = wholeNumber(cells.number);
     const label = scan?.labels.find(({ name }) => name === labelName);
@@ -154,8 +154,9 @@ function readVerdict(cells, kind) {
 }
 
 /**
- * Read a file of any format up to `newestFormat`. Returns its `changes` to this page's subjects, and the names of the
- * cases of the `foreign` rows, which are about other masks. Throws if any row cannot be understood.
+ * Read a file of any format up to `newestFormat`. Returns its `changes` to this page's subjects, and the case's name
+ * for each row that is left out: `ofOtherScans` for those of another scan of that name, and `foreign` for those of
+ * other cases or masks. Throws if any row cannot be understood.
  * @param {string} text
  * @param {Cohort} cohort
  * @param {number} newestFormat
@@ -163,6 +164,7 @@ function readVerdict(cells, kind) {
 function readDecisions(text, cohort, newestFormat) {
   /** @type {Map<string, LoadedChange>} */
   const changes = new Map();
+  const ofOtherScans = [];
   const foreign = [];
   for (const { line, cells } of readTable(text)) {
     const kind = cells.kind.toLowerCase();
@@ -175,7 +177,9 @@ function readDecisions(text, cohort, newestFormat) {
       const subject = findSubject(cells, kind, cohort);
       const decision = readVerdict(cells, kind);
       if (!subject) {
-        foreign.push(fromText(cells.case));
+        const name = fromText(cells.case);
+        if (cohort.isOfAnotherScan(name, cells.check.toLowerCase())) ofOtherScans.push(name);
+        else foreign.push(name);
         continue;
       }
       const earlier = changes.get(subjectId(subject))?.fields ?? BLANK;
@@ -192,7 +196,7 @@ function readDecisions(text, cohort, newestFormat) {
       throw new Error(`Line ${line}: ${messageOf(error)}.`, { cause: error });
     }
   }
-  return { changes: [...changes.values()], foreign };
+  return { changes: [...changes.values()], ofOtherScans, foreign };
 }
 
 /**

@@ -48,7 +48,7 @@ class Transfer {
   }
 
   saveStrays() {
-    this.download("earlier-decisions.csv", this.page.decisions.strays(this.page.cohort));
+    this.download("earlier-decisions.csv", this.page.decisions.strays());
     byId("forget-strays").disabled = false;
   }
 
@@ -90,12 +90,30 @@ class Transfer {
       if (wasEmpty) decisions.markSaved();
       worklist.open(worklist.scans().find(scan => worklist.isUndecided(scan)) ?? worklist.scan);
     });
-    if (loaded.foreign.length) {
-      const names = [...new Set(loaded.foreign)].join(", ");
-      const text = `They are about cases or masks that this page does not show: ${names}. They stay in the file.`;
-      const title = `Loaded ${counted(changes.length, "row")}, and left out ${loaded.foreign.length}`;
-      await ask(title, [paragraph(text)], { close: "Close" });
+    await this.tellWhatWasLeftOut(loaded);
+  }
+
+  /** @param {ReturnType<typeof readDecisions>} loaded */
+  async tellWhatWasLeftOut({ changes, ofOtherScans, foreign }) {
+    const leftOut = ofOtherScans.length + foreign.length;
+    if (!leftOut) return;
+    /** @param {string[]} names */
+    const listed = names => [...new Set(names)].join(", ");
+    const lines = [];
+    if (ofOtherScans.length) {
+      lines.push(
+        `The decisions on ${listed(ofOtherScans)} were made on another scan of that name. ` +
+          "Load them into the page of that scan.",
+      );
     }
+    if (foreign.length) lines.push(`This page does not show the cases or masks of the rows on ${listed(foreign)}.`);
+    lines.push("What was left out stays in the file.");
+    const title = `Loaded ${counted(changes.length, "row")}, and left out ${leftOut}`;
+    await ask(
+      title,
+      lines.map(line => paragraph(line)),
+      { close: "Close" },
+    );
   }
 
   /**

@@ -175,7 +175,8 @@ class Worklist {
   /** @param {StoredPlace} place */
   resume(place) {
     const scan = this.cohort.scanByName.get(place.scan ?? "");
-    const finding = this.cohort.findingById.get(place.finding ?? "");
+    const [check, kind, number] = (place.finding ?? "").split(" ");
+    const finding = this.cohort.findingById.get([this.cohort.currentCheck(check), kind, number].join(" "));
     if (finding) this.select(finding.scan, finding);
     else this.open(scan ?? this.scans()[0]);
   }
