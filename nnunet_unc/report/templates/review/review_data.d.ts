@@ -1,6 +1,6 @@
 // The JSON that Python writes into the review page. Only tsc reads this file: change it together with the Python.
 
-/** `review_files` in review.py. */
+/** `review_files` in report/review/page.py. */
 interface ReviewData {
   /** Names the result in the browser's storage. It stays the same when cases are added. */
   result: string;
@@ -14,6 +14,8 @@ interface ReviewData {
   cases: ReviewData.Case[];
   /** The coverage level of the calibration's intervals, by label name. */
   levels: Partial<Record<string, number>>;
+  /** What is listed with each finding. */
+  measures: ReviewData.Measure[];
   /** For each kind of map, 256 colours as red, green and blue. */
   colours: Record<ReviewData.MapKind, number[][]>;
 }
@@ -22,9 +24,19 @@ declare namespace ReviewData {
   type FindingKind = "lesion" | "candidate";
   type MapKind = "probability" | "variance" | "entropy";
 
-  /** `prepare_case` in review_case.py, and `_with_reasons` in review.py. */
+  /** A row of metrics/table.py. */
+  interface Measure {
+    name: string;
+    title: string;
+    definition: string;
+    style: "number" | "fine" | "percent" | "count";
+    unit: string;
+  }
+
+  /** `prepare_case` in report/review/case.py, and `_with_reasons` in report/review/page.py. */
   interface Case {
     name: string;
+    /** A code of the mask, a hyphen, and a code of the scan. See `checkFits`. */
     check: string;
     members: number;
     geometry: Geometry;
@@ -86,11 +98,12 @@ declare namespace ReviewData {
     check: string;
     p_wrong: number[];
     voxels: number[];
-    lsu: (number | null)[];
     votes: (number | null)[];
+    /** By the name of a `Measure`, without those that none of these findings has. */
+    measures: Partial<Record<string, (number | null)[]>>;
   }
 
-  /** `PictureWriter` in review_pictures.py: a box of whole numbers, which the scripts `files` hold in order. */
+  /** `PictureWriter` in report/review/pictures.py: a box of whole numbers, which the scripts `files` hold in order. */
   interface Volume {
     origin: number[];
     shape: number[];
