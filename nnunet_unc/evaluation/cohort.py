@@ -25,64 +25,6 @@ from nnunet_unc.uncertainty.fold_agreement import OutlyingFold
 _AGREEMENT_SDS = 1.96
 
 
-def _sd(values: np.ndarray) -> float:
-    return float(values.std(ddof=1)) if len(values) > 1 else math.nan
-
-
-def summarise(measure: Measure, values: np.ndarray, jackknife: Jackknife) -> dict[str, Estimate]:
-    """Summarise a case score as its row of the table says.
-
-    Args:
-        values: (cases,) with NaN where it is undefined. An infinite value counts for the quantiles, but not the mean.
-    """
-    name = measure.name
-    finite = np.isfinite(values)
-    n_cases = Estimate.exact(np.count_nonzero(finite))
-    if measure.summary == Summary.MEDIAN:
-        return {name: MedianEstimate.of(values, jackknife)}
-    if measure.summary == Summary.SHARE:
-        return {name: measure.estimate_share(jackknife.means(values), jackknife.sums(finite)), f"{name}_cases": n_cases}
-    estimates: dict[str, Estimate] = {name: measure.estimate(jackknife.means(values))}
-    if measure.summary == Summary.DISTRIBUTION:
-        defined = values[~np.isnan(values)]
-        estimates |= {
-            f"{name}_sd": Estimate.exact(_sd(values[finite])),
-            f"{name}_median": MedianEstimate.of(values, jackknife),
-            f"{name}_q1": Estimate.exact(quantile(defined, 0.25)),
-            f"{name}_q3": Estimate.exact(quantile(defined, 0.75)),
-            f"{name}_cases": n_cases,
-        }
-        if f"{name}_infinite" in MEASURES:
-            estimates[f"{name}_infinite"] = Estimate.exact(np.count_nonzero(np.isinf(values)))
-    return estimates
-
-
-def volume_agreement(cases: Mapping[str, np.ndarray], unit: str, jackknife: Jackknife) -> dict[str, Estimate]:
-    """Estimate Bland and Altman's limits of agreement and the ICC, from the cases' volumes in `unit`."""
-    predicted = cases[f"volume_{unit}"]
-    reference = cases[f"reference_{unit}"]
-    bias = (predicted - reference).mean()
-    spread = _AGREEMENT_SDS * _sd(predicted - reference)
-    icc = np.array([volume_icc(predicted[kept], reference[kept]) for kept in jackknife.kept])
-    return {
-        f"agreement_low_{unit}": Estimate.exact(bias - spread),
-        f"agreement_high_{unit}": Estimate.exact(bias + spread),
-        "volume_icc": MEASURES["volume_icc"].estimate(icc),
-    }
-
-
-def scan_detection(cases: Mapping[str, np.ndarray], jackknife: Jackknife) -> dict[str, Estimate]:
-    """Estimate the sensitivity and the specificity for scans that hold the label."""
-    predicted = cases["volume_voxels"]
-    reference = cases["reference_voxels"]
-    samples = [scan_detection_scores(predicted[kept], reference[kept]) for kept in jackknife.kept]
-    scans = {"scan_sensitivity": reference > 0, "scan_specificity": reference == 0}
-    return {
-        name: MEASURES[name].estimate_share(np.array([sample[name] for sample in samples]), jackknife.sums(counted))
-        for name, counted in scans.items()
-    }
-
-
 class CohortScore:
     """The scores of one label in one run. Call it with the name of a measure to get that measure's `Estimate`.
 
@@ -126,7 +68,7 @@ class CohortScore:
 
     def __call__(self, metric: str, region: str = ALL) -> Estimate:
         """Return a measure's estimate, which is NaN if this run lacks it. A misspelt name raises `KeyError`."""
-        return look_up(self.metrics, metric, region)
+        return _look_up(self.metrics, metric, region)
 
     @cached_property
     def metrics(self) -> dict[tuple[str, str], Estimate]:
@@ -148,9 +90,9 @@ class CohortScore:
         for measure in MEASURES.values():
             is_reported = measure.needs in self.available and measure.unit not in other_units
             if measure.summary != Summary.NONE and is_reported and measure.name in self._columns:
-                estimates |= summarise(measure, self._columns[measure.name], self._jackknife)
-        estimates |= volume_agreement(self._columns, self.unit, self._jackknife)
-        return estimates | scan_detection(self._columns, self._jackknife)
+                estimates |= _summarise(measure, self._columns[measure.name], self._jackknife)
+        estimates |= _volume_agreement(self._columns, self.unit, self._jackknife)
+        return estimates | _scan_detection(self._columns, self._jackknife)
 
     def _of_lesions(self) -> dict[str, Estimate]:
         estimates = self._lesions.detection() | self._lesions.one_to_one()
@@ -225,13 +167,6 @@ class CohortScore:
         return self._columns[f"volume_{self.unit}"], self._columns[f"reference_{self.unit}"]
 
 
-def look_up(metrics: Mapping[tuple[str, str], Estimate], metric: str, region: str) -> Estimate:
-    """Find an estimate by name and region. One that is absent is NaN, but a name that does not exist raises."""
-    if region not in REGIONS:
-        raise KeyError(f"There is no region {region!r}. Choose from: {', '.join(REGIONS)}.")
-    return metrics.get((region, MEASURES[metric].name), Estimate.exact(math.nan))
-
-
 class Comparison:
     """One label of a run minus that of a baseline, on the cases that both could score. Call it as a `CohortScore`.
 
@@ -274,4 +209,69 @@ class Comparison:
 
     def __call__(self, metric: str, region: str = ALL) -> Estimate:
         """Return a measure's difference, which is NaN if either run lacks it. A misspelt name raises `KeyError`."""
-        return look_up(self.metrics, metric, region)
+        return _look_up(self.metrics, metric, region)
+
+
+def _look_up(metrics: Mapping[tuple[str, str], Estimate], metric: str, region: str) -> Estimate:
+    """Find an estimate by name and region. One that is absent is NaN, but a name that does not exist raises."""
+    if region not in REGIONS:
+        raise KeyError(f"There is no region {region!r}. Choose from: {', '.join(REGIONS)}.")
+    return metrics.get((region, MEASURES[metric].name), Estimate.exact(math.nan))
+
+
+def _sd(values: np.ndarray) -> float:
+    return float(values.std(ddof=1)) if len(values) > 1 else math.nan
+
+
+def _summarise(measure: Measure, values: np.ndarray, jackknife: Jackknife) -> dict[str, Estimate]:
+    """Summarise a case score as its row of the table says.
+
+    Args:
+        values: (cases,) with NaN where it is undefined. An infinite value counts for the quantiles, but not the mean.
+    """
+    name = measure.name
+    finite = np.isfinite(values)
+    n_cases = Estimate.exact(np.count_nonzero(finite))
+    if measure.summary == Summary.MEDIAN:
+        return {name: MedianEstimate.of(values, jackknife)}
+    if measure.summary == Summary.SHARE:
+        return {name: measure.estimate_share(jackknife.means(values), jackknife.sums(finite)), f"{name}_cases": n_cases}
+    estimates: dict[str, Estimate] = {name: measure.estimate(jackknife.means(values))}
+    if measure.summary == Summary.DISTRIBUTION:
+        defined = values[~np.isnan(values)]
+        estimates |= {
+            f"{name}_sd": Estimate.exact(_sd(values[finite])),
+            f"{name}_median": MedianEstimate.of(values, jackknife),
+            f"{name}_q1": Estimate.exact(quantile(defined, 0.25)),
+            f"{name}_q3": Estimate.exact(quantile(defined, 0.75)),
+            f"{name}_cases": n_cases,
+        }
+        if f"{name}_infinite" in MEASURES:
+            estimates[f"{name}_infinite"] = Estimate.exact(np.count_nonzero(np.isinf(values)))
+    return estimates
+
+
+def _volume_agreement(cases: Mapping[str, np.ndarray], unit: str, jackknife: Jackknife) -> dict[str, Estimate]:
+    """Estimate Bland and Altman's limits of agreement and the ICC, from the cases' volumes in `unit`."""
+    predicted = cases[f"volume_{unit}"]
+    reference = cases[f"reference_{unit}"]
+    bias = (predicted - reference).mean()
+    spread = _AGREEMENT_SDS * _sd(predicted - reference)
+    icc = np.array([volume_icc(predicted[kept], reference[kept]) for kept in jackknife.kept])
+    return {
+        f"agreement_low_{unit}": Estimate.exact(bias - spread),
+        f"agreement_high_{unit}": Estimate.exact(bias + spread),
+        "volume_icc": MEASURES["volume_icc"].estimate(icc),
+    }
+
+
+def _scan_detection(cases: Mapping[str, np.ndarray], jackknife: Jackknife) -> dict[str, Estimate]:
+    """Estimate the sensitivity and the specificity for scans that hold the label."""
+    predicted = cases["volume_voxels"]
+    reference = cases["reference_voxels"]
+    samples = [scan_detection_scores(predicted[kept], reference[kept]) for kept in jackknife.kept]
+    scans = {"scan_sensitivity": reference > 0, "scan_specificity": reference == 0}
+    return {
+        name: MEASURES[name].estimate_share(np.array([sample[name] for sample in samples]), jackknife.sums(counted))
+        for name, counted in scans.items()
+    }

@@ -1,7 +1,9 @@
 """The parts of an ensemble against the reference, in a case and in a cohort: each fold, and subsets of growing size.
 
-They are read from members/, where probabilities are known to 0.005 and count as 0 below 0.05. That leaves the upper
-bins of a histogram nearly as they are.
+`score_members` scores one case. `ensemble_sizes`, `fold_scores` and `failed_folds` pool such scores over a cohort.
+
+The members are read from members/, where probabilities are known to 0.005 and count as 0 below 0.05. That leaves
+the upper bins of a histogram nearly as they are.
 """
 
 import itertools
@@ -73,7 +75,7 @@ def member_mask(case: CaseResult, stored: MemberReader, member: int, label: str)
     return lesions_of(voxels_of, label, case.grid.shape, case.labels, options).runs
 
 
-def choose_subsets(folds: Sequence[str]) -> dict[Subset, list[int]]:
+def _choose_subsets(folds: Sequence[str]) -> dict[Subset, list[int]]:
     """Choose the members of each subset, given each member's fold.
 
     Small ensembles take each fold's last member first, since members of different folds differ most.
@@ -125,7 +127,7 @@ def _score_subsets(
 ) -> dict[Subset, SubsetScore]:
     """Score each subset's mean probability."""
     index = case.labels.index(label)
-    subsets = choose_subsets(case.fold_ids())
+    subsets = _choose_subsets(case.fold_ids())
     stored_voxels = (stored.read(member, index).indices for member in range(case.members))
     voxels = union_of(itertools.chain([reference.label_map.runs(label).indices()], stored_voxels), case.mask.size)
     half_steps = {subset: np.zeros(len(voxels), np.uint32) for subset in subsets}
@@ -161,8 +163,10 @@ def ensemble_sizes(cases: Sequence["CaseScore"], jackknife: Jackknife) -> dict[i
             by_size.setdefault(subset[0], []).append([case.subsets[subset] for case in members])
     estimates: dict[int, dict[str, Estimate]] = {}
     for size, subsets in by_size.items():
-        dice = np.array([[case.dice for case in subset] for subset in subsets])
-        mean_dice = ratio(jackknife.sums(np.nansum(dice, axis=0)), jackknife.sums(np.isfinite(dice).sum(axis=0)))
+        subset_dice = np.array([[case.dice for case in subset] for subset in subsets])
+        dice_sums = jackknife.sums(np.nansum(subset_dice, axis=0))
+        n_defined = jackknife.sums(np.isfinite(subset_dice).sum(axis=0))
+        mean_dice = ratio(dice_sums, n_defined)
         estimates[size] = {"dice": MEASURES["dice"].estimate(mean_dice)}
         if Need.PROBABILITIES in cases[0].available:
             estimates[size] |= _mean_calibration(subsets, jackknife)
@@ -196,11 +200,11 @@ def fold_scores(cases: Sequence["CaseScore"], jackknife: Jackknife) -> dict[str,
     agreements = [_agreement_by_fold(case.members) for case in cases]
     estimates = {}
     for fold in folds:
-        dice = np.array([case.fold_dice.get(fold, np.nan) for case in cases])
+        case_dice = np.array([case.fold_dice.get(fold, np.nan) for case in cases])
         agreement = np.array([case.get(fold, np.nan) for case in agreements])
         estimates[fold] = {
-            "dice": MEASURES["dice"].estimate(jackknife.means(dice)),
-            "dice_cases": Estimate.exact(np.count_nonzero(np.isfinite(dice))),
+            "dice": MEASURES["dice"].estimate(jackknife.means(case_dice)),
+            "dice_cases": Estimate.exact(np.count_nonzero(np.isfinite(case_dice))),
             "fold_agreement": MEASURES["fold_agreement"].estimate(jackknife.means(agreement)),
         }
     return estimates

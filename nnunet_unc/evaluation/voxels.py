@@ -1,4 +1,7 @@
-"""Probabilities and uncertainty maps against the reference, by region: summed in a case, and pooled in a cohort."""
+"""Probabilities and uncertainty maps against the reference, by region: summed in a case, and pooled in a cohort.
+
+`score_voxels` gives one case's sums. `pool_regions` adds them up, and `RegionCalibration` estimates from the totals.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -110,6 +113,22 @@ def _score_candidates(
     return VoxelScores(regions, retention)
 
 
+def case_calibration(voxels: VoxelScores, options: ScoringOptions) -> dict[str, float]:
+    """Return one case's columns of calibration. Those of a region other than `all` end in its name."""
+    columns: dict[str, float] = {}
+    for region, score in voxels.regions.items():
+        starts = options.bin_starts(score.fine)
+        histogram = score.histogram(starts)
+        metrics: dict[str, SupportsFloat] = {
+            **score.metrics(starts),
+            "mce_voxels": histogram.mce_voxels,
+            "mce_perfect": perfect_case_mce(histogram),
+        }
+        suffix = "" if region == ALL else f"_{region}"
+        columns |= {name + suffix: float(value) for name, value in metrics.items()}
+    return columns
+
+
 def pool_regions(cases: Sequence[VoxelScores], jackknife: Jackknife) -> dict[str, ProbabilityScore]:
     """Sum each region's scores over each sample of the cases. A case that lacks a region adds nothing to it."""
     examples = {region: score for case in cases for region, score in case.regions.items()}
@@ -167,19 +186,3 @@ def reference_outside(candidates: ProbabilityScore, everywhere: ProbabilityScore
     inside = candidates.bins.positives.sum(axis=1)
     total = everywhere.bins.positives.sum(axis=1)
     return MEASURES["reference_outside"].estimate(1 - ratio(inside, total))
-
-
-def case_calibration(voxels: VoxelScores, options: ScoringOptions) -> dict[str, float]:
-    """Return one case's columns of calibration. Those of a region other than `all` end in its name."""
-    columns: dict[str, float] = {}
-    for region, score in voxels.regions.items():
-        starts = options.bin_starts(score.fine)
-        histogram = score.histogram(starts)
-        metrics: dict[str, SupportsFloat] = {
-            **score.metrics(starts),
-            "mce_voxels": histogram.mce_voxels,
-            "mce_perfect": perfect_case_mce(histogram),
-        }
-        suffix = "" if region == ALL else f"_{region}"
-        columns |= {name + suffix: float(value) for name, value in metrics.items()}
-    return columns
