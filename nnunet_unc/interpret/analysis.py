@@ -18,6 +18,7 @@ from nnunet_unc.interpret.options import AppearanceOptions, LocationOptions, Reg
 from nnunet_unc.interpret.regression.design_matrix import DesignMatrix
 from nnunet_unc.interpret.regression.fit import MIN_ROWS, MIN_TEST_ROWS, Regression, regress
 from nnunet_unc.interpret.regression.search import FOLDS
+from nnunet_unc.interpret.regression.trends import NEAR_COPY
 from nnunet_unc.interpret.train_test import TrainTestRuns
 from nnunet_unc.io.images.volume import Volume
 from nnunet_unc.runtime.parallel import Progress
@@ -71,6 +72,13 @@ class Analysis:
     def unranked_structures(self) -> pd.DataFrame:
         """The other structures, in the order of their names."""
         return self.structures.drop(self.ranked_structures.index)
+
+    def leading_coefficients(self, count: int) -> pd.DataFrame:
+        """Return the largest coefficients, with the column `is_near_copy_of_size`. Without a fit there are none."""
+        if self.regression is None:
+            return pd.DataFrame()
+        table = self.regression.leading(count)
+        return table.assign(is_near_copy_of_size=table["size_correlation"].abs() >= NEAR_COPY)
 
     def by_size(self) -> tuple[pd.DataFrame, pd.DataFrame]:
         """Return `voxels` and `target`: of each row that is not empty, and as means over groups of similar size."""
@@ -224,8 +232,10 @@ class Explanation:
         for analysis in self.analyses:
             tables = {"structures": analysis.structures}
             if regression := analysis.regression:
-                tables["scores"], tables["coefficients"] = regression.scores, regression.coefficients
-                tables["trends"], tables["significance"] = regression.trends, regression.significance.table
+                tables["scores"] = regression.scores
+                tables["coefficients"] = regression.coefficients
+                tables["trends"] = regression.trends
+                tables["significance"] = regression.significance.table
             for name, table in tables.items():
                 if len(table):
                     parts.setdefault(name, {})[analysis.run, analysis.label, analysis.target] = table

@@ -28,12 +28,14 @@ class Answer:
         headline: that verdict in one sentence.
         evidence: the sentences behind it: size, then what the features add, and which of them lead.
         next_steps: what the user can do now.
+        tested_trends: the rows of significance.csv, with the column `confirmed`.
     """
 
     verdict: Verdict
     headline: str
     evidence: list[str]
     next_steps: list[str]
+    tested_trends: pd.DataFrame
 
 
 def answer(regression: Regression, target: str, scale: str) -> Answer:
@@ -43,7 +45,8 @@ def answer(regression: Regression, target: str, scale: str) -> Answer:
     both = scores.loc[SIZE_AND_FEATURES]
     size_matters = size["low"] > 0 if size["patients"] >= MIN_PATIENTS else size["r2"] >= 2 * NEGLIGIBLE
     verdict = _verdict(both)
-    confirmed = _confirmed_trends(regression)
+    tested = _tested_trends(regression)
+    confirmed = _confirmed_trends(tested)
 
     direction = ""
     if size_matters and abs(regression.size_correlation) >= 0.2:
@@ -70,6 +73,7 @@ def answer(regression: Regression, target: str, scale: str) -> Answer:
         _headline(verdict, target, size_matters=size_matters, has_interval=size["patients"] >= MIN_PATIENTS),
         evidence,
         _next_steps(verdict, scale, size_matters=size_matters, has_lead=bool(confirmed)),
+        tested,
     )
 
 
@@ -135,10 +139,14 @@ def _gain_sentence(scores: pd.Series) -> str:
     return f"{start} add {gain:.0f} percentage points to that (95% interval {low:.0f} to {high:.0f})."
 
 
-def _confirmed_trends(regression: Regression) -> list[tuple[str, float]]:
-    """List each family's strongest visible feature that passed its test, with its coefficient, from the strongest."""
+def _tested_trends(regression: Regression) -> pd.DataFrame:
     table = regression.significance.table
-    passed = table[(table["p_holm"] < SIGNIFICANT) & (table["feature"] != IOU)]
+    return table.assign(confirmed=table["p_holm"] < SIGNIFICANT)
+
+
+def _confirmed_trends(tested: pd.DataFrame) -> list[tuple[str, float]]:
+    """List each family's strongest visible feature that passed its test, with its coefficient, from the strongest."""
+    passed = tested[tested["confirmed"] & (tested["feature"] != IOU)]
     strongest: dict[str, tuple[str, float]] = {}
     for row in passed.sort_values("coefficient", key=abs, ascending=False).itertuples():
         strongest.setdefault(describe(row.feature).family, (row.feature, row.coefficient))

@@ -58,9 +58,10 @@ def _drawings(analyses: Sequence[Analysis], scale: str) -> dict[str, Callable[[]
     if fitted := [analysis for analysis in analyses if analysis.regression]:
         drawings["size"] = partial(figures.target_by_size, fitted, scale)
     regressions = {analysis.run: analysis.regression for analysis in analyses if analysis.regression}
+    coefficients = {analysis.run: analysis.leading_coefficients(_BARS) for analysis in analyses}
     for name, draw, tables in (
         ("trends", figures.trend_bars, {run: fit.trends for run, fit in regressions.items()}),
-        ("coefficients", figures.coefficient_bars, {run: fit.leading(_BARS) for run, fit in regressions.items()}),
+        ("coefficients", figures.coefficient_bars, coefficients),
         ("structures", figures.structure_means, {analysis.run: analysis.ranked_structures for analysis in analyses}),
     ):
         if filled := {run: table for run, table in tables.items() if len(table)}:

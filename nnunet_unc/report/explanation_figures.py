@@ -15,7 +15,6 @@ from nnunet_unc.interpret.analysis import Analysis
 from nnunet_unc.interpret.galleries import VOXELS, Exhibit
 from nnunet_unc.interpret.glossary import short_name
 from nnunet_unc.interpret.location.structures import structure_name
-from nnunet_unc.interpret.regression.trends import NEAR_COPY
 from nnunet_unc.io.tables import printable
 from nnunet_unc.report.figures import COLOURS, legend
 
@@ -65,12 +64,12 @@ def trend_bars(tables: Mapping[str, pd.DataFrame], target: str) -> Figure:
 
 
 def coefficient_bars(tables: Mapping[str, pd.DataFrame], target: str) -> Figure:
-    """Draw each run's leading rows of coefficients.csv, as Figure 2 of Molchanova et al. does."""
+    """Draw each run's `Analysis.leading_coefficients`, as Figure 2 of Molchanova et al. does."""
     bars = {
         run: table.assign(
             value=table["mean"],
             error=table["se"].fillna(0),
-            family=table["family"].mask(table["size_correlation"].abs() >= NEAR_COPY, _LIKE_SIZE),
+            family=table["family"].mask(table["is_near_copy_of_size"], _LIKE_SIZE),
         )
         for run, table in tables.items()
     }

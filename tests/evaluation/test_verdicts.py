@@ -7,17 +7,13 @@ import pytest
 from scipy.special import expit, ndtr
 
 from nnunet_unc.calibration.scoring import ProbabilityScore
-from nnunet_unc.evaluation.calibration_verdict import CalibrationVerdict, Evidence, Miscalibration
 from nnunet_unc.evaluation.study import ScoringOptions
-from nnunet_unc.evaluation.verdicts import (
-    BoundsVerdict,
-    Difference,
-    EnsembleVerdict,
-    Gain,
-    GuideVerdict,
-    Outcome,
-    Reason,
-)
+from nnunet_unc.evaluation.verdicts.bounds import BoundsVerdict, Coverage
+from nnunet_unc.evaluation.verdicts.calibration import CalibrationVerdict, Evidence, Miscalibration
+from nnunet_unc.evaluation.verdicts.differences import Difference, Gain, Outcome, Reason
+from nnunet_unc.evaluation.verdicts.ensemble import EnsembleBenefit, EnsembleVerdict
+from nnunet_unc.evaluation.verdicts.ranking import RankingVerdict
+from nnunet_unc.evaluation.verdicts.raters import RaterCorrelation, RaterVerdict
 from nnunet_unc.evaluation.voxels import RegionCalibration
 from nnunet_unc.metrics.intervals import Jackknife
 from nnunet_unc.metrics.table import MEASURES
@@ -154,7 +150,7 @@ def test_masks_and_probabilities_are_weighed_together():
 def test_a_narrow_interval_around_0_shows_that_size_does_as_well():
     noise = np.random.default_rng(0).normal(0, 0.002, 60)
     same = noise - noise.mean()
-    narrow, wide = (GuideVerdict("lsu", "voxels", mean_difference(scale * same)) for scale in (1, 50))
+    narrow, wide = (RankingVerdict("lsu", "voxels", mean_difference(scale * same)) for scale in (1, 50))
     assert narrow.is_no_better and not wide.is_no_better
 
 
@@ -169,3 +165,55 @@ def test_bounds_are_called_broken_only_if_they_are():
 
     assert sum(is_broken(0.9) for _ in range(100)) <= 5
     assert sum(is_broken(0.5) for _ in range(20)) == 20
+
+
+NOISE = np.tile([-0.002, 0.002], 30)
+
+
+@pytest.mark.parametrize(
+    ("dice", "brier", "brier_gain", "benefit"),
+    [
+        (NOISE + 0.1, NOISE, 0, EnsembleBenefit.BETTER),
+        (NOISE - 0.1, NOISE, 0, EnsembleBenefit.WORSE),
+        (NOISE + 0.1, NOISE + 0.1, -0.2, EnsembleBenefit.MIXED),
+        (NOISE + 0.005, NOISE - 0.005, 0.01, EnsembleBenefit.NEGLIGIBLE),
+        (NOISE, 50 * NOISE, 0.1, EnsembleBenefit.NONE_FOR_MASKS),
+        (50 * NOISE, NOISE, 0, EnsembleBenefit.CANNOT_TELL),
+    ],
+)
+def test_the_benefit_of_an_ensemble(dice, brier, brier_gain, benefit):
+    assert EnsembleVerdict(mean_difference(dice), mean_difference(brier, "brier"), 5, brier_gain).benefit == benefit
+
+
+@pytest.mark.parametrize(
+    ("ncc", "beyond_outline", "correlation"),
+    [
+        (0.3, 0.1, RaterCorrelation.ABOVE_OUTLINE),
+        (0.3, -0.1, RaterCorrelation.BELOW_OUTLINE),
+        (0.3, 0, RaterCorrelation.POSITIVE),
+        (-0.3, 0.1, RaterCorrelation.NEGATIVE),
+        (0, 0.1, RaterCorrelation.CANNOT_TELL),
+    ],
+)
+def test_the_outline_counts_only_for_a_positive_correlation(ncc, beyond_outline, correlation):
+    differences = [mean_difference(NOISE + shift, "ncc") for shift in (ncc, beyond_outline, 0)]
+    assert RaterVerdict(*differences).correlation == correlation
+
+
+@pytest.mark.parametrize(
+    ("counts", "coverage"),
+    [
+        ([(36, 40), (40, 40)], Coverage.HELD),
+        ([(35, 40), (40, 40)], Coverage.WITHIN_CHANCE),
+        ([(1, 4), (40, 40)], Coverage.PARTLY_TESTED),
+        ([(1, 4), (4, 4)], Coverage.UNTESTED),
+        ([(4, 4), (10, 40)], Coverage.BROKEN),
+    ],
+)
+def test_the_promises_are_judged_together(counts, coverage):
+    def share(covered, patients):
+        samples = jackknife(patients)
+        means = samples.means(np.arange(patients) < covered)
+        return MEASURES["volume_coverage"].estimate_share(means, samples.sums(np.ones(patients)))
+
+    assert BoundsVerdict(0.9, {"volume": share(*counts[0]), "count": share(*counts[1])}).coverage == coverage

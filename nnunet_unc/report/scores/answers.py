@@ -7,11 +7,14 @@ from typing import Literal
 
 from nnunet_unc.calibration import reliability
 from nnunet_unc.evaluation import verdicts
-from nnunet_unc.evaluation.calibration_verdict import CalibrationVerdict, Evidence, Miscalibration, judge_calibration
 from nnunet_unc.evaluation.cohort import CohortScore, Comparison
 from nnunet_unc.evaluation.evaluate import LabelEvaluation
-from nnunet_unc.evaluation.verdicts import Difference, Outcome, Reason
-from nnunet_unc.evaluation.voxels import CANDIDATES
+from nnunet_unc.evaluation.verdicts.bounds import BoundsVerdict, Coverage
+from nnunet_unc.evaluation.verdicts.calibration import CalibrationVerdict, Evidence, Miscalibration
+from nnunet_unc.evaluation.verdicts.differences import Difference, Gain, Outcome, Reason
+from nnunet_unc.evaluation.verdicts.ensemble import EnsembleBenefit
+from nnunet_unc.evaluation.verdicts.ranking import RankingObstacle
+from nnunet_unc.evaluation.verdicts.raters import RaterCorrelation, RaterVerdict
 from nnunet_unc.metrics.measure import Need, Scale
 from nnunet_unc.metrics.table import MEASURES
 from nnunet_unc.report.figures import short_names
@@ -27,7 +30,36 @@ _MISCALIBRATIONS = {
     Miscalibration.TOO_HIGH: ("too high", "Its probabilities promise more than the reference holds."),
     Miscalibration.TOO_LOW: ("too low", "The reference holds more than its probabilities promise."),
 }
-_NOTABLE_SHARE_OUTSIDE = 0.05
+_RANKING_OBSTACLES = {
+    RankingObstacle.NO_PREDICTION: "It predicts nothing, so there is nothing to rank.",
+    RankingObstacle.NO_FALSE_LESION: "None of its lesions is false, so there is no error to find.",
+    RankingObstacle.NO_TRUE_LESION: "All of its lesions are false, so no order is better than another.",
+    RankingObstacle.FEWER_THAN_TWO_CASES: "There are no two cases to rank.",
+    RankingObstacle.PERFECT_MASKS: "Every mask equals its reference, so there is no error to find.",
+    RankingObstacle.NO_OVERLAP: "Every mask has a Dice of 0, so no order is better than another.",
+}
+_ENSEMBLE_HEADLINES: dict[EnsembleBenefit, tuple[str, Tone]] = {
+    EnsembleBenefit.BETTER: ("Yes, it has {gain}", "good"),
+    EnsembleBenefit.WORSE: ("No, it has {gain}", "bad"),
+    EnsembleBenefit.MIXED: ("In part, it has {gain}", ""),
+    EnsembleBenefit.NEGLIGIBLE: ("Only for its uncertainty, since one member does about as well", ""),
+    EnsembleBenefit.NONE_FOR_MASKS: ("Not for its masks; for its probabilities, cannot tell", ""),
+    EnsembleBenefit.CANNOT_TELL: (CANNOT_TELL, ""),
+}
+_RATER_HEADLINES: dict[RaterCorrelation, tuple[str, Tone]] = {
+    RaterCorrelation.ABOVE_OUTLINE: ("Yes, better than its outline does", "good"),
+    RaterCorrelation.BELOW_OUTLINE: ("Less than its outline does", "bad"),
+    RaterCorrelation.POSITIVE: ("Yes, but its outline may do as well", ""),
+    RaterCorrelation.NEGATIVE: ("No", "bad"),
+    RaterCorrelation.CANNOT_TELL: (CANNOT_TELL, ""),
+}
+_COVERAGE_HEADLINES: dict[Coverage, tuple[str, Tone]] = {
+    Coverage.BROKEN: ("No", "bad"),
+    Coverage.UNTESTED: (CANNOT_TELL, ""),
+    Coverage.PARTLY_TESTED: ("Yes, as far as can be tested", "good"),
+    Coverage.WITHIN_CHANCE: ("Yes, within chance", "good"),
+    Coverage.HELD: ("Yes", "good"),
+}
 
 
 @dataclass(frozen=True)
@@ -58,8 +90,8 @@ def answers(score: CohortScore, run: RunRecord, label: LabelEvaluation) -> Itera
         if comparison.run == score.run:
             yield about_comparison(comparison, names[comparison.baseline])
     if verdicts.has_uncertainty(score):
-        yield about_guide(score, Scale.LESION)
-        yield about_guide(score, Scale.CASE)
+        yield about_ranking(score, Scale.LESION)
+        yield about_ranking(score, Scale.CASE)
         yield about_ensemble(score, run)
     if raters := verdicts.judge_raters(score):
         yield about_raters(raters, score)
@@ -104,10 +136,10 @@ def _change(subject: str, difference: Difference) -> str:
 def about_calibration(score: CohortScore, run: RunRecord) -> Answer:
     """Say whether a run's probabilities are calibrated, with one bin as an example."""
     question = "Can its probabilities be believed?"
-    verdict = judge_calibration(score)
+    verdict = verdicts.judge_calibration(score)
     if verdict is None:
         return Answer(question, CANNOT_TELL, _why_no_probabilities(score, run))
-    headline, tone = _calibration_headline(verdict)
+    headline = _calibration_headline(verdict)
     kind, meaning = _MISCALIBRATIONS[verdict.tendency]
     example = (
         f"For example, of {counted(verdict.example.voxels, 'voxel')} that it gave {percent(verdict.example.predicted)} "
@@ -116,18 +148,17 @@ def about_calibration(score: CohortScore, run: RunRecord) -> Answer:
     sentences = [_against_chance(verdict, run)]
     if verdict.is_miscalibrated:
         sentences = [meaning, example, *sentences]
-    elif verdict.evidence == Evidence.INCONCLUSIVE and not verdict.is_slight:
+    elif verdict.is_suspect:
         sentences += [f"On these cases it looks {kind}.", example]
-    outside = score("reference_outside", CANDIDATES).value
-    if outside >= _NOTABLE_SHARE_OUTSIDE:
-        sentences.append(f"This leaves out the {percent(outside)} of the reference's voxels that got less than 1%.")
-    if score.failed_folds:
+    if verdict.omits_much_reference:
+        outside = percent(verdict.reference_outside)
+        sentences.append(f"This leaves out the {outside} of the reference's voxels that got less than 1%.")
+    if verdict.has_failed_fold:
         headline = f"{headline}; but a fold seems to have failed"
-        tone = "bad"
         sentences.append(
             "A failed fold blurs the probabilities, which can hide overconfidence, so do not rely on this."
         )
-    return Answer(question, headline, " ".join(sentences), tone, ["ece"])
+    return Answer(question, headline, " ".join(sentences), _calibration_tone(verdict), ["ece"])
 
 
 def _why_no_probabilities(score: CohortScore, run: RunRecord) -> str:
@@ -137,17 +168,22 @@ def _why_no_probabilities(score: CohortScore, run: RunRecord) -> str:
     return f"{cause}, so there are no probabilities to judge."
 
 
-def _calibration_headline(verdict: CalibrationVerdict) -> tuple[str, Tone]:
-    if verdict.evidence == Evidence.INCONCLUSIVE:
-        return CANNOT_TELL, ""
-    if verdict.evidence == Evidence.NONE_FOUND:
-        return "No miscalibration found", "good"
+def _calibration_headline(verdict: CalibrationVerdict) -> str:
     kind = _MISCALIBRATIONS[verdict.tendency][0]
     if verdict.is_slight:
         kind = f"slightly {kind}"
-    if verdict.evidence == Evidence.PROBABLE:
-        return f"Probably {kind}", ""
-    return f"{kind.capitalize()}, beyond chance", "" if verdict.is_slight else "bad"
+    return {
+        Evidence.BEYOND_CHANCE: f"{kind.capitalize()}, beyond chance",
+        Evidence.PROBABLE: f"Probably {kind}",
+        Evidence.INCONCLUSIVE: CANNOT_TELL,
+        Evidence.NONE_FOUND: "No miscalibration found",
+    }[verdict.evidence]
+
+
+def _calibration_tone(verdict: CalibrationVerdict) -> Tone:
+    if verdict.is_serious:
+        return "bad"
+    return "good" if verdict.evidence == Evidence.NONE_FOUND else ""
 
 
 def _against_chance(verdict: CalibrationVerdict, run: RunRecord) -> str:
@@ -164,7 +200,7 @@ def _against_chance(verdict: CalibrationVerdict, run: RunRecord) -> str:
     if verdict.evidence == Evidence.BEYOND_CHANCE:
         return f"{gap}; on {patients}, a perfect model would seldom exceed {chance}."
     by_chance = f"{gap}, and on {patients} even a perfect model may reach {chance} by chance."
-    if verdict.ace > verdict.chance_ace and verdict.is_miscalibrated:
+    if verdict.is_miscalibrated and verdict.has_high_ace:
         return (
             f"{by_chance} But if every bin of probability counts alike, the gap is {percent(verdict.ace)}, where a "
             f"perfect model's would seldom exceed {percent(verdict.chance_ace)}."
@@ -204,30 +240,31 @@ def about_comparison(comparison: Comparison, baseline: str) -> Answer:
     return Answer(f"Is it better than {baseline}?", verdict, text, TONES.get(gain.outcome, ""), terms)
 
 
-def _gain_in_words(gain: verdicts.Gain) -> str:
+def _gain_in_words(gain: Gain) -> str:
     """Name what is better or worse beyond chance, such as "better masks". If nothing is, the text is empty."""
     parts = {"masks": gain.masks, "probabilities": gain.probabilities}
     return " and ".join(f"{part.outcome} {name}" for name, part in parts.items() if part and not part.reason)
 
 
-def about_guide(score: CohortScore, scale: Scale) -> Answer:
+def about_ranking(score: CohortScore, scale: Scale) -> Answer:
     """Say whether uncertainty picks out false lesions, or poor cases, better than their small size does."""
     errors = "false lesions" if scale == Scale.LESION else "poor cases"
     question = f"Does uncertainty find {errors} better than size does?"
-    verdict = verdicts.judge_guide(score, scale)
-    if obstacle := _obstacle_to_ranking(score, scale):
-        return Answer(question, CANNOT_TELL, obstacle)
+    if obstacle := verdicts.ranking_obstacle(score, scale):
+        return Answer(question, CANNOT_TELL, _RANKING_OBSTACLES[obstacle])
+    verdict = verdicts.judge_ranking(score, scale)
     if verdict is None:
         text = "With one member, a case's uncertainty is the entropy within its mask, and some masks are empty."
         if scale == Scale.LESION or Need.MEMBERS in score.available:
             text = f"Some {scale}s have no measure of uncertainty."
         return Answer(question, CANNOT_TELL, text)
-    guide = MEASURES[verdict.guide]
+    predictor = MEASURES[verdict.predictor]
     difference = verdict.against_size
-    with_guide, with_size = (score(f"retention_{scale}_{name}").value for name in (guide.name, verdict.baseline))
+    area = score(f"retention_{scale}_{predictor.name}").value
+    area_of_size = score(f"retention_{scale}_{verdict.baseline}").value
     text = (
-        f"A reader who checks {scale}s in the order of their {_in_sentence(guide.title)}, and stops at any point, "
-        f"leaves {percent(with_guide)} of the errors on average. Smallest first leaves {percent(with_size)}, and a "
+        f"A reader who checks {scale}s in the order of their {_in_sentence(predictor.title)}, and stops at any point, "
+        f"leaves {percent(area)} of the errors on average. Smallest first leaves {percent(area_of_size)}, and a "
         "random order 50%."
     )
     if difference.reason == Reason.IDENTICAL:
@@ -238,30 +275,13 @@ def about_guide(score: CohortScore, scale: Scale) -> Answer:
     verdicts_in_words = {Outcome.BETTER: "Yes, better than size", Outcome.WORSE: "No, size is better"}
     undecided = "No, size does about as well" if verdict.is_no_better else CANNOT_TELL
     headline = verdicts_in_words.get(difference.outcome, undecided)
-    terms = ["entropy", guide.name] if guide.name == "mean_entropy" else [guide.name]
+    terms = ["entropy", predictor.name] if predictor.name == "mean_entropy" else [predictor.name]
     return Answer(question, headline, text, TONES.get(difference.outcome, ""), terms)
 
 
 def _in_sentence(title: str) -> str:
     """Write a measure's title as within a sentence, where only an abbreviation keeps its first capital."""
     return title if title.isupper() else title[0].lower() + title[1:]
-
-
-def _obstacle_to_ranking(score: CohortScore, scale: Scale) -> str:
-    """Say why no order of the lesions or cases could be better than another. If one could, the text is empty."""
-    if not score("lesions").value:
-        return "It predicts nothing, so there is nothing to rank."
-    if scale == Scale.LESION and score("lesion_precision").value == 1:
-        return "None of its lesions is false, so there is no error to find."
-    if scale == Scale.LESION and score("lesion_precision").value == 0:
-        return "All of its lesions are false, so no order is better than another."
-    if scale == Scale.CASE and score("dice_cases").value < 2:
-        return "There are no two cases to rank."
-    if scale == Scale.CASE and score("dice").value == 1:
-        return "Every mask equals its reference, so there is no error to find."
-    if scale == Scale.CASE and score("dice").value == 0:
-        return "Every mask has a Dice of 0, so no order is better than another."
-    return ""
 
 
 def about_ensemble(score: CohortScore, run: RunRecord) -> Answer:
@@ -276,19 +296,10 @@ def about_ensemble(score: CohortScore, run: RunRecord) -> Answer:
         terms.append("brier")
         subject = f"The Brier score of their mean {'raw ' if run.settings.calibration else ''}probability"
         text += " " + _change(subject, verdict.probabilities)
-        if verdict.brier_gain > 0 and verdict.probabilities.reason != Reason.IDENTICAL:
+        if verdict.lowers_brier:
             text += f" That is {percent(verdict.brier_gain)} of one member's error."
-    headline, tone = _ensemble_headline(verdict)
-    return Answer(question, headline, text, tone, terms)
-
-
-def _ensemble_headline(verdict: verdicts.EnsembleVerdict) -> tuple[str, Tone]:
-    if verdict.is_negligible and verdict.outcome != Outcome.WORSE:
-        return "Only for its uncertainty, since one member does about as well", ""
-    if verdict.outcome != Outcome.CANNOT_TELL:
-        opening = {Outcome.BETTER: "Yes", Outcome.WORSE: "No", Outcome.DIFFERENT: "In part"}[verdict.outcome]
-        return f"{opening}, it has {_gain_in_words(verdict)}", TONES.get(verdict.outcome, "")
-    return "Not for its masks; for its probabilities, cannot tell" if verdict.has_same_masks else CANNOT_TELL, ""
+    headline, tone = _ENSEMBLE_HEADLINES[verdict.benefit]
+    return Answer(question, headline.format(gain=_gain_in_words(verdict)), text, tone, terms)
 
 
 def _why_one_member(run: RunRecord) -> str:
@@ -299,24 +310,11 @@ def _why_one_member(run: RunRecord) -> str:
     return "It has one member, and so no variance, mutual information, LSU or PSU either."
 
 
-def about_raters(verdict: verdicts.RaterVerdict, score: CohortScore) -> Answer:
+def about_raters(verdict: RaterVerdict, score: CohortScore) -> Answer:
     """Say whether a run is unsure where the raters disagree, and how its masks compare with theirs."""
     ncc = verdict.ncc
     beyond = verdict.beyond_outline
     dice = verdict.dice
-    headline = CANNOT_TELL
-    outcome = Outcome.CANNOT_TELL
-    if ncc.outcome == Outcome.WORSE:
-        headline = "No"
-        outcome = Outcome.WORSE
-    elif ncc.outcome == Outcome.BETTER and beyond.outcome == Outcome.BETTER:
-        headline = "Yes, better than its outline does"
-        outcome = Outcome.BETTER
-    elif ncc.outcome == Outcome.BETTER and beyond.outcome == Outcome.WORSE:
-        headline = "Less than its outline does"
-        outcome = Outcome.WORSE
-    elif ncc.outcome == Outcome.BETTER:
-        headline = "Yes, but its outline may do as well"
     correlation = f"Their correlation (NCC) is {_quote(score, 'ncc')}{_caveat(ncc)}."
     if beyond.reason not in (Reason.UNDEFINED, Reason.IDENTICAL):
         correlation += (
@@ -336,10 +334,11 @@ def about_raters(verdict: verdicts.RaterVerdict, score: CohortScore) -> Answer:
         agreement += f" The difference is {_quote_difference(dice)}{judgement}."
     text = correlation if dice.reason == Reason.UNDEFINED else f"{correlation} {agreement}"
     question = "Does its doubt follow the raters' disagreement?"
-    return Answer(question, headline, text, TONES.get(outcome, ""), ["ncc"])
+    headline, tone = _RATER_HEADLINES[verdict.correlation]
+    return Answer(question, headline, text, tone, ["ncc"])
 
 
-def about_bounds(verdict: verdicts.BoundsVerdict) -> Answer:
+def about_bounds(verdict: BoundsVerdict) -> Answer:
     """Say whether the conformal bounds held as often as they promise."""
     sentences = []
     for name, share in verdict.shares.items():
@@ -350,16 +349,7 @@ def about_bounds(verdict: verdicts.BoundsVerdict) -> Answer:
             sentence += ", on too few patients for a test"
         sentences.append(f"{sentence}.")
     text = _sentences(f"They promise {100 * verdict.level:g}%.", *sentences)
-    tone: Tone = "good"
     if verdict.broken:
-        headline = "No"
-        tone = "bad"
         text += " Bounds hold only for patients like those of the calibration."
-    elif len(verdict.untested) == len(verdict.shares):
-        headline = CANNOT_TELL
-        tone = ""
-    elif verdict.untested:
-        headline = "Yes, as far as can be tested"
-    else:
-        headline = "Yes, within chance" if verdict.short else "Yes"
+    headline, tone = _COVERAGE_HEADLINES[verdict.coverage]
     return Answer("Did its bounds hold?", headline, text, tone, list(verdict.shares))

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from nnunet_unc.evaluation import verdicts
-from nnunet_unc.evaluation.calibration_verdict import judge_calibration
 from nnunet_unc.evaluation.cohort import CohortScore
 from nnunet_unc.evaluation.evaluate import LabelEvaluation
 from nnunet_unc.evaluation.voxels import CANDIDATES
@@ -39,15 +38,15 @@ def overview_tables(labels: Sequence[LabelEvaluation], runs: Mapping[str, Result
 
 
 def _verdict_cells(label: LabelEvaluation, score: CohortScore, result: Result) -> list[Cell | None]:
-    calibration = guide = against_first = None
+    calibration = ranking = against_first = None
     if score.calibration:
         calibration = answers.about_calibration(score, result.run)
-    if verdicts.judge_guide(score, Scale.LESION):
-        guide = answers.about_guide(score, Scale.LESION)
+    if verdicts.judge_ranking(score, Scale.LESION):
+        ranking = answers.about_ranking(score, Scale.LESION)
     for comparison in label.comparisons:
         if (comparison.run, comparison.baseline) == (score.run, label.scores[0].run):
             against_first = answers.about_comparison(comparison, comparison.baseline)
-    return [_verdict_cell(answer) for answer in (calibration, guide, against_first)]
+    return [_verdict_cell(answer) for answer in (calibration, ranking, against_first)]
 
 
 def _verdict_cell(answer: Answer | None) -> Cell | None:
@@ -68,9 +67,7 @@ def calibration_tally(scores: Sequence[CohortScore], result: Result) -> Answer:
     by_label = {score.label: answers.about_calibration(score, result.run) for score in scores}
     counts = Counter(answer.verdict for answer in by_label.values())
     tally = "; ".join(f"{verdict.lower()} for {counted(count, 'label')}" for verdict, count in counts.most_common())
-    judged = {score.label: verdict for score in scores if (verdict := judge_calibration(score))}
-    errors = {label: verdict.ece for label, verdict in judged.items() if verdict.is_miscalibrated}
-    quoted = max(errors, key=errors.__getitem__, default=scores[0].label)
-    answer = by_label[quoted]
-    text = f"Take the label {quoted}. {answer.text}" if judged else answer.text
+    worst = verdicts.worst_calibrated(scores)
+    answer = by_label[scores[0].label if worst is None else worst]
+    text = answer.text if worst is None else f"Take the label {worst}. {answer.text}"
     return replace(answer, verdict=tally.capitalize(), text=text)

@@ -100,6 +100,7 @@ def page_files(
         measures=MEASURES,
         define_in_answers=_Glossary(),
         define_in_tables=_Glossary(),
+        has_intervals=verdicts.has_intervals(evaluation.n_patients),
         min_patients=MIN_PATIENTS,
         chance_margin=RARE_PATIENT_MARGIN,
         max_groups=MAX_GROUPS,

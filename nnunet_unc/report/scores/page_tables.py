@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 
 from nnunet_unc.evaluation import verdicts
-from nnunet_unc.evaluation.calibration_verdict import FEW_VOXELS
 from nnunet_unc.evaluation.cohort import CohortScore, Comparison
 from nnunet_unc.evaluation.evaluate import LabelEvaluation
-from nnunet_unc.evaluation.verdicts import Difference, Outcome
+from nnunet_unc.evaluation.verdicts.differences import Outcome
 from nnunet_unc.evaluation.voxels import ALL, CANDIDATES, REGIONS
 from nnunet_unc.metrics.intervals import Estimate
 from nnunet_unc.metrics.measure import Direction, Measure, Need, Scale
@@ -157,7 +156,7 @@ def _annotated_cell(score: CohortScore, name: str, region: str) -> Cell | None:
         notes.append(f"{'leaves out' if name == base else 'includes'} {related('_infinite')} infinite")
     if has("_perfect"):
         notes.append(f"perfect model: {related('_perfect')}, seldom over {related('_perfect_high')}")
-    if name == "mce" and 0 < score("mce_voxels", region).value < FEW_VOXELS:
+    if name == "mce" and verdicts.has_sparse_mce_bin(score, region):
         notes.append(f"from a nearly empty bin, of {counted(score('mce_voxels', region).value, 'voxel')}")
     return replace(cell, note="; ".join(notes))
 
@@ -167,7 +166,7 @@ def _difference_cell(source: CohortScore | Comparison, name: str, region: str = 
     if (region, name) not in source.metrics:
         return None
     text = printed(source(name, region), MEASURES[name], difference=True)
-    outcome = Difference(name, source(name, region), source.n_patients).outcome
+    outcome = verdicts.judge_difference(source, name, region).outcome
     mark = "" if outcome == Outcome.CANNOT_TELL else str(outcome)
     return Cell(text.value, text.interval, mark=mark, tone=TONES.get(outcome, ""))
 
@@ -187,7 +186,7 @@ class LabelTables:
             Topic.SEGMENTATION: self._measures(Topic.SEGMENTATION),
             Topic.DETECTION: self._measures(Topic.DETECTION) + self._of_each_run(_lesion_sizes),
             Topic.DIFFERENCES: self._differences(),
-            Topic.ERRORS: self._guides(),
+            Topic.ERRORS: self._retention_areas(),
             Topic.ENSEMBLE: self._measures(Topic.ENSEMBLE) + self._of_each_run(_members) + self._of_each_run(_folds),
             Topic.RATERS: self._measures(Topic.RATERS),
             Topic.BOUNDS: self._measures(Topic.BOUNDS),
@@ -245,19 +244,20 @@ class LabelTables:
             tables += fitted_tables("Difference in", columns, rows)
         return tables
 
-    def _guides(self) -> list[Table]:
+    def _retention_areas(self) -> list[Table]:
         """Tabulate the area under each retention curve, and its difference from that of size."""
         scores = [score for score in self._scores if verdicts.has_uncertainty(score)]
         columns = [Heading(self._names[score.run], note) for score in scores for note in ("area", "minus that of size")]
         rows: list[Row] = []
         for scale in Scale:
             region = CANDIDATES if scale == Scale.VOXEL else ALL
-            guides = {f"retention_{scale}_{guide.name}": guide for guide in error_predictors(scale)}
-            for name, guide in (guides | {f"retention_{scale}_ideal": MEASURES[f"retention_{scale}_ideal"]}).items():
+            predictors = {f"retention_{scale}_{predictor.name}": predictor for predictor in error_predictors(scale)}
+            predictors[f"retention_{scale}_ideal"] = MEASURES[f"retention_{scale}_ideal"]
+            for name, predictor in predictors.items():
                 cells = []
                 for score in scores:
                     cells += [score_cell(score, name, region), _difference_cell(score, f"{name}_minus_size")]
-                rows.append((Heading(f"{scale.capitalize()}s: {guide.title}", measure=guide.name), cells))
+                rows.append((Heading(f"{scale.capitalize()}s: {predictor.title}", measure=predictor.name), cells))
         paired = MEASURES["retention_lesion_lsu_minus_mean_entropy"]
         cells = [cell for score in scores for cell in (_difference_cell(score, paired.name), None)]
         rows.append((Heading(f"Lesions: {paired.title}", measure=paired.name), cells))

@@ -21,7 +21,8 @@ from nnunet_unc.metrics.measure import Scale
 from nnunet_unc.metrics.table import MEASURES, SIZE_BASELINES, error_predictors
 from nnunet_unc.report.figures import COLOURS, legend, short_names, wrapped
 
-_WIDE, _NARROW = 10, 7
+_WIDE = 10
+_NARROW = 7
 """The widths in inches at which a figure's text is legible on the page."""
 _MARKERS = "osD^v<>P"
 _DASHES = ("-", (0, (4, 2)), (0, (1.2, 1.6)), (0, (6, 2, 1.2, 2)), (0, (2.5, 3.5)))
@@ -98,7 +99,7 @@ class RunPlots:
         unit = self._scores[0].unit
         scores = [score for score in self._scores if score.unit == unit]
         for score in scores:
-            (predicted, reference) = score.volumes()
+            predicted, reference = score.volumes()
             style = self._style(score)
             points: dict[str, Any] = style | {"linestyle": "", "alpha": 0.7}
             axes.plot((predicted + reference) / 2, predicted - reference, **points)
@@ -172,7 +173,7 @@ class RunPlots:
 
 def _bin_counts(axes: Axes, histogram: Reliability, binning: str, *, slot: tuple[int, int], colour: str) -> None:
     """Draw one run's number of voxels in each bin. `slot` is the run's place, and the number of runs side by side."""
-    (place, n_runs) = slot
+    place, n_runs = slot
     n_bins = len(histogram.counts)
     if binning == "width":
         centres = (np.arange(n_bins) + 0.5) / n_bins

@@ -10,13 +10,14 @@ from scipy.special import logit
 
 from nnunet_unc.calibration import reliability
 from nnunet_unc.evaluation.cohort import CohortScore
-from nnunet_unc.evaluation.verdicts import ROUNDING, Reason
+from nnunet_unc.evaluation.verdicts.differences import ROUNDING, Reason
 from nnunet_unc.evaluation.voxels import CANDIDATES, RegionCalibration
 
-FEW_VOXELS = 100
+_FEW_VOXELS = 100
 """A share of so few voxels is uncertain by about 0.1, even if they were independent."""
 _SMALL_GAP = 0.05
 _LARGE_ACE = 0.15
+_NOTABLE_SHARE_OUTSIDE = 0.05
 
 
 class Miscalibration(StrEnum):
@@ -63,6 +64,8 @@ class CalibrationVerdict:
         tendency: how the probabilities seem to be wrong, whether or not that is beyond chance.
         example: the bin with the largest gap of that kind.
         n_patients: the number of patients in the cohort.
+        reference_outside: the share of the reference's voxels that lie outside the region, or NaN.
+        has_failed_fold: whether a fold has failed, which blurs the probabilities and can hide overconfidence.
     """
 
     ece: float
@@ -72,9 +75,11 @@ class CalibrationVerdict:
     tendency: Miscalibration
     example: ExampleBin
     n_patients: int
+    reference_outside: float
+    has_failed_fold: bool
 
     @classmethod
-    def of(cls, calibration: RegionCalibration, n_patients: int) -> Self:
+    def of(cls, calibration: RegionCalibration, n_patients: int, *, has_failed_fold: bool = False) -> Self:
         """Judge the calibration of a region that has voxels."""
         estimates = calibration.estimates
         tendency = _tendency(calibration)
@@ -86,6 +91,8 @@ class CalibrationVerdict:
             tendency=tendency,
             example=_example_bin(calibration, tendency),
             n_patients=n_patients,
+            reference_outside=estimates["reference_outside"].value if "reference_outside" in estimates else math.nan,
+            has_failed_fold=has_failed_fold,
         )
 
     @property
@@ -107,6 +114,26 @@ class CalibrationVerdict:
     def is_slight(self) -> bool:
         """Whether the gaps are too small to matter for most uses."""
         return max(self.ece, self.ace) < _SMALL_GAP
+
+    @property
+    def is_serious(self) -> bool:
+        """Whether the probabilities should not be relied on."""
+        return self.has_failed_fold or (self.evidence == Evidence.BEYOND_CHANCE and not self.is_slight)
+
+    @property
+    def is_suspect(self) -> bool:
+        """Whether the gaps are large enough to matter, though the cohort cannot tell them from chance."""
+        return self.evidence == Evidence.INCONCLUSIVE and not self.is_slight
+
+    @property
+    def has_high_ace(self) -> bool:
+        """Whether the ACE is above what a perfect model would seldom exceed."""
+        return self.ace > self.chance_ace
+
+    @property
+    def omits_much_reference(self) -> bool:
+        """Whether a notable share of the reference lies outside the region, and so is not judged."""
+        return self.reference_outside >= _NOTABLE_SHARE_OUTSIDE
 
     @property
     def reason(self) -> Reason | None:
@@ -145,7 +172,7 @@ def _example_bin(calibration: RegionCalibration, tendency: Miscalibration) -> Ex
     """Choose the bin that shows the tendency most. A nearly empty bin is taken only if no other shows it."""
     histogram = calibration.histogram
     excess = _excess(calibration, tendency)
-    telling = (histogram.counts >= FEW_VOXELS) & (excess > 0)
+    telling = (histogram.counts >= _FEW_VOXELS) & (excess > 0)
     index = np.nanargmax(np.where(telling, excess, np.nan) if telling.any() else excess)
     return ExampleBin(int(histogram.counts[index]), float(histogram.predicted[index]), float(histogram.observed[index]))
 
@@ -154,4 +181,11 @@ def judge_calibration(score: CohortScore) -> CalibrationVerdict | None:
     """Judge a run's probabilities among its candidates. Without probabilities or candidates the result is None."""
     if math.isnan(score("ece", CANDIDATES).value):
         return None
-    return CalibrationVerdict.of(score.calibration[CANDIDATES], score.n_patients)
+    return CalibrationVerdict.of(
+        score.calibration[CANDIDATES], score.n_patients, has_failed_fold=bool(score.failed_folds)
+    )
+
+
+def has_sparse_mce_bin(score: CohortScore, region: str) -> bool:
+    """Say whether a run's MCE in a region comes from a nearly empty bin."""
+    return 0 < score("mce_voxels", region).value < _FEW_VOXELS
