@@ -3,16 +3,23 @@
 import hashlib
 import json
 import os
+import re
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from nnunet_unc.errors import UserError, wrap_read_errors
 
 StrPath = str | os.PathLike[str]
 _SYSTEM_FILES = {"thumbs.db", "desktop.ini"}
+PLACEHOLDER = "PATH_TO"
+"""Stands for the parent folders of a path on a page, which users may publish."""
+_PATH_START = r"(?<![\w/\\.~-])"
+_ROOT = r"(?:[A-Za-z]:|\.\.)?(?:/|\\+)"
+_FOLDER = r"(?:[^\s/\\]+|[\w-]+(?: [\w-]+){1,4})[/\\]+"
+_PARENT_FOLDERS = re.compile(f"{_PATH_START}{_ROOT}(?:{_FOLDER})+")
 
 
 def as_list(paths: StrPath | Sequence[StrPath] | None) -> list[StrPath]:
@@ -23,9 +30,54 @@ def as_list(paths: StrPath | Sequence[StrPath] | None) -> list[StrPath]:
 
 
 def as_typed(path: Path) -> Path:
-    """Return a path for a command that a page suggests: from the working folder if it lies there, or else in full."""
-    path = path.absolute()
-    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+    """Return a path as a page may show it: from the working folder if it lies there, or else as PATH_TO/NAME.
+
+    From the root, or from a parent of the user's home, a relative path would give away as much as an absolute one.
+    """
+    path = Path(os.path.abspath(path))  # noqa: PTH100 (a link keeps its own name)
+    working_folder = Path.cwd()
+    home = Path(os.path.expanduser("~"))  # noqa: PTH111 (`Path.home` raises for a user who has none)
+    is_too_high = working_folder == working_folder.parent or working_folder in home.parents
+    if path.is_relative_to(working_folder) and not is_too_high:
+        return path.relative_to(working_folder)
+    return Path(PLACEHOLDER, path.name)
+
+
+def distinct_names(paths: Sequence[PurePath]) -> list[str]:
+    """Name each path by its last part, and by only those parents that tell it from its namesakes.
+
+    >>> distinct_names([PurePath(path) for path in ("/data/ann/out", "/scratch/ann/out", "/data/ann/stock")])
+    ['data/.../out', 'scratch/.../out', 'stock']
+    """
+    reversed_parts = {path: [part.strip("/\\:") for part in reversed(path.parts)] for path in paths}
+    return [_distinct_name(reversed_parts[path], reversed_parts.values()) for path in paths]
+
+
+def _distinct_name(parts: list[str], everyone: Collection[list[str]]) -> str:
+    """Each path comes as its parts from the last to the first, where the root is empty."""
+    name = parts[0] if parts else ""
+    gap = ""
+    for depth, part in enumerate(parts[1:], 1):
+        namesakes = [other for other in everyone if other[:depth] == parts[:depth]]
+        if all(other[depth : depth + 1] == [part] for other in namesakes):
+            gap = ".../"
+        elif part:
+            name = f"{part}/{gap}{name}"
+            gap = ""
+    return name
+
+
+def without_parents(text: str, folders: Iterable[Path]) -> str:
+    """Shorten the paths in a message for a page: to start at one of `folders`, or else to their last part.
+
+    >>> without_parents("/home/ann/out/a.json does not fit /home/ann/plans.json.", [Path("/home/ann/out")])
+    'out/a.json does not fit plans.json.'
+    """
+    names = {str(path): path.name for folder in folders for path in (folder.absolute(), folder.resolve())}
+    for spelling in sorted(names, key=len, reverse=True):
+        if names[spelling]:  # the root has no name, and no parents to hide
+            text = names[spelling].join(re.split(rf"{_PATH_START}{re.escape(spelling)}(?![\w-])", text))
+    return _PARENT_FOLDERS.sub("", text)
 
 
 @contextmanager

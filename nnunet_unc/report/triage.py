@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 from scipy import ndimage
 
+from nnunet_unc.io.files import PLACEHOLDER
 from nnunet_unc.io.images.planes import Plane, grey_window, outlined_png
 from nnunet_unc.io.tables import printable, to_csv
 from nnunet_unc.report.figures import COLOURS, figure_files, legend, picture
@@ -118,6 +119,7 @@ def triage_files(triage: Triage, thumbnails: Mapping[str, bytes], **content: Any
         thumbnails=thumbnails,
         picture=partial(picture, files),
         number=_format,
+        placeholder=PLACEHOLDER,
         today=date.today().isoformat(),
         **content,
     )

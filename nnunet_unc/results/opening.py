@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from nnunet_unc.errors import UserError
-from nnunet_unc.io.files import StrPath, as_list, listing
+from nnunet_unc.io.files import StrPath, as_list, distinct_names, listing
 from nnunet_unc.io.nnunet.dataset import Dataset
 from nnunet_unc.io.nnunet.folders import fold_name
 from nnunet_unc.io.output_folder import RUN_FILE
@@ -35,7 +35,7 @@ def open_result(folder: StrPath | Sequence[StrPath]) -> Result:
 
 
 def open_runs(folders: Sequence[StrPath], reference: Path | None = None) -> dict[str, Result]:
-    """Open several runs, named by their folders with as many parent folders as tell them apart.
+    """Open several runs, named by their folders with only those parent folders that tell them apart.
 
     A folder of masks without a dataset.json takes that of another run, or of the raw dataset that `reference` lies in.
     """
@@ -48,10 +48,7 @@ def open_runs(folders: Sequence[StrPath], reference: Path | None = None) -> dict
     for result in results.values():
         first = next(iter(results.values()))
         first.dataset.require_same_labels(result.dataset, first.folder, result.folder)
-    depth = 1
-    while len({folder.parts[-depth:] for folder in results}) < len(results):
-        depth += 1
-    return {"/".join(folder.parts[-depth:]): result for folder, result in results.items()}
+    return dict(zip(distinct_names(list(results)), results.values(), strict=True))
 
 
 def open_members(folders: Sequence[StrPath]) -> list[StockResult]:

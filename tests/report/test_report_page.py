@@ -155,6 +155,7 @@ def test_a4_keeps_every_cell(study, open_page):
 
 def test_the_verdict_quotes_a_real_bin_and_a_command_that_runs(study, tmp_path, open_page, cli, monkeypatch, undrawn):
     root, members, _ = study
+    monkeypatch.chdir(tmp_path)
     sharpened = {case: maps[0] ** 4 / (maps[0] ** 4 + (1 - maps[0]) ** 4) for case, maps in members.items()}
     run = fakes.make_stock_folder(tmp_path / "it's a $(run); <b>", sharpened, affine=AFFINE)
     for binning in ("width", "count"):
@@ -171,9 +172,9 @@ def test_the_verdict_quotes_a_real_bin_and_a_command_that_runs(study, tmp_path, 
         assert any(sentence.format(row) in answer for row in bins)
 
     program, *arguments = shlex.split(page.inner_text("#summary pre"))
-    assert program == "nnunet-unc" and str(run) in arguments and str(root / "cases.csv") in arguments
-    monkeypatch.chdir(tmp_path)
-    cli(*arguments, "--held-out")
+    assert program == "nnunet-unc" and run.name in arguments and "PATH_TO/cases.csv" in arguments
+    assert "Replace each PATH_TO" in page.inner_text("#summary")
+    cli(*(argument.replace("PATH_TO", str(root)) for argument in arguments), "--held-out")
     nnunet_unc.apply(run, tmp_path / "calibrated", calibration="calibration.json")
     page = open_page(nnunet_unc.write_report([run, tmp_path / "calibrated"], root / "truth", tmp_path / "both"))
     calibrated = answers(page, 1)

@@ -62,7 +62,7 @@ def next_step(result: Result, scores: Sequence[CohortScore], *, reference: Path,
 
 
 def _calibrate_command(result: Result, reference: Path, cases: Path | None) -> str:
-    """Write the command that calibrates a run. Its paths are quoted, and start where `report` was run."""
+    """Write the command that calibrates a run. Its paths are quoted, and give away no parent folder."""
     arguments = ["-i", as_typed(result.folder), "--reference", as_typed(reference)]
     if cases:
         arguments += ["--cases", as_typed(cases)]

@@ -12,7 +12,7 @@ from nnunet_unc.calibration.reliability import RARE_PATIENT_MARGIN
 from nnunet_unc.evaluation import verdicts
 from nnunet_unc.evaluation.cohort import CohortScore
 from nnunet_unc.evaluation.evaluate import Evaluation, LabelEvaluation
-from nnunet_unc.io.files import as_typed
+from nnunet_unc.io.files import PLACEHOLDER
 from nnunet_unc.metrics.intervals import MAX_GROUPS, MIN_PATIENTS
 from nnunet_unc.metrics.measure import Measure
 from nnunet_unc.metrics.table import MEASURES
@@ -25,6 +25,7 @@ from nnunet_unc.report.scores.overview import calibration_tally, overview_tables
 from nnunet_unc.report.scores.page_tables import LabelTables, Table, Topic
 from nnunet_unc.report.scores.plots import RunPlots
 from nnunet_unc.results.result import Result
+from nnunet_unc.results.stock import is_validation_folder
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,8 @@ def page_files(
         scores=scores,
         dataset=" and ".join(dict.fromkeys(result.dataset.name for result in runs.values() if result.dataset.name)),
         models={name: _model_names(result) for name, result in runs.items()},
-        reference=as_typed(reference),
+        reference=reference.resolve().name,
+        placeholder=PLACEHOLDER,
         today=date.today(),
         note=note,
         summary=summary,
@@ -138,9 +140,10 @@ def _model_names(result: Result) -> list[str]:
 
     A stock folder does not record its model. It gets the name of its plans, unless it is the model's own folder.
     """
-    if result.run.command == "stock" and result.input_folders[-1].resolve().parent.name.startswith("fold_"):
-        return [result.input_folders[-1].resolve().parents[1].name]
     if result.run.command == "stock":
+        folder = result.input_folders[-1].resolve()
+        if is_validation_folder(folder) and (folder.parents[1] / "plans.json").is_file():
+            return [folder.parents[1].name]
         plans_name = (result.dataset.plans or {}).get("plans_name")
         return [f"a model of {plans_name}" if plans_name else "an unrecorded model"]
     members = result.run.members
