@@ -10,7 +10,7 @@ import pandas as pd
 from nnunet_unc.calibration.file import Calibration
 from nnunet_unc.errors import CasesFailedError, UserError, all_failed
 from nnunet_unc.io.cohort import Cohort
-from nnunet_unc.io.files import StrPath, as_typed
+from nnunet_unc.io.files import StrPath, as_typed, without_parents
 from nnunet_unc.io.output_folder import OutputFolder
 from nnunet_unc.report.triage import Slice, thumbnail, triage_files
 from nnunet_unc.results.images import ResultImages
@@ -81,7 +81,9 @@ def triage(
         read = run_cases(partial(TriageCase.read, scans), run.cases, failures, pool, progress)
         if not read:
             raise all_failed(failures, "read")
-        outcome = triage_cohort(run, read, failures, patients, fitted, limit)
+        inputs = [*run.input_folders, scans.folder] if scans.folder else run.input_folders
+        causes = {name: without_parents(cause, inputs) for name, cause in failures.items()}
+        outcome = triage_cohort(run, read, causes, patients, fitted, limit)
         shown = [name for name in outcome.scan_verdicts if name in read][:MAX_THUMBNAILS]
         drawn = zip(shown, run_all(partial(_draw, scans), shown, pool), strict=True)
 
