@@ -22,7 +22,7 @@ from nnunet_unc.cli import (
     triage,
 )
 from nnunet_unc.cli.terminal import showing_log
-from nnunet_unc.errors import CasesFailedError, UserError
+from nnunet_unc.errors import CasesFailedError, UserError, remedy_for
 
 COMMANDS = {
     "demo": demo,
@@ -60,17 +60,22 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line `argv`, by default this process's, and return the exit status."""
-    arguments = build_parser().parse_args(argv)
+    try:
+        return _run(build_parser().parse_args(argv))
+    except KeyboardInterrupt:
+        print("Stopped. Run the same command again to finish.", file=sys.stderr)
+        return 130
+
+
+def _run(arguments: argparse.Namespace) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a file name need not be UTF-8
     with showing_log(verbose=arguments.verbose):
         try:
             COMMANDS[arguments.command].run(arguments)
-        except (CasesFailedError, UserError, OSError) as error:
+        except (CasesFailedError, UserError, OSError, MemoryError) as error:
             logger.debug("Traceback:", exc_info=True)
-            print(f"nnunet-unc {arguments.command}: {error}", file=sys.stderr)
+            message = " ".join(filter(None, [str(error), remedy_for(error)]))
+            print(f"nnunet-unc {arguments.command}: {message}", file=sys.stderr)
             return 1 if isinstance(error, CasesFailedError) else 2
-        except KeyboardInterrupt:
-            print("Stopped. Run the same command again to finish.", file=sys.stderr)
-            return 130
     return 0

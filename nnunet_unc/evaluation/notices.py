@@ -91,6 +91,7 @@ def _settings(result: Result) -> dict[str, Any]:
     if result.run.command == "stock":
         return {"connectivity": settings.connectivity, "min_lesion_voxels": settings.min_lesion_voxels}
     recorded = settings.model_dump(exclude=_NOT_COMPARED) | {"calibrated": settings.calibration is not None}
+    recorded.pop("precision", None)  # the setting may be "auto", which says nothing
     if result.run.precision:
         recorded["precision"] = result.run.precision
     recorded["members"] = len(result.run.members)

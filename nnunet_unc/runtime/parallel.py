@@ -18,7 +18,7 @@ from typing import TypeVar
 
 from nnunet_unc.errors import cause_of, remedy_for
 from nnunet_unc.runtime.cluster import ClusterExecutor
-from nnunet_unc.runtime.processes import ProcessExecutor
+from nnunet_unc.runtime.processes import ProcessExecutor, WorkersCannotStartError
 
 logger = logging.getLogger(__name__)
 Item = TypeVar("Item")
@@ -125,6 +125,8 @@ def record_failure(case: str, failures: dict[str, str]) -> Iterator[None]:
     """Put the cause of any error into `failures[case]` and carry on, so that one bad case does not cost the others."""
     try:
         yield
+    except WorkersCannotStartError:  # no case is to blame, and all others would fail too
+        raise
     except Exception as error:
         logger.debug("%s failed", case, exc_info=True)
         logger.warning("%s failed; the cause follows at the end.", case)

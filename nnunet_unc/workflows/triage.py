@@ -10,7 +10,7 @@ import pandas as pd
 from nnunet_unc.calibration.file import Calibration
 from nnunet_unc.errors import UserError
 from nnunet_unc.io.cohort import Cohort
-from nnunet_unc.io.files import StrPath, as_typed
+from nnunet_unc.io.files import StrPath, as_typed, without_parents
 from nnunet_unc.io.page_folder import PageFolder
 from nnunet_unc.report.triage import Slice, thumbnail, triage_files
 from nnunet_unc.results.identity import scan_code
@@ -76,7 +76,9 @@ def triage(
     with CaseRunner(workers, scheduler, progress) as runner:
         records = runner.run(partial(current_record, scans), opened.cases)
         runner.require_any(records, "read")
-        outcome = triage_cohort(opened, records, runner.failures, patients, fitted, limit)
+        inputs = [*opened.input_folders, scans.folder] if scans.folder else opened.input_folders
+        causes = {name: without_parents(cause, inputs) for name, cause in runner.failures.items()}
+        outcome = triage_cohort(opened, records, causes, patients, fitted, limit)
         shown = [name for name in outcome.scan_verdicts if name in records][:MAX_THUMBNAILS]
         drawn = zip(shown, runner.run_all(partial(_draw, scans), shown), strict=True)
 
