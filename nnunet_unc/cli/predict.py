@@ -36,7 +36,7 @@ def _add_member_arguments(parser: argparse.ArgumentParser) -> None:
     add("--passes", type=int, metavar="N", help="run N forward passes a tile, each of which is a member")
     add("--fast", action="store_true", help="one pass for each checkpoint or dropout sample, and at least ten in all")
     add("--out-of-fold", action="store_true", help="predict each training case with the members that never saw it")
-    add("--splits", metavar="FILE", help="a stock model's splits_final.json, if --out-of-fold does not find it")
+    add("--splits", metavar="FILE", help="the model's splits_final.json, if --out-of-fold does not find it")
     add("--trust", nargs="+", metavar="PACKAGE", help="let the plans name network classes from these")
     add(
         "--network-from-plans",

@@ -39,7 +39,7 @@ class ImageFolder:
         images: the folder of files named CASE_0000 and so on.
         previous_stage: the folder of a cascade's earlier masks.
         out_of_fold: whether each case gets only the members that never saw it.
-        splits: a stock model's splits_final.json.
+        splits: the model's splits_final.json.
     """
 
     images: Path

@@ -96,8 +96,9 @@ class OutputFolder:
                     f"{self.path / RUN_FILE} is damaged, and nothing else says which command made this folder. "
                     "Choose a new or empty output folder."
                 ) from None
-            if isinstance(run, dict) and "nnunet-unc" in run.get("versions", ()):
-                owner = run.get("command")
+            if not isinstance(run, dict) or "nnunet-unc" not in run.get("versions", ()):
+                raise UserError(f"{self.path / RUN_FILE} was not written by nnunet-unc. Choose another folder.")
+            owner = run.get("command")
         if not is_used or owner == self.command:
             return
         if owner is not None:

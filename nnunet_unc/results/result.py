@@ -97,8 +97,14 @@ class Result(ABC):
         """Return the geometry of a case's maps."""
 
     @abstractmethod
+    def case_for_mask(self, name: str) -> CaseResult:
+        """Open a case for work that may need only its mask. Stock probabilities are read if it needs more."""
+
     def case(self, name: str) -> CaseResult:
         """Open one case. Raises `UserError` if it is not finished, or its mask cannot be used."""
+        case = self.case_for_mask(name)
+        _ = case.maps  # which checks a stock folder's probabilities against its mask
+        return case
 
 
 class ResultFolder(Result):
@@ -144,7 +150,7 @@ class ResultFolder(Result):
     def grid(self, case: str) -> Grid:
         return stored_grid(self.layout, case, self.record(case))
 
-    def case(self, name: str) -> CaseResult:
+    def case_for_mask(self, name: str) -> CaseResult:
         return self.open_case(name, self.record(name))
 
     def open_case(self, name: str, record: CaseRecord) -> CaseResult:

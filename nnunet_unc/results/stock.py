@@ -313,7 +313,7 @@ class StockResult(Result):
     def grid(self, case: str) -> Grid:
         return self.dataset.reader.format.grid(self.mask_path(case))
 
-    def case(self, name: str) -> CaseResult:
+    def case_for_mask(self, name: str) -> CaseResult:
         record = self.record(name)
         grid = self.grid(name)
         layout = Layout(self._masks[name].parent, self.dataset)

@@ -76,7 +76,7 @@ def _require_fit(result: Result, case: str, saved: str, where: str) -> None:
         if record.mask and result.has_written_mask(case, record):
             code = mask_check_code(case, record, record.mask)
         else:
-            code = case_check_code(result.case(case))
+            code = case_check_code(result.case_for_mask(case))
     except (UserError, OSError):  # the case cannot be shown, so its verdict is not used
         return
     if not fits(saved, code, file=where, mask_path=result.mask_path(case), remedy=_AGAIN):

@@ -53,7 +53,7 @@ def predict(
         calibration: a file that `calibrate` wrote.
         previous_stage: the folder of a cascade's earlier masks.
         out_of_fold: predict each training case with the members that never saw it.
-        splits: a stock model's splits_final.json, if it is not in nnUNet_preprocessed. It says which cases are
+        splits: the model's splits_final.json, if it is not in nnUNet_preprocessed. It says which cases are
             training cases.
         save_probabilities: also write CASE.npz and CASE.pkl as stock nnU-Net does.
         overwrite: replace results that `output` holds already.

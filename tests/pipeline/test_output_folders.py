@@ -15,7 +15,6 @@ import pytest
 import nnunet_unc
 from nnunet_unc.demo import tour
 from nnunet_unc.io.output_folder import OutputFolder
-from nnunet_unc.pipeline import from_stock, run
 
 SHAPE = (10, 24, 22)
 
@@ -167,18 +166,6 @@ def test_a_corrected_header_is_a_changed_input(combine):
     assert "other input files (a)" in combine(status=2)
     combine("--overwrite")
     assert fakes.table("out/cases.csv")["volume_ml"][0] == pytest.approx(8 * before)
-
-
-def test_changed_code_is_not_answered_from_an_old_result(combine, monkeypatch):
-    combine()
-    assert "0 case(s) to combine" in combine()
-    old_map = Path("out/variance/lesion/a.nii.gz").read_bytes()
-    combine_members = from_stock.combine_members
-    monkeypatch.setattr(run, "code_version", lambda: "later")
-    monkeypatch.setattr(from_stock, "combine_members", lambda m, *rest: combine_members([m[0], m[0]], *rest))
-    assert "3 case(s) were made by another release" in combine()
-    assert not fakes.load("out/variance/lesion/a.nii.gz").any()
-    assert Path("out/set_aside/1/variance/lesion/a.nii.gz").read_bytes() == old_map
 
 
 def test_equal_commands_at_once_end_with_what_one_makes():

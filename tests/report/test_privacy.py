@@ -80,12 +80,12 @@ def test_report(home, tmp_path, monkeypatch, open_page):
     assert BROKEN in page.inner_text("body")
 
 
-@pytest.mark.xfail(strict=True, reason="the members of `combine` are named by absolute paths")
 def test_report_on_the_members_of_combine(home, tmp_path):
     """Earlier releases stored each member's absolute path as its name."""
     result = shutil.copytree(home / "combined", tmp_path / "combined")
 
     def name_by_path(run):
+        run["format"] = 3
         for number, member in enumerate(run["members"]):
             member["name"] = str(home / f"m{number}")
 

@@ -10,7 +10,7 @@ import nnunet_unc
 
 RESULT = Path(__file__).parents[1] / "stored" / "format2/result"
 SAMPLES = Path(__file__).parents[1] / "stored_decisions"
-"""Files that the pages of 0.2.0 and 0.3.0 saved for `RESULT`. Never remake them."""
+"""Files that the pages of 0.2.0, 0.3.0 and 0.4.0 saved for `RESULT`. Never remake them."""
 HEADER = "case,label,kind,number,decision,check,note,i,j,k,format\n"
 
 
@@ -35,8 +35,9 @@ def test_format_1_applies_as_it_did(tmp_path):
     assert reviews(tmp_path) == [[True, "", 0, "", ""], [True, "", 0, "", ""], [False, "", 0, "", ""]]
 
 
-def test_format_2_reaches_the_table_and_outlasts_another_apply(tmp_path):
-    nnunet_unc.apply(RESULT, tmp_path / "new", decisions=SAMPLES / "format2.csv")
+@pytest.mark.parametrize("sample", ["format2.csv", "format3.csv"])
+def test_marks_and_notes_reach_the_table_and_outlast_another_apply(sample, tmp_path):
+    nnunet_unc.apply(RESULT, tmp_path / "new", decisions=SAMPLES / sample)
     assert kept_lesions(tmp_path / "new") == {"s0": [2], "s1": [1], "s2": [1, 2, 3, 4]}
     notes = 'lesion 1 of lesion: =vessel, "I think"; missed lesion at voxel 6 5 1: faint'
     expected = [[True, "checked", 1, "", notes], [True, "", 0, "", ""], [True, "unusable", 0, "", "motion"]]
@@ -75,7 +76,7 @@ def test_a_rerun_notices_a_new_note(tmp_path):
 @pytest.mark.parametrize(
     ("line", "message", "status"),
     [
-        ("s0,lesion,lesion,1,reject,,,,,,3", "line 2 has format 3", 2),
+        ("s0,lesion,lesion,1,reject,,,,,,4", "line 2 has format 4", 2),
         ("s0,,case,,reject,,,,,,2", "neither checked nor unusable", 2),
         ("s0,lesion,missed,,,,,1,,1,2", "needs its voxel", 2),
         ("s0,lesion,lesion,1.000,reject", "is no lesion or candidate", 2),

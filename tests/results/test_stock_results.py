@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing.dummy
+import multiprocessing.pool
 import pickle
 import shutil
 import sys

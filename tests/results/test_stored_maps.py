@@ -146,31 +146,14 @@ def test_boxes_change_no_number(organs, tmp_path, monkeypatch):
     assert fits[0].cross_validation == pytest.approx(fits[1].cross_validation) and fits[0].bounds == fits[1].bounds
 
 
-@pytest.mark.skipif(os.name != "posix", reason="Windows gets copies")
-def test_apply_shares_what_it_does_not_change(organs, tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "geteuid", lambda: 1000)
+def test_apply_copies_what_it_does_not_change(organs, tmp_path, monkeypatch):
+    """A link would let a write into one folder change the other, and a read-only file stops `cp -r` onto a backup."""
+    monkeypatch.setattr(os, "geteuid", lambda: 1000, raising=False)
     source = shutil.copytree(organs[0] / "out", tmp_path / "source")
     nnunet_unc.apply(source, out := tmp_path / "out", min_lesion_voxels=2)
     for name in ("probability/liver/c0.nii.gz", "entropy/c0.nii.gz", "members/c0.npz"):
-        assert (out / name).samefile(source / name) and not (out / name).stat().st_mode & stat.S_IWUSR
-    assert not (out / "c0.nii.gz").samefile(source / "c0.nii.gz")
-    expected = fakes.contents(out)
-    nnunet_unc.apply(source, out, min_lesion_voxels=2, overwrite=True)
-    shutil.rmtree(source)
-    assert fakes.contents(out) == expected and nnunet_unc.open_result(out).case("c0").probability("liver").any()
-
-
-@pytest.mark.parametrize("is_root", [False, True])
-def test_apply_copies_where_a_link_is_impossible_or_unsafe(is_root, organs, tmp_path, monkeypatch):
-    def refuse(*_):
-        raise OSError("Invalid cross-device link")
-
-    monkeypatch.setattr(os, "geteuid", lambda: 0 if is_root else 1000, raising=False)
-    if not is_root:
-        monkeypatch.setattr(Path, "hardlink_to", refuse)
-    nnunet_unc.apply(organs[0] / "out", tmp_path, min_lesion_voxels=2)
-    copy, source = (folder / "entropy/c0.nii.gz" for folder in (tmp_path, organs[0] / "out"))
-    assert copy.read_bytes() == source.read_bytes() and not copy.samefile(source)
+        assert (out / name).read_bytes() == (source / name).read_bytes() and not (out / name).samefile(source / name)
+    assert all(path.stat().st_mode & stat.S_IWUSR for path in tmp_path.rglob("*"))
 
 
 @pytest.fixture(scope="module")

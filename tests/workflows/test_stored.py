@@ -16,18 +16,18 @@ pytestmark = pytest.mark.parametrize(
 
 
 def inputs_of(stored):
-    """The ensemble and the images of a sample. Checkpoints still have format 2, so format 3 has no model of its own."""
-    home, passes = (stored.with_name("format2"), 4) if stored.name == "format3" else (stored, None)
+    """The ensemble and the images of a sample. Samples after format 2 use that one's."""
+    home, passes = (stored, None) if (stored / "model").is_dir() else (stored.with_name("format2"), 4)
     return nnunet_unc.Ensemble(home / "model", precision="fp32", device="cpu", passes=passes), home / "images"
 
 
 def test_snapshots_and_settings(stored):
     ensemble, images = inputs_of(stored)
     trainings = [member.describe()["training"] for member in ensemble.members]
-    assert [training["settings"]["epochs"] for training in trainings] == [8] * (4 if stored.name == "format3" else 2)
+    assert [training["settings"]["epochs"] for training in trainings] == [8] * (ensemble.passes or 2)
     probability = ensemble.predict_files(images / "s0_0000.nii.gz").probability()
     expected = fakes.load(stored / "result/probability/lesion/s0.nii.gz")
-    np.testing.assert_allclose(probability, expected, atol=6e-4 if stored.name == "format3" else 1e-4)
+    np.testing.assert_allclose(probability, expected, atol=6e-4 if ensemble.passes else 1e-4)
 
 
 def test_result_folder_and_calibration(stored, tmp_path):

@@ -119,4 +119,4 @@ def test_a_missing_image_is_named(tmp_path, cli):
     review = ["review", "-i", stock, "--images", images, "-o", tmp_path / "review"]
     assert "has no image <script>_0000.nii.gz" in cli(*review, status=1)
     assert "Check --images and --channel" in cli(*review, "--channel", 1, status=2)
-    assert "could not be read: &lt;script&gt;" in (tmp_path / "review/review.html").read_text()
+    assert "failed: &lt;script&gt;" in (tmp_path / "review/review.html").read_text()
