@@ -1,14 +1,17 @@
 import os
 import shutil
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
 
 os.environ["nnUNet_def_n_proc"] = "1"  # read when nnU-Net is imported; each process imports torch anew
 os.environ["OMP_NUM_THREADS"] = "1"  # the tests run side by side, and threads only slow such small networks
-settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
-settings.load_profile("quick")
+if find_spec("hypothesis"):  # benchmarks/device_check.py runs the tests of the devices with pytest alone
+    from hypothesis import settings
+
+    settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
+    settings.load_profile("quick")
 
 
 @pytest.hookimpl(wrapper=True)
