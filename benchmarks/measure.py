@@ -53,9 +53,14 @@ def call(prepare: Callable[..., Callable[[], Any]], *arguments: Any, repeats: in
     return apart(_prepare_and_time, prepare, arguments, repeats)
 
 
+def script(name: str) -> Path:
+    """The file of a command that is installed with this interpreter."""
+    return Path(sys.executable).with_name(name)
+
+
 def command(*arguments: object, program: str = "nnunet-unc") -> Cost:
     """From the start of the process to its end. The peak memory is that of its largest process."""
-    start, words = time.perf_counter(), [Path(sys.executable).with_name(program), *map(str, arguments)]
+    start, words = time.perf_counter(), [script(program), *map(str, arguments)]
     with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
         printed = process.stdout.read() if process.stdout else ""
         _, status, usage = os.wait4(process.pid, 0)

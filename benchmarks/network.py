@@ -1,4 +1,4 @@
-"""`predict` beside stock nnU-Net: equality, speed and memory. This is also the check of a GPU.
+"""`predict` beside stock nnU-Net: equality, speed and memory.
 
 The networks have the planner's usual widths and random weights, and their outputs are mostly background, as real ones
 are. `each_member` sets the Python API beside nnUNetPredictor at its best, in one process that preprocesses once and
@@ -34,7 +34,8 @@ SIZES = {
 FINAL = "checkpoint_final.pth"
 
 
-def _build(folder: Path, size: Size, snapshots: int) -> None:
+def build(folder: Path, size: Size, snapshots: int) -> None:
+    """Write five folds with random weights to folder/model, and synthetic scans to folder/images."""
     import fakes
 
     plans = fakes.plans_json(patch=size.patch, stages=size.stages)
@@ -99,7 +100,7 @@ def _ours(folder: Path, members: int, device: str, precision: str) -> Callable[[
 def each_member(folder: Path, size: Size, device: str) -> None:
     """Time the full computation of a few members on one scan, and compare its mean and SD with stock's."""
     members = 2 if device == "cpu" else 5
-    apart(_build, folder, size, 0)
+    apart(build, folder, size, 0)
     stock = call(_stock, folder, members, device)
     inner = (slice(None), *(slice(tile // 8, -(tile // 8)) for tile in size.patch))  # stock's float16 errs further out
     for precision in ("auto", "fp32"):
@@ -113,7 +114,7 @@ def each_member(folder: Path, size: Size, device: str) -> None:
 
 def whole_command(folder: Path, size: Size, device: str) -> None:
     """Time `predict` on a folder. Stock takes one checkpoint of each fold, so 50 snapshots are ten of its calls."""
-    apart(_build, folder, size, 10)
+    apart(build, folder, size, 10)
     common = ["-m", folder / "model", "-i", folder / "images", "-device", device, "--disable_progress_bar"]
     stock = command(*common, "-o", folder / "stock", program="nnUNetv2_predict_from_modelfolder")
     five_folds = command("predict", *common, "-o", folder / "five", "-chk", FINAL, "--fast")
@@ -146,7 +147,7 @@ def nodules(folder: Path, data: Path, device: str) -> None:
 
 def memory(folder: Path, device: str) -> None:
     """Compare the peak memory with 50 members and with 5."""
-    apart(_build, folder, Size((40, 56, 40), 4, (40, 56, 40), 1), 10)
+    apart(build, folder, Size((40, 56, 40), 4, (40, 56, 40), 1), 10)
     predict = ["predict", "-m", folder / "model", "-i", folder / "images", "-device", device, "--disable_tta"]
     few, many = command(*predict, "-o", folder / "5", "-chk", FINAL), command(*predict, "-o", folder / "50")
     show("nnunet-unc predict, 50 members", many, "5 members", few)
