@@ -9,7 +9,7 @@ from checks.schedule import Stage
 from checks.step import Finding, Outcome, Step
 
 _FOLDERS_OF_A_PATH = re.compile(r"(?<![\w.])/(?:[^\s/'\"]+/)+")
-_EXCEPTION = re.compile(r"^[\w.]*(?:Error|Exception)\b.*", re.MULTILINE)
+_EXCEPTION = re.compile(r"^[\w.]*(?:Error|Exception): .*", re.MULTILINE)
 _MAX_CAUSE = 300  # characters
 
 
@@ -94,9 +94,9 @@ def _judge(step: Step, outcome: Outcome) -> Finding:
 
 
 def _cause(printed: str) -> str:
-    """Return the last exception, or else the last line. Workers and warnings often print after the exception."""
-    lines = _EXCEPTION.findall(printed) or printed.strip().splitlines() or ["no output"]
-    return lines[-1][:_MAX_CAUSE]
+    """Return the first exception, or else the last line. Later exceptions are mostly those of orphaned workers."""
+    lines = _EXCEPTION.findall(printed) or printed.strip().splitlines()[-1:] or ["no output"]
+    return lines[0][:_MAX_CAUSE]
 
 
 def _markdown_table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -79,7 +79,7 @@ def test_a_stage_may_overrun_its_share_but_not_the_deadline():
 
 def test_each_kind_of_failure_is_reported_without_paths(tmp_path):
     steps = [
-        shell("crashes", "echo 'OSError: /home/someone/data/a.nii | is gone'; echo a later warning; exit 3"),
+        shell("crashes", "echo 'OSError: /home/someone/data/a.nii | is gone'; echo EOFError: later; exit 3"),
         Step("is not installed", [tmp_path / "program"], weight=1),
         shell("misses", "true", judge=lambda _: Finding(problems=["too different"])),
         shell("prints nonsense", "echo x", judge=lambda outcome: int(outcome.printed)),
