@@ -1,7 +1,7 @@
 """How well do real heads fit the template, and how far from a registration do right and wrong alignments lie?
 
 Dataset502's heads are aligned to MNI without scaling, and Dataset501's are in the scanner's space. The limits in
-nnunet_unc/interpret/registration.py must let the first pass as aligned, and neither the second nor their inverted
+interpret/location/registration.py must let the first pass as aligned, and neither the second nor their inverted
 transforms.
 """
 
