@@ -15,7 +15,7 @@ import tempfile
 import uuid
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -28,9 +28,11 @@ from nnunet_unc.io.ledger import Ledger
 logger = logging.getLogger(__name__)
 RUN_FILE = "run.json"
 """The file that describes a result folder. It names the command that made the folder."""
+SET_ASIDE = "set_aside"
+"""The subfolder for files that were in the way, and must not be lost."""
 _STATE = ".nnunet-unc"
 _MARKER = ".nnunet-unc.json"
-_SET_ASIDE = "set_aside"
+_LEDGER = "written"
 _IN_USE = "in_use"
 _BLOCK = 2**20
 
@@ -46,6 +48,28 @@ def read_note(folder: Path) -> dict[str, Any]:
         with suppress(DamagedFileError):
             return dict(read_json(folder / _MARKER))
     return {}
+
+
+def shared_note(folder: Path) -> Mapping[str, Any]:
+    """Return the same, and parse each version of the file only once. This is for a look-up in every case."""
+    if not (folder / _MARKER).is_file():
+        return {}
+    status = (folder / _MARKER).stat()
+    return _note_of_version(folder.absolute(), (status.st_ino, status.st_mtime_ns, status.st_size))
+
+
+@lru_cache(1)
+def _note_of_version(folder: Path, version: tuple[int, ...]) -> Mapping[str, Any]:
+    return read_note(folder)
+
+
+def read_written(folder: Path) -> dict[str, set[str]]:
+    """Return the checksums under which each file of an output folder was committed, for any group."""
+    written: dict[str, set[str]] = {}
+    for entry in Ledger(folder / _STATE / _LEDGER).entries():
+        for name, checksums in entry.items():
+            written.setdefault(name, set()).update(checksums)
+    return written
 
 
 class OutputFolder:
@@ -65,7 +89,7 @@ class OutputFolder:
         self.path = Path(path)
         self.command = command
         self._state = self.path / _STATE
-        self._ledger = Ledger(self._state / "written")
+        self._ledger = Ledger(self._state / _LEDGER)
         self._work = self._state / "work" / f"{digest(task)[:16]}-{uuid.uuid4().hex[:16]}"
         self._inputs = _resolve_inputs(Path(each) for each in inputs if each)
         if self.path.resolve() in self._inputs:
@@ -170,11 +194,7 @@ class OutputFolder:
 
     def all_written(self) -> dict[str, set[str]]:
         """Return the checksums under which each file was committed, for any group."""
-        written: dict[str, set[str]] = {}
-        for entry in self._ledger.entries():
-            for name, checksums in entry.items():
-                written.setdefault(name, set()).update(checksums)
-        return written
+        return read_written(self.path)
 
     def is_unchanged(self, group: str, names: Collection[str]) -> bool:
         """Say whether all these files are there, exactly as they were committed for `group`."""
@@ -204,6 +224,15 @@ class OutputFolder:
     def remove(self, group: str, *, formerly: Collection[str] = ()) -> None:
         """Remove a group's files, by the rules of `commit`."""
         self.commit(group, self._work, {}, formerly=formerly)
+
+    def withdraw(self, group: str, *, formerly: Collection[str] = ()) -> list[Path]:
+        """Move all of a group's files to `set_aside/`, and return their new paths for the caller to announce."""
+        with self.lock:
+            names = [name for name in dict.fromkeys([*formerly, *self.written(group)]) if (self.path / name).exists()]
+            self.refuse_inputs(names)
+            moved = [self._set_aside(name, self.path / SET_ASIDE) for name in names]
+            self.remove(group, formerly=names)
+        return moved
 
     def commit(
         self,
@@ -243,7 +272,7 @@ class OutputFolder:
                     moved_to = self._set_aside(name, self._state / "damaged")
                     logger.warning("%s was damaged and is made again. What was left of it is in %s.", path, moved_to)
                 elif keep_earlier or not path.is_file() or sha256(path) not in known.get(name, ()):
-                    set_aside.append(self._set_aside(name, self.path / _SET_ASIDE))
+                    set_aside.append(self._set_aside(name, self.path / SET_ASIDE))
             _announce_set_aside(set_aside)
 
             entry = {name: {checksum} for name, checksum in checksums.items()}
