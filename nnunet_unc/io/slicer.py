@@ -23,6 +23,7 @@ from nnunet_unc.io.labels import LabelScheme
 logger = logging.getLogger(__name__)
 ENDINGS = (".nrrd", ".nhdr")
 SEGMENTATION_ENDING = ".seg.nrrd"
+POINTS_ENDING = ".mrk.json"
 _FINDING_NAME = re.compile(r"(?P<label>.*): (?P<kind>doubtful|candidate) [0-9]+", re.DOTALL | re.IGNORECASE)
 _DEFAULT_NAME = re.compile(r"(?:segment|label) ([0-9]+)")
 
@@ -168,6 +169,11 @@ class Segmentation:
             lost.sum(),
             segment.name,
         )
+
+
+def read_segments(path: Path) -> list[Segment]:
+    """Read only the segments that an image's header names."""
+    return list(_segments(itk.read_header(path).metadata))
 
 
 def _plain(name: str) -> str:

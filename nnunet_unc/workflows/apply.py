@@ -81,7 +81,7 @@ def apply(
         result,
         new_masks=new_masks,
         decisions=read_decisions(decision_files, result.cases, outputs.labels),
-        edits=find_edits(Path(edited), result.cases) if edited else {},
+        edits=find_edits(Path(edited), result) if edited else {},
         reviewed=reviewed,
         other_inputs=[Path(path) for path in (calibration, edited, *decision_files) if path],
         check_images=bool(calibration),

@@ -120,9 +120,8 @@ def test_edits_that_would_be_lost_or_misplaced_are_refused(exported, result, tmp
     (exported / "Segmentation.seg.nrrd").replace(exported / "empty.seg.nrrd")
     edit(exported / "a.seg.nrrd", lambda voxels, _: np.put(voxels, -1, 3))
     printed = cli(*apply, status=1)
-    assert (
-        "'lesion: candidate 1' was painted in" in printed and "another mask than this result has for empty" in printed
-    )
+    assert "'lesion: candidate 1' was painted in" in printed
+    assert f"empty.seg.nrrd belongs to another scan than {result / 'empty.nii.gz'}" in printed
 
 
 @pytest.mark.parametrize("labels", [{"background": 0, "l 1": 1, "L_1": 2, "a\\b: doubtful é": 3}, fakes.REGIONS])
