@@ -1,5 +1,6 @@
 """A case for 3D Slicer: its mask as segments, the doubtful findings apart, and a point in each of those."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,8 +10,10 @@ from nibabel.affines import apply_affine
 
 from nnunet_unc.errors import UserError
 from nnunet_unc.exporters.colours import CANDIDATE_COLOUR, DOUBTFUL_COLOUR, IGNORE_COLOUR, label_colour
+from nnunet_unc.exporters.folder import FileGroup, is_damaged, is_edited
 from nnunet_unc.io.images.grid import Grid
-from nnunet_unc.io.slicer import SEGMENTATION_ENDING, finding_name
+from nnunet_unc.io.output_folder import OutputFolder
+from nnunet_unc.io.slicer import POINTS_ENDING, SEGMENTATION_ENDING, finding_name
 from nnunet_unc.io.slicer_writer import NewSegment, Point, write_points, write_segmentation
 from nnunet_unc.metrics.table import review_measures
 from nnunet_unc.results.case import CaseResult
@@ -18,6 +21,7 @@ from nnunet_unc.results.result import Result
 from nnunet_unc.results.slicer_edits import ORIGIN_TAG, VOXELS_TAG, grid_in_slicer, origin_code
 from nnunet_unc.uncertainty.ranking import rank_findings
 
+logger = logging.getLogger(__name__)
 MAX_DOUBTFUL = 200
 MIN_P_WRONG = 0.1
 """A finding that is less likely than this to be wrong is not doubtful, however large it is."""
@@ -42,7 +46,19 @@ class _Finding:
 
 def file_names(case: str) -> tuple[str, str]:
     """Name a case's segmentation and its point list."""
-    return f"{case}{SEGMENTATION_ENDING}", f"{case}.mrk.json"
+    return f"{case}{SEGMENTATION_ENDING}", f"{case}{POINTS_ENDING}"
+
+
+def export_for_slicer(result: Result, folder: OutputFolder, max_doubtful: int, case: str) -> list[Path]:
+    """Publish a case's two files, unless its segmentation was edited: `apply` must still find that there."""
+    group = FileGroup("slicer", case)
+    paths = [folder.path / name for name in file_names(case)]
+    if is_edited(folder, group, group.mask_name):
+        logger.warning("%s was edited, and stays as it is. Move it away to export it again.", paths[0])
+        return [path for path in paths if path.exists()]
+    with folder.staging() as stage:
+        write_slicer_files(result, case, stage, max_doubtful)
+        return group.publish(folder, stage, damaged=[path.name for path in paths if is_damaged(path)])
 
 
 def write_slicer_files(result: Result, name: str, folder: Path, max_doubtful: int) -> None:

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from nnunet_unc.errors import UserError
-from nnunet_unc.exporters.slicer import MAX_DOUBTFUL, file_names, write_slicer_files
+from nnunet_unc.exporters.folder import ExportFolder
+from nnunet_unc.exporters.slicer import MAX_DOUBTFUL, export_for_slicer
 from nnunet_unc.io.files import StrPath
-from nnunet_unc.io.output_folder import OutputFolder, checksums_of
+from nnunet_unc.io.output_folder import OutputFolder
 from nnunet_unc.results.images import ResultImages
 from nnunet_unc.results.opening import open_result
 from nnunet_unc.results.result import Result
@@ -47,7 +48,8 @@ def export(
 
     Args:
         result: a result folder, or an output folder of stock nnU-Net.
-        output: the folder for the files. Files of Slicer that were edited there stay as they are.
+        output: the folder for the files. Files of Slicer that were edited there stay as they are. What an earlier
+            export wrote for other cases or scans is removed or, if it is DICOM, moved to set_aside/.
         format: "slicer" writes CASE.seg.nrrd and the point list CASE.mrk.json; `apply` takes the edited files back.
             "dicom-seg" writes CASE.dcm, and needs the extra `dicom`.
         max_doubtful: for Slicer, how many lesions and candidates of a case get a segment and a point; by default 20.
@@ -84,11 +86,12 @@ def export(
 
 
 def _to_slicer(result: Result, folder: OutputFolder, runner: CaseRunner, max_doubtful: int) -> FilesByCase:
-    """Write each case's two files, unless its segmentation was edited: `apply` must still find that there."""
+    """Write each case's segmentation and point list."""
     if not 0 <= max_doubtful <= MAX_DOUBTFUL:
         raise UserError(f"--max-doubtful must be from 0 to {MAX_DOUBTFUL}, not {max_doubtful}.")
-    with folder:
-        return runner.run(partial(_write_for_slicer, result, folder, max_doubtful), result.cases)
+    with ExportFolder(folder, result, "slicer").writing(runner):
+        cases = [case for case in result.cases if case not in runner.failures]
+        return runner.run(partial(export_for_slicer, result, folder, max_doubtful), cases)
 
 
 def _to_dicom(
@@ -109,13 +112,15 @@ def _to_dicom(
         result.require_probabilities()
     from nnunet_unc.exporters.dicom.export import DicomExporter
 
+    export_folder = ExportFolder(folder, result, "dicom-seg")
     scans = ResultImages.find(result, images)
     with warnings.catch_warnings():
         _silence_dicom_libraries()
         exporter = DicomExporter(scans, Path(source), runner, probability=probability)
         local = Processes(runner.count) if len(exporter.cases) >= _MIN_SERIES_FOR_PROCESSES else runner.count
-        with folder:
-            written = runner.run(partial(_write_as_dicom, exporter, folder), exporter.cases, local=local)
+        with export_folder.writing(runner):
+            cases = [case for case in exporter.cases if case not in runner.failures]
+            written = runner.run(partial(_write_as_dicom, exporter, folder), cases, local=local)
     if unchecked := [case for case, (_, was_compared) in written.items() if not was_compared]:
         logger.warning(
             "The images of %d case(s) are not at hand, so only their position says which series they came from. "
@@ -125,33 +130,12 @@ def _to_dicom(
     return {case: files for case, (files, _) in written.items()}
 
 
-def _write_for_slicer(result: Result, folder: OutputFolder, max_doubtful: int, case: str) -> list[Path]:
-    group = f"slicer {case}"
-    names = file_names(case)
-    segmentation = folder.path / names[0]
-    if segmentation.exists() and not folder.is_unchanged(group, [segmentation.name]):
-        logger.warning("%s was edited, and stays as it is. Move it away to export it again.", segmentation)
-        return [folder.path / name for name in names if (folder.path / name).exists()]
-    with folder.staging() as stage:
-        write_slicer_files(result, case, stage, max_doubtful)
-        return _publish(folder, group, stage)
-
-
 def _write_as_dicom(exporter: "DicomExporter", folder: OutputFolder, case: str) -> tuple[list[Path], bool]:
     """Return the paths of a case's files, and whether its pixels were compared with those of its series."""
     _silence_dicom_libraries()  # a worker process has filters of its own
-    with folder.staging() as stage:
-        was_compared = exporter.write(case, stage)
-        return _publish(folder, f"dicom-seg {case}", stage), was_compared
+    return exporter.export(case, folder)
 
 
 def _silence_dicom_libraries() -> None:
     """Both remark on every value of a header that breaks the standard."""
     warnings.filterwarnings("ignore", module="pydicom|highdicom")
-
-
-def _publish(folder: OutputFolder, group: str, stage: Path) -> list[Path]:
-    """Move the files of a staging folder into place together, and return their paths."""
-    checksums = checksums_of(stage)
-    folder.commit(group, stage, checksums)
-    return [folder.path / name for name in checksums]

@@ -5,7 +5,7 @@ one study, can have the same. So the pixels are compared too, and an ambiguous c
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 
@@ -62,16 +62,21 @@ def choose_by_position(placements: Sequence[Placement], other_cases: Collection[
     return chosen
 
 
-def choose_by_pixels(placements: Sequence[Placement], image: np.ndarray) -> Placement:
-    """Choose the stack whose pixels are the voxels of `image` (z, y, x), but for their scale and offset."""
-    mismatches = {placement: _mismatch(placement, image) for placement in placements}
+def compare_pixels(placements: Sequence[Placement], image: np.ndarray) -> dict[Placement, float]:
+    """Return each stack's mismatch with `image` (z, y, x). It is infinite if the stack shows another image."""
+    return {placement: _mismatch(placement, image) for placement in placements}
+
+
+def choose_by_pixels(mismatches: Mapping[Placement, float]) -> Placement:
+    """Choose the stack whose pixels are the case's voxels but for their scale and offset, from `compare_pixels`."""
+    placements = list(mismatches)
     best = min(mismatches.values())
     if math.isinf(best):
         others = f" (as do all {len(placements)} that lie there)" if len(placements) > 1 else ""
         raise UserError(
             f"The case has the position of {placements[0].stack}, but that shows another image{others}. Add the case's "
-            "own series to --source. If its image was processed after the conversion, give the unprocessed one with "
-            "--images."
+            "own series to --source. If its image was processed after the conversion, predict the unprocessed one or, "
+            "for a folder of nnUNetv2_predict, give it with --images."
         )
     as_good = [placement for placement in placements if mismatches[placement] <= _CLEAR_FACTOR * best + _ROUNDING]
     as_good.sort(key=mismatches.__getitem__)

@@ -27,6 +27,11 @@ _MAX_TEXT_BYTES = 64
 _QUANTIZER = 255
 
 
+def probability_name(label: str, case: str) -> str:
+    """Name the SEG of a label's probability, within the export folder."""
+    return f"probability/{file_name(label)}/{case}.dcm"
+
+
 def _describe(number: int, label: str, label_index: int, algorithm: str) -> highdicom.seg.SegmentDescription:
     red, green, blue = (round(255 * part) for part in label_colour(label_index))
     return highdicom.seg.SegmentDescription(
@@ -83,7 +88,7 @@ class SegWriter:
         index = self._case.labels.index(label)
         # It is rounded first, so that a frame whose probabilities all round to 0 is left out.
         pixels = self._to_frames(np.round(probability.clip(0, 1) * _QUANTIZER) / np.float32(_QUANTIZER))
-        path = folder / "probability" / file_name(label) / f"{self._case.name}.dcm"
+        path = folder / probability_name(label, self._case.name)
         segments = [_describe(1, label, index, "AUTOMATIC")]
         self._write(path, pixels, segments, f"nnU-Net probability of {label}", _MASK_SERIES_NUMBER + 1 + index)
 

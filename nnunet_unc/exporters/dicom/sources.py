@@ -1,6 +1,8 @@
 """The headers of the images that a SEG refers to, completed so that highdicom takes them."""
 
 import logging
+from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +10,7 @@ import pydicom
 from pydicom.uid import generate_uid
 from pydicom.valuerep import format_number_as_ds
 
-from nnunet_unc.errors import wrap_read_errors
+from nnunet_unc.errors import DamagedFileError, wrap_read_errors
 from nnunet_unc.exporters.dicom.placement import Placement
 from nnunet_unc.exporters.dicom.stacks import frame_attribute
 from nnunet_unc.io.files import sha256
@@ -40,6 +42,24 @@ def read_sources(placement: Placement) -> list[pydicom.Dataset]:
         header.update(made_up)
         _set_geometry(header, *geometry)
     return list(headers.values())
+
+
+def referred_instances(seg: Path) -> set[str]:
+    """Return the UIDs of the images that a SEG refers to. A file that cannot be read refers to none."""
+    with suppress(DamagedFileError), wrap_read_errors(seg, ""):
+        header = pydicom.dcmread(seg, stop_before_pixels=True, specific_tags=["ReferencedSeriesSequence"])
+        return {
+            instance.ReferencedSOPInstanceUID
+            for series in header.ReferencedSeriesSequence
+            for instance in series.ReferencedInstanceSequence
+        }
+    return set()
+
+
+def is_among(placement: Placement, instances: Collection[str]) -> bool:
+    """Say whether any frame of a placement is in one of the images with these UIDs."""
+    paths = dict.fromkeys(frame.path for frame in placement.frames)
+    return bool(instances) and any(_read_header(path).SOPInstanceUID in instances for path in paths)
 
 
 def _read_header(path: Path) -> pydicom.Dataset:
