@@ -16,9 +16,9 @@ from nnunet_unc.errors import DamagedFileError, UserError, name_some
 from nnunet_unc.io.files import listing, read_json, sha256
 from nnunet_unc.io.output_folder import OutputFolder, checksums_of
 from nnunet_unc.io.slicer import POINTS_ENDING, SEGMENTATION_ENDING
+from nnunet_unc.results.corrections.slicer_edits import SCANS_KEY, origin_code, read_origins, recorded_scans
 from nnunet_unc.results.identity import OtherScanError, scan_code, scan_of
 from nnunet_unc.results.result import Result
-from nnunet_unc.results.slicer_edits import SCANS_KEY, origin_code, read_origins, recorded_scans
 from nnunet_unc.runtime.runner import CaseRunner
 
 logger = logging.getLogger(__name__)
@@ -173,7 +173,7 @@ class ExportFolder:
             mask_path = self._result.mask_path(group.case)
             if scans:
                 raise OtherScanError.between(path, mask_path, _KEEP_THE_EDIT)
-            if origins and origins != {origin_code(self._result.case(group.case)).partition("-")[0]}:
+            if origins and origins != {origin_code(self._result.case_for_mask(group.case)).partition("-")[0]}:
                 raise UserError(f"{path} was exported from another mask than {mask_path}. {_KEEP_THE_EDIT}")
         elif scans:
             self._withdraw(group)

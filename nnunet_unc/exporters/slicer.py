@@ -17,8 +17,8 @@ from nnunet_unc.io.slicer import POINTS_ENDING, SEGMENTATION_ENDING, finding_nam
 from nnunet_unc.io.slicer_writer import NewSegment, Point, write_points, write_segmentation
 from nnunet_unc.metrics.table import review_measures
 from nnunet_unc.results.case import CaseResult
+from nnunet_unc.results.corrections.slicer_edits import ORIGIN_TAG, VOXELS_TAG, grid_in_slicer, origin_code
 from nnunet_unc.results.result import Result
-from nnunet_unc.results.slicer_edits import ORIGIN_TAG, VOXELS_TAG, grid_in_slicer, origin_code
 from nnunet_unc.uncertainty.ranking import rank_findings
 
 logger = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ def write_slicer_files(result: Result, name: str, folder: Path, max_doubtful: in
     unless the result is one plain mask, which cannot tell what is uncertain.
     """
     is_plain_mask = result.run.settings.from_masks and len(result.run.members) == 1
-    case = result.case(name)
+    case = result.case_for_mask(name)
     findings = []
     if max_doubtful and not is_plain_mask:
         findings = _most_doubtful(case, result.labels, max_doubtful)

@@ -10,12 +10,12 @@ from nnunet_unc.errors import UserError
 from nnunet_unc.io.files import digest, sha256
 from nnunet_unc.pipeline.source import MemberSource, PendingCase
 from nnunet_unc.results.case import CaseResult
-from nnunet_unc.results.decisions import Decision, apply_decisions, summarise_review
+from nnunet_unc.results.corrections.decisions import Decision, apply_decisions, summarise_review
+from nnunet_unc.results.corrections.slicer_edits import read_edit
 from nnunet_unc.results.images import ResultImages
 from nnunet_unc.results.maps import CaseMaps
 from nnunet_unc.results.records import CaseRecord
 from nnunet_unc.results.result import Result
-from nnunet_unc.results.slicer_edits import read_edit
 from nnunet_unc.runtime.parallel import Progress
 
 

@@ -14,7 +14,7 @@ from nnunet_unc.errors import UserError
 from nnunet_unc.image_checks.shift_alarm import MIN_PATIENTS as MIN_PATIENTS_FOR_ALARM
 from nnunet_unc.image_checks.shift_alarm import ShiftResult
 from nnunet_unc.results.applicability import Applicability, Limitation, applicable, image_objections, image_shift
-from nnunet_unc.results.decisions import mask_check_code
+from nnunet_unc.results.corrections.decisions import mask_check_code
 from nnunet_unc.results.failed_members import MemberCheck
 from nnunet_unc.results.records import INTERVAL_COLUMNS, CaseRecord, Provenance
 from nnunet_unc.results.result import Result

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from nnunet_unc.errors import UserError
 from nnunet_unc.io.tables import NameMatcher, read_table
-from nnunet_unc.results.decisions import case_check_code, mask_check_code
+from nnunet_unc.results.corrections.decisions import case_check_code, mask_check_code
 from nnunet_unc.results.identity import fits
 from nnunet_unc.results.result import Result
 from nnunet_unc.runtime.parallel import default_workers, run_all

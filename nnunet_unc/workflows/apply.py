@@ -12,9 +12,9 @@ from nnunet_unc.pipeline.from_result import ResultSource
 from nnunet_unc.pipeline.outputs import Outputs
 from nnunet_unc.pipeline.run import write_result
 from nnunet_unc.results.applicability import as_applicable_to
-from nnunet_unc.results.decisions import read_decisions
+from nnunet_unc.results.corrections.decisions import read_decisions
+from nnunet_unc.results.corrections.slicer_edits import find_edits
 from nnunet_unc.results.opening import open_result
-from nnunet_unc.results.slicer_edits import find_edits
 from nnunet_unc.runtime.parallel import Progress, no_progress
 from nnunet_unc.runtime.runner import CaseRunner
 

@@ -235,7 +235,9 @@ def test_a_large_wrong_folder_is_refused_after_a_few_files(out, slicer, apply, m
     for number in range(2000):
         (out / f"{number}.bin").touch()
     opened = []
-    monkeypatch.setattr("nnunet_unc.results.slicer_edits.may_hold_mask", lambda path, *_, **__: not opened.append(path))
+    monkeypatch.setattr(
+        "nnunet_unc.results.corrections.slicer_edits.may_hold_mask", lambda path, *_, **__: not opened.append(path)
+    )
     assert "and more" in apply("alice", status=2) and len(opened) == 11
 
 
@@ -293,6 +295,18 @@ def test_a_seg_that_the_pixels_refute_is_set_aside(source, tmp_path, out, dicom)
     assert list(visible(out)) == ["a.dcm"] * has_own_series + aside
     assert all(name in printed for name in aside) and "Withdraw them from any archive" in printed
     assert not has_own_series or pydicom.dcmread(out / "a.dcm").PatientID == "P0"
+
+
+def test_the_plain_conversion_stands_in_only_for_an_image_that_was_made_from_it(root, tmp_path, out, dicom):
+    make_result(tmp_path, "one", {"a": 0})
+    stripped = (PIXELS[0] + 5000.0) * np.linspace(0.8, 1.2, SHAPE[0])[:, None, None]
+    stripped[:, :4] = 0
+    fakes.save(tmp_path / "one_images/a_0000.nii.gz", stripped, dicom_fakes.affine())
+    nnunet_unc.combine(sorted((tmp_path / "one_members").iterdir()), result := tmp_path / "stripped")
+    assert "give the unprocessed one with --images" in dicom(result, status=2)
+    assert "checksum differs" in dicom(result, "--images", root / "bob_images", status=2)
+    dicom(result, "--images", root / "alice_images")
+    assert pydicom.dcmread(out / "a.dcm").PatientID == "P0"
 
 
 def test_a_seg_of_an_unknown_scan_and_another_series_is_kept(out, dicom):

@@ -6,8 +6,17 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
+import numpy as np
+
 from nnunet_unc.errors import UserError, name_some
-from nnunet_unc.exporters.dicom.matching import choose_by_pixels, choose_by_position, compare_pixels, placements_of
+from nnunet_unc.exporters.dicom.matching import (
+    MIN_DETAIL_CORRELATION,
+    choose_by_pixels,
+    choose_by_position,
+    compare_pixels,
+    detail_correlation,
+    placements_of,
+)
 from nnunet_unc.exporters.dicom.placement import Placement
 from nnunet_unc.exporters.dicom.seg import SegWriter, probability_name
 from nnunet_unc.exporters.dicom.sources import is_among, referred_instances
@@ -15,6 +24,7 @@ from nnunet_unc.exporters.dicom.stacks import find_stacks
 from nnunet_unc.exporters.folder import FileGroup
 from nnunet_unc.io.output_folder import OutputFolder
 from nnunet_unc.results.case import CaseResult
+from nnunet_unc.results.identity import OtherScanError
 from nnunet_unc.results.images import ResultImages
 from nnunet_unc.results.result import ResultFolder
 from nnunet_unc.runtime.runner import CaseRunner
@@ -38,6 +48,7 @@ class DicomExporter:
     def __init__(self, images: ResultImages, source: Path, runner: CaseRunner, *, probability: bool) -> None:
         self._images = images
         self._result = images.result
+        self._images_on_record = ResultImages.find(images.result, None) if images.named_by_user else images
         stacks = find_stacks(source)
         self._probability = probability
         self._placements = runner.run_here(
@@ -51,7 +62,7 @@ class DicomExporter:
 
     def export(self, name: str, folder: OutputFolder) -> tuple[list[Path], bool]:
         """Publish the files of one of `cases`. Returns their paths, and whether its pixels could be compared."""
-        case = self._result.case(name)
+        case = self._result.case_for_mask(name)
         group = FileGroup("dicom-seg", name)
         names = [group.mask_name, *(probability_name(label, name) for label in case.labels.names)]
         earlier = [
@@ -59,8 +70,7 @@ class DicomExporter:
         ]
         instances = referred_instances(folder.path / earlier[0]) if earlier else set()
 
-        self._images.check_not_replaced(name, case.record)
-        image = self._images.first_channel(name, case.record, case.grid)
+        image = self._converted_image(case)
         if image is None:
             placement = self._choose_by_position(name)
             if instances and not is_among(placement, instances):
@@ -86,6 +96,19 @@ class DicomExporter:
             raise
         was_of_other_series = bool(instances) and not is_among(placement, instances)
         return self._publish(case, placement, folder, keep_earlier=was_of_other_series), True
+
+    def _converted_image(self, case: CaseResult) -> np.ndarray | None:
+        """Read the image whose voxels are the series' pixels: the predicted one, or the one that it was made from."""
+        try:
+            self._images.check_not_replaced(case.name, case.record)
+        except OtherScanError:
+            predicted = self._images_on_record.first_channel(case.name, case.record, case.grid)
+            files = self._images.files[case.name]
+            given = self._result.dataset.reader.format.read_grey(files[min(files)], case.grid)
+            if predicted is None or detail_correlation(predicted, given) < MIN_DETAIL_CORRELATION:
+                raise
+            return given
+        return self._images.first_channel(case.name, case.record, case.grid)
 
     def _choose_by_position(self, name: str) -> Placement:
         placements = self._placements[name]

@@ -25,6 +25,8 @@ MAX_MISMATCH = 1e-4
 """The share of an image's variance that its own series may leave unexplained. A conversion leaves none."""
 MAX_RESAMPLED_MISMATCH = 0.02
 """The same for an image that was interpolated. dcm2niix's correction of a head CT leaves 0.002."""
+MIN_DETAIL_CORRELATION = 0.9
+"""An image counts as made from another if their `detail_correlation` is at least this."""
 _CLEAR_FACTOR = 4
 _ROUNDING = 1e-9
 _GIVE_IMAGES = "Give the converted images with --images, so that their pixels can be compared."
@@ -75,12 +77,24 @@ def choose_by_pixels(mismatches: Mapping[Placement, float]) -> Placement:
         others = f" (as do all {len(placements)} that lie there)" if len(placements) > 1 else ""
         raise UserError(
             f"The case has the position of {placements[0].stack}, but that shows another image{others}. Add the case's "
-            "own series to --source. If its image was processed after the conversion, predict the unprocessed one or, "
-            "for a folder of nnUNetv2_predict, give it with --images."
+            "own series to --source. If its image was processed after the conversion, give the unprocessed one with "
+            "--images."
         )
     as_good = [placement for placement in placements if mismatches[placement] <= _CLEAR_FACTOR * best + _ROUNDING]
     as_good.sort(key=mismatches.__getitem__)
     return _of_one_series(as_good, "the position and the pixels of the case. Leave only the right one in --source.")
+
+
+def detail_correlation(processed: np.ndarray, original: np.ndarray) -> float:
+    """Correlate the second differences along x of two images (z, y, x), where `processed` is not its background.
+
+    These are mostly noise, which two acquisitions do not share. A bias correction or a skull stripping keeps them.
+    """
+    is_kept = processed != processed.min()
+    counted = is_kept[..., :-2] & is_kept[..., 1:-1] & is_kept[..., 2:]
+    first, second = (np.diff(image.astype(np.float32), 2)[counted].astype(float) for image in (processed, original))
+    norm = math.sqrt((first @ first) * (second @ second))
+    return float(first @ second / norm) if norm else 0.0
 
 
 def _of_one_series(placements: Sequence[Placement], shared_and_remedy: str) -> Placement:

@@ -16,7 +16,7 @@ from nnunet_unc.metrics.table import review_measures
 from nnunet_unc.report.review.pictures import PictureWriter
 from nnunet_unc.results.applicability import image_objections
 from nnunet_unc.results.case import CaseResult
-from nnunet_unc.results.decisions import KINDS, case_check_code, findings_check_code
+from nnunet_unc.results.corrections.decisions import KINDS, case_check_code, findings_check_code
 from nnunet_unc.results.images import ResultImages
 from nnunet_unc.results.result import Result
 from nnunet_unc.uncertainty.findings import Assessment

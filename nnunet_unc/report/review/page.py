@@ -11,7 +11,7 @@ from nnunet_unc.io.files import digest
 from nnunet_unc.metrics.table import review_measures
 from nnunet_unc.report.colours import PROBABILITY_COLOURS, UNCERTAINTY_COLOURS
 from nnunet_unc.report.pages import render_page
-from nnunet_unc.results.decisions import FORMAT
+from nnunet_unc.results.corrections.decisions import FORMAT
 from nnunet_unc.results.result import Result
 from nnunet_unc.triaging.table import Verdict, scan_verdict
 

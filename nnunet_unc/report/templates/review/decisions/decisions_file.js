@@ -1,4 +1,4 @@
-// decisions.csv as text. results/decisions.py reads the same formats.
+// decisions.csv as text. results/corrections/decisions.py reads the same formats.
 // Takes from dom.js, cohort.js and decisions.js.
 "use strict";
 
