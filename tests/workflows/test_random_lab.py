@@ -358,7 +358,10 @@ class Lab:
     def apply(self, kind, artefact, file_of, **option):
         result, new = self.result_for(artefact), Artefact(self.new_path("applied"))
         error = attempt(nnunet_unc.apply, result.path, new.path, **option)
-        if unplaced := [*artefact.strays, *map(file_of, artefact.others(result))]:
+        absent = artefact.others(result)
+        if kind == "edit":  # a file that is as it was exported holds nobody's work
+            absent &= artefact.changes.keys()
+        if unplaced := [*artefact.strays, *map(file_of, absent)]:
             assert isinstance(error, nnunet_unc.UserError) and not visible(new.path), "no edit is passed over"
             assert any(path.name in str(error) for path in unplaced) and str(artefact.path) in str(error), error
             self.seen[f"{kind} under another name" if artefact.strays else f"{kind} of an absent case"] += 1
