@@ -12,7 +12,12 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
 
-DATASETS = {"nodules": "Dataset503_LungNodules", "hippocampus": "Dataset004_Hippocampus", "ms": "Dataset501_MSFlair"}
+DATASETS = {
+    "nodules": "Dataset503_LungNodules",
+    "gliomas": "Dataset505_Glioma",
+    "hippocampus": "Dataset004_Hippocampus",
+    "ms": "Dataset501_MSFlair",
+}
 TRAINER = "nnUNetTrainerCheckpointSampling"
 FINAL = "checkpoint_final.pth"
 ENSEMBLE_SIZE = 5

@@ -88,12 +88,22 @@ def nodule_runs(lab: Lab) -> list[Run]:
         Run("nodules/Ts/final", final),
         Run("nodules/Tr/final", [*final, *PROBABILITY]),
         Run("nodules/Cal/stock", stock),
+        Run("nodules/Cal/stock_fast", [*stock, "--fast"]),
         *five_fold_runs("nodules/Ts/stock", stock),
         *(
             Run(f"nodules/{split}/five_{name}", [*model, "-f", 0, "--passes", ENSEMBLE_SIZE])
             for split in ("Ts", "Cal")
             for name, model in methods.items()
         ),
+    ]
+
+
+def glioma_runs(lab: Lab) -> list[Run]:
+    """Return the runs on the gliomas."""
+    stock = ["-m", lab.data / "results" / DATASETS["gliomas"] / "nnUNetTrainer__smallPlans__2d"]
+    return [
+        *(Run(f"gliomas/{split}/stock", stock) for split in ("Cal", "Ts", "Tr")),
+        *(Run(f"gliomas/{split}/stock_fast", [*stock, "--fast"]) for split in ("Cal", "Ts")),
     ]
 
 
@@ -138,7 +148,7 @@ def main() -> None:
     lab = Lab(arguments)
 
     write_ms_test_cases(lab)
-    runs = nodule_runs(lab) + other_runs(lab)
+    runs = nodule_runs(lab) + glioma_runs(lab) + other_runs(lab)
     lab.run([job_of(lab, run, arguments.device) for run in runs if is_selected(run.name, arguments)])
     lab.exit_if_any_failed()
 
