@@ -9,7 +9,8 @@ import numpy as np
 
 from nnunet_unc.calibration.case_model import CaseModel, CaseSignals, ScoredCase, fit_case_model
 from nnunet_unc.calibration.conformal import RiskCurve, SizeError
-from nnunet_unc.calibration.fitting import LabelFit, MaskSummary, ProbabilitySummary
+from nnunet_unc.calibration.fitting import LabelFit, ProbabilitySummary
+from nnunet_unc.calibration.mask_fitting import MaskSummary
 from nnunet_unc.calibration.recalibration import Histograms
 from nnunet_unc.calibration.threshold_search import Objective, threshold_counts
 from nnunet_unc.calibration.thresholds import Thresholds

@@ -10,7 +10,8 @@ from typing import Literal
 from nnunet_unc import __version__
 from nnunet_unc.calibration.conformal import patients_needed
 from nnunet_unc.calibration.file import Calibration, LabelCalibration, case_marks
-from nnunet_unc.calibration.fitting import FitOptions, fit_masks, fit_probabilities
+from nnunet_unc.calibration.fitting import FitOptions, fit_probabilities
+from nnunet_unc.calibration.mask_fitting import fit_masks
 from nnunet_unc.calibration.paired_test import MIN_PATIENTS
 from nnunet_unc.calibration.recalibration import Method
 from nnunet_unc.calibration.threshold_search import Objective

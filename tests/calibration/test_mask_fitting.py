@@ -1,0 +1,133 @@
+"""The conformal bounds and `p_real`, on arrays whose truth is known."""
+
+import logging
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.special import expit
+from sklearn.linear_model import LogisticRegression
+
+from nnunet_unc.calibration import conformal, fitting, lesion_model, mask_fitting
+from nnunet_unc.calibration.conformal import MaskSize, SizeError
+from nnunet_unc.calibration.file import LabelCalibration
+from nnunet_unc.calibration.recalibration import Recalibration
+from nnunet_unc.errors import NotFittedError
+
+
+def mask_summary(patient, voxels, true_voxels, lesions=1, true_lesions=1):
+    size = SizeError(patient, MaskSize(voxels, lesions, 1 + voxels / 5), true_voxels, true_lesions)
+    return mask_fitting.MaskSummary(patient, pd.DataFrame(), size, risk=None, scored=None)
+
+
+def unchanged(tuning_patients=()):
+    calibration = LabelCalibration(recalibration=Recalibration(), threshold=0.5)
+    return fitting.LabelFit("lesion", calibration, frozenset(tuning_patients))
+
+
+def test_those_who_set_the_threshold_give_no_score(caplog):
+    cases = [mask_summary(str(n), 100, 100 if n < 9 else 900) for n in range(12)]
+    assert mask_fitting.fit_bounds(unchanged(["9", "10", "11"]), cases, 0.9).non_empty.volume == 0
+    assert mask_fitting.fit_bounds(unchanged("0123"), cases, 0.9) is None
+    assert "need 9 patients with such a mask besides the 4 who set the threshold, not 8" in caplog.text
+
+
+@given(st.integers(0, 500), st.integers(0, 9), st.floats(1, 300), st.integers(0, 900), st.integers(0, 20))
+def test_an_interval_is_the_values_whose_score_is_within_the_limit(voxels, lesions, doubt, true_voxels, true_lesions):
+    size = MaskSize(voxels, lesions, doubt)
+    for score, interval, true in (
+        (size.volume_score, size.volume_interval, true_voxels),
+        (size.lesion_score, size.lesion_interval, true_lesions),
+    ):
+        within = [value for value in range(1400) if score(value) <= score(true)]
+        assert interval(score(true)) == (within[0], within[-1])
+
+
+def test_the_conformal_quantile_by_hand():
+    scores = list(range(1, 20))
+    assert conformal.conformal_quantile(scores, list(map(str, scores)), 0.9) == 18
+    assert conformal.conformal_quantile(scores, [str(score // 2) for score in scores], 0.8) == 17
+    assert conformal.conformal_quantile(scores, [str(score // 2) for score in scores], 0.9) == 19
+    assert conformal.conformal_quantile(scores, [str(score // 3) for score in scores], 0.9) is None
+
+
+@pytest.mark.parametrize("most_scans", [1, 4])
+def test_intervals_cover_empty_and_non_empty_masks_separately(most_scans, caplog):
+    """Two patients in three are healthy, and a patient's scans err alike."""
+    caplog.set_level(logging.ERROR)
+    rng, covered = np.random.default_rng(0), []
+
+    def scans(patient):
+        lean, is_ill = rng.normal(0, 0.4), rng.random() < 1 / 3
+        for _ in range(rng.integers(1, most_scans + 1)):
+            voxels, lesions = (int(20 + rng.lognormal(5, 1)), rng.integers(1, 9)) if is_ill else (0, 0)
+            true_voxels = int(voxels * np.exp(lean + rng.normal(0, 0.1))) if is_ill else int(rng.lognormal(3, 1))
+            yield mask_summary(patient, voxels, true_voxels, lesions, rng.poisson(lesions + 0.1))
+
+    for _ in range(150):
+        bounds = mask_fitting.fit_bounds(unchanged(), [scan for n in range(75) for scan in scans(str(n))], 0.8)
+        for size in (scan.size for _ in range(40) for scan in scans("new")):
+            limits = bounds.non_empty if size.predicted.voxels else bounds.empty
+            (low, high), (fewest, most) = (
+                size.predicted.volume_interval(limits.volume),
+                size.predicted.lesion_interval(limits.lesions),
+            )
+            covered.append(
+                (size.predicted.voxels > 0, low <= size.true_voxels <= high, fewest <= size.true_lesions <= most)
+            )
+    shares = pd.DataFrame(covered, columns=["ill", "volume", "lesions"]).groupby("ill").mean()
+    assert shares["volume"].between(0.78, 0.86).all() and (shares["lesions"] > 0.78).all()
+
+
+def risk_pool(count, missed_share=0.0):
+    """Cases with a large, sure background, and a share of reference voxels that hides in it."""
+    rng, pool = np.random.default_rng(0), []
+    for _ in range(count):
+        z = np.r_[rng.normal(rng.normal(0, 1), 3, 200), np.full(4000, -20)]
+        truth = rng.random(len(z)) < expit(0.6 * z + rng.normal(0, 0.7))
+        truth[200 : 200 + round(missed_share * truth.sum() / (1 - missed_share))] = True
+        pool.append((expit(z).astype(np.float32), truth))
+    return pool, [conformal.RiskCurve.of(*case) for case in pool]
+
+
+def test_the_generous_mask_controls_the_missed_share():
+    (pool, curves), rng, missed = risk_pool(200), np.random.default_rng(0), []
+    for _ in range(60):
+        order = rng.permutation(len(pool))
+        threshold = conformal.fit_generous_threshold([curves[i] for i in order[:19]], list(order[:19]), 0.8)
+        step = np.searchsorted(conformal._THRESHOLDS, np.float32(threshold))
+        for number in order[19:60]:
+            probability, truth = pool[number]
+            missed.append(1 - conformal.generous_mask(probability, threshold)[truth].mean())
+            assert missed[-1] == pytest.approx(curves[number].missed[step])
+    assert 0.13 < np.mean(missed) <= 0.2
+
+
+def test_a_generous_mask_of_the_whole_image_is_refused_with_the_patients_that_it_needs():
+    curves = risk_pool(30, missed_share=0.05)[1]
+    with pytest.raises(NotFittedError, match="patients like these, and there are 9") as refusal:
+        conformal.fit_generous_threshold(curves[:9], list(range(9)), 0.9)
+    needed = int(re.search(r"about (\d+)", str(refusal.value))[1])
+    assert needed in (18, 19, 20)  # 0.9 / (0.1 - 0.05)
+    assert conformal.fit_generous_threshold(curves[: needed + 2], list(range(needed + 2)), 0.9) > expit(-20)
+    with pytest.raises(NotFittedError, match="More patients would not change that"):
+        conformal.fit_generous_threshold(risk_pool(30, missed_share=0.2)[1], list(range(30)), 0.9)
+
+
+def test_p_real_is_the_logistic_regression():
+    rng = np.random.default_rng(0)
+    lesions = pd.DataFrame(
+        {"lsu": rng.random(600), "volume_ml": rng.lognormal(size=600), "patient": np.arange(600) % 7}
+    )
+    features = np.c_[lesions["lsu"], np.log(lesions["volume_ml"])]
+    real = rng.random(600) < expit(features @ [-3, 1] + 1.5)
+    lesions["outcome"] = np.where(real, "true_positive", "false_positive")
+    model, scores = lesion_model.fit_lesion_model(lesions)
+    expected = LogisticRegression(C=1e6).fit(features, real).predict_proba(features)[:, 1]
+    np.testing.assert_allclose(model(lesions), expected, atol=0.01)
+    assert 0.7 < scores["p_real_auroc"] < 0.9
+    with pytest.raises(NotFittedError, match="in several patients"):
+        lesion_model.fit_lesion_model(lesions.assign(patient=real))
