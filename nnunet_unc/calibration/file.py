@@ -1,14 +1,13 @@
 """The calibration file: the parts that `calibrate` fitted, and what they were fitted on."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, ValidationError, model_validator
 
+from nnunet_unc.calibration.bounds.intervals import Limits, MaskSize, volume_columns
 from nnunet_unc.calibration.case_model import CaseModel
-from nnunet_unc.calibration.conformal import Limits, MaskSize, volume_columns
 from nnunet_unc.calibration.lesion_model import LesionModel
 from nnunet_unc.calibration.recalibration import Recalibration
 from nnunet_unc.calibration.threshold_search import DEFAULT_THRESHOLD
@@ -20,7 +19,8 @@ from nnunet_unc.io.labels import LabelScheme
 from nnunet_unc.lesions.masks import LesionOptions
 from nnunet_unc.settings import PROBABILITY_OPTIONS
 
-FORMAT = 3
+FORMAT = 4
+RestsOn = Literal["held_out", "declared_held_out", "out_of_fold", "unknown"]
 _MARK_DIGITS = 12
 _REMEDY = "Make it again with `nnunet-unc calibrate`."
 _SHAPING = (*PROBABILITY_OPTIONS, "out_of_fold", "fast")
@@ -59,7 +59,8 @@ class Bounds(Part):
     Attributes:
         level: the share that they hold at, such as 0.9.
         non_empty, empty: the limits of the intervals for the volume and the number of lesions, for each kind of mask.
-        generous_threshold: the raw probability from which on a voxel is in the generous mask.
+        generous_threshold: the raw probability from which on a voxel is in the generous mask, if the mask is not empty.
+        empty_generous_threshold: the same for an empty mask.
         volume_factor: format 1 had this in place of the limits; see `format_1_volume_interval`.
     """
 
@@ -67,6 +68,7 @@ class Bounds(Part):
     non_empty: Limits | None = None
     empty: Limits | None = None
     generous_threshold: Share | None = None
+    empty_generous_threshold: Share | None = None
     volume_factor: NonNegativeFloat | None = None
 
     @property
@@ -74,11 +76,16 @@ class Bounds(Part):
         """Whether any mask gets an interval."""
         return any(part is not None for part in (self.non_empty, self.empty, self.volume_factor))
 
+    @property
+    def generous_thresholds(self) -> list[float]:
+        """Those of both kinds of mask, as far as they exist."""
+        return [each for each in (self.generous_threshold, self.empty_generous_threshold) if each is not None]
+
     def interval_columns(self, size: MaskSize, voxel_ml: float) -> dict[str, float]:
         """Return the intervals of a mask as columns of cases.csv. They are NaN if its kind of mask has no limits."""
-        limits = self.non_empty if size.voxels else self.empty
-        low, high = size.volume_interval(limits.volume) if limits else (math.nan, math.nan)
-        fewest, most = size.lesion_interval(limits.lesions) if limits else (math.nan, math.nan)
+        limits = (self.non_empty if size.voxels else self.empty) or Limits()
+        low, high = limits.volume_interval(size)
+        fewest, most = limits.lesion_interval(size)
         return volume_columns(low, high, voxel_ml) | {"lesions_low": fewest, "lesions_high": most}
 
 
@@ -111,6 +118,13 @@ class LabelCalibration(Part):
         """Whether the probability is recalibrated at all."""
         return self.recalibration.method != "none"
 
+    def from_format_3(self) -> "LabelCalibration":
+        """Up to format 3, empty and non-empty masks shared the generous mask's threshold."""
+        if self.bounds is None:
+            return self
+        bounds = self.bounds.model_copy(update={"empty_generous_threshold": self.bounds.generous_threshold})
+        return self.model_copy(update={"bounds": bounds})
+
 
 class Calibration(Part):
     """The content of a calibration file. `calibrate` returns one, and `Calibration.read` opens one.
@@ -124,6 +138,9 @@ class Calibration(Part):
             none, since their members were never single views.
         out_of_fold: whether each case was predicted only by the folds that did not see it. The recalibration then
             applies to the mean of an ensemble's logits, which is on the scale of a single fold.
+        rests_on: what is known of the cases. `held_out`: the splits show that no member was trained on them.
+            `declared_held_out`: the user said so. `out_of_fold`: see above. `unknown`: nothing, so there are no bounds.
+            Formats 1 to 3 did not record this, and have None.
         patients: the number of patients.
         connectivity: that of the lesions that it was fitted on.
         min_lesion_voxels: the smallest size of those lesions.
@@ -139,6 +156,7 @@ class Calibration(Part):
     members: int
     checkpoints: int | None = None
     out_of_fold: bool
+    rests_on: RestsOn | None = None
     patients: int
     connectivity: Literal[6, 18, 26]
     min_lesion_voxels: PositiveInt
@@ -171,6 +189,9 @@ class Calibration(Part):
             raise UserError(f"{path} is no calibration file ({cause}). {_REMEDY}") from None
         if calibration.format == 1:
             calibration = calibration._from_format_1()
+        if calibration.format < 4:
+            labels = {label: fit.from_format_3() for label, fit in calibration.labels.items()}
+            calibration = calibration.model_copy(update={"labels": labels})
         return calibration.model_copy(update={"format": FORMAT})
 
     def _from_format_1(self) -> "Calibration":

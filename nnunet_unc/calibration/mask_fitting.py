@@ -8,8 +8,10 @@ from typing import Any
 
 import pandas as pd
 
+from nnunet_unc.calibration.bounds.generous import RiskCurve, fit_generous_threshold
+from nnunet_unc.calibration.bounds.intervals import Limits, SizeError, fit_limits, without_uninformative
 from nnunet_unc.calibration.case_model import ScoredCase
-from nnunet_unc.calibration.conformal import RiskCurve, SizeError, fit_generous_threshold, fit_limits, patients_needed
+from nnunet_unc.calibration.conformal import patients_needed
 from nnunet_unc.calibration.file import Bounds, LabelCalibration
 from nnunet_unc.calibration.fitting import FitOptions, LabelFit
 from nnunet_unc.calibration.lesion_model import fit_lesion_model
@@ -50,31 +52,49 @@ def fit_masks(fit: LabelFit, cases: Sequence[MaskSummary], options: FitOptions) 
 
 def fit_bounds(fit: LabelFit, cases: Sequence[MaskSummary], level: float) -> Bounds | None:
     """Fit the intervals and the generous mask of a label. Returns None if the cases support none of them."""
-    parts: dict[str, Any] = {}
-    scored = [case.size for case in cases if case.patient not in fit.tuning_patients]
-    by_kind = {
-        "non_empty": [size for size in scored if size.predicted.voxels > 0],
-        "empty": [size for size in scored if size.predicted.voxels == 0],
+    parts = {
+        "non_empty": _fit_intervals(fit, cases, level, is_empty=False),
+        "generous_threshold": _fit_generous_mask(fit, cases, level, is_empty=False),
+        "empty": _fit_intervals(fit, cases, level, is_empty=True),
+        "empty_generous_threshold": _fit_generous_mask(fit, cases, level, is_empty=True),
     }
-    for kind, sizes in by_kind.items():
-        if limits := fit_limits(sizes, level):
-            parts[kind] = limits
-            continue
-        logger.log(
-            logging.INFO if parts else logging.WARNING,
-            "The intervals for %s masks of %s are left out: they need %d patients with such a mask%s, not %d.",
-            kind.replace("_", "-"),
-            fit.label,
-            patients_needed(level),
-            f" besides the {len(fit.tuning_patients)} who set the threshold" if fit.tuning_patients else "",
-            len({size.patient for size in sizes}),
-        )
+    return Bounds.model_validate({"level": level} | parts) if any(part is not None for part in parts.values()) else None
 
-    with _optional(f"The generous mask of {fit.label}", logging.WARNING):
-        curves = [case.risk for case in cases if case.risk]
-        threshold = fit_generous_threshold(curves, [case.patient for case in cases if case.risk], level)
-        parts["generous_threshold"] = min(threshold, fit.calibration.threshold or DEFAULT_THRESHOLD)
-    return Bounds(level=level, **parts) if parts else None
+
+def _fit_intervals(fit: LabelFit, cases: Sequence[MaskSummary], level: float, *, is_empty: bool) -> Limits | None:
+    cohort = [case.size for case in cases if case.patient not in fit.tuning_patients]
+    sizes = [size for size in cohort if (size.predicted.voxels == 0) == is_empty]
+    patients = [size.patient for size in sizes]
+    masks = _name_masks(fit, is_empty=is_empty)
+    limits = fit_limits(sizes, level)
+    if limits is None:
+        logger.log(
+            logging.INFO if is_empty else logging.WARNING,
+            "The intervals for %s are left out: they need %d patients with such a mask%s, not %d.",
+            masks,
+            patients_needed(level, patients),
+            f" besides the {len(fit.tuning_patients)} who set the threshold" if fit.tuning_patients else "",
+            len(set(patients)),
+        )
+        return None
+    limits = without_uninformative(limits, sizes, cohort)
+    for name, limit in (("volume", limits.volume_margins), ("lesion count", limits.lesions)):
+        if limit is None:
+            logger.info("The interval of the %s for %s is left out: a constant estimates it as well.", name, masks)
+    return None if limits == Limits() else limits
+
+
+def _fit_generous_mask(fit: LabelFit, cases: Sequence[MaskSummary], level: float, *, is_empty: bool) -> float | None:
+    scans = [(case.risk, case.patient) for case in cases if case.risk and (case.size.predicted.voxels == 0) == is_empty]
+    part = f"The generous mask for {_name_masks(fit, is_empty=is_empty)}"
+    with _optional(part, logging.INFO if is_empty else logging.WARNING):
+        threshold = fit_generous_threshold([curve for curve, _ in scans], [patient for _, patient in scans], level)
+        return min(threshold, fit.calibration.threshold or DEFAULT_THRESHOLD)
+    return None
+
+
+def _name_masks(fit: LabelFit, *, is_empty: bool) -> str:
+    return f"{'empty' if is_empty else 'non-empty'} masks of {fit.label}"
 
 
 @contextmanager

@@ -82,11 +82,15 @@ def _describe(fit: "LabelCalibration", *, chosen_by_test: bool) -> list[str]:
     if fit.case_models:
         lines.append("an estimate of each mask's Dice, for `triage`")
     if bounds := fit.bounds:
-        parts = {
-            "intervals for non-empty masks": bounds.non_empty,
-            "intervals for empty masks": bounds.empty,
-            "the generous mask": bounds.generous_threshold,
-        }
-        given = [name for name, part in parts.items() if part is not None]
-        lines.append(f"conformal bounds at {bounds.level}: {', '.join(given)}")
+        for kind, limits, generous in (
+            ("non-empty", bounds.non_empty, bounds.generous_threshold),
+            ("empty", bounds.empty, bounds.empty_generous_threshold),
+        ):
+            parts = {
+                "the volume": limits and limits.volume_margins,
+                "the lesion count": limits and limits.lesions,
+                "the generous mask": generous,
+            }
+            if given := [name for name, part in parts.items() if part is not None]:
+                lines.append(f"conformal bounds at {bounds.level} for {kind} masks: {', '.join(given)}")
     return lines

@@ -21,8 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=float,
         default=0.1,
         metavar="R",
-        help="the share of accepted masks that may be worse (default: 0.1)",
+        help="the share of accepted scans that may have a worse mask (default: 0.1)",
     )
+    add("--level", type=float, default=0.9, metavar="P", help="the probability that the risk holds (default: 0.9)")
     add("--note", metavar="TEXT", help="a line for the top of the page")
     options.add_workers(parser, cluster=True)
 
@@ -40,6 +41,7 @@ def run(arguments: argparse.Namespace) -> None:
             cases=arguments.cases,
             min_dice=arguments.min_dice,
             risk=arguments.risk,
+            level=arguments.level,
             note=arguments.note,
             workers=arguments.np,
             scheduler=arguments.scheduler,

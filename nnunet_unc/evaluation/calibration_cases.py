@@ -7,8 +7,9 @@ from functools import partial
 
 import numpy as np
 
-from nnunet_unc.calibration.case_model import CaseModel, CaseSignals, ScoredCase, fit_case_model
-from nnunet_unc.calibration.conformal import RiskCurve, SizeError
+from nnunet_unc.calibration.bounds.generous import RiskCurve
+from nnunet_unc.calibration.bounds.intervals import SizeError
+from nnunet_unc.calibration.case_model import CaseModel, CaseSignals, ScoredCase, fit_case_model, number_scans
 from nnunet_unc.calibration.fitting import LabelFit, ProbabilitySummary
 from nnunet_unc.calibration.mask_fitting import MaskSummary
 from nnunet_unc.calibration.recalibration import Histograms
@@ -105,10 +106,13 @@ class CalibrationCases:
         moved = [label for label, fit in fits.items() if fit.calibration.threshold != raw_thresholds[label]]
         read_raw = partial(self.summarise_masks, thresholds=run.thresholds)
         raw_masks = runner.run_all(read_raw, self.study.cases) if moved else []
+        numbers = number_scans([[summary.scored for summary in case.values()] for case in masks])
         for label, fit in fits.items():
-            scored = [case[label].scored for case in masks if case[label].patient not in fit.tuning_patients]
+            scored = {number: case[label].scored for number, case in zip(numbers, masks, strict=True)}
+            scored = {number: case for number, case in scored.items() if case.patient not in fit.tuning_patients}
             fitted = [fit_case_model(scored, fit.calibration.threshold, level)] if scored else []
             if label in moved:
-                fitted.append(fit_case_model([case[label].scored for case in raw_masks], raw_thresholds[label], level))
+                scored = {number: case[label].scored for number, case in zip(numbers, raw_masks, strict=True)}
+                fitted.append(fit_case_model(scored, raw_thresholds[label], level))
             models[label] = tuple(fitted)
         return models

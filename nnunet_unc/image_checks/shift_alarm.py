@@ -1,13 +1,14 @@
 """The shift alarm: whether a scan, or a whole cohort, is unlike the images of the calibration.
 
-The calibration's patients are split in two. The first half gives the mean and the correlations of each aspect of the
-image features, and a scan's score is its largest Mahalanobis distance over the aspects. The second half, held out, says
-how high the scores of ordinary scans run. A scan's conformal p-value is
+The calibration's images give the mean and the correlations of each aspect of the image features, and a scan's score is
+its largest Mahalanobis distance over the aspects. Cross-validation over the patients says how high the scores of
+ordinary scans run. A scan's cross-conformal p-value is
 
-    (1 + sum over held-out patients of the share of their scans that score at least as high) / (held-out patients + 1).
+    (1 + sum over patients of the share of their scans that score at least as high) / (patients + 1).
 
-For a new patient who is exchangeable with those of the calibration, the expected share of scans with p <= 0.05 is at
-most 5%, however the scans of one patient depend on each other. That is an average over calibration sets too.
+For a new patient who is exchangeable with those of the calibration, about 5% of the scans have p <= 0.05, or fewer.
+That is an average over calibration sets too. Calibrations up to format 3 fitted on one half of their patients, and
+scored the other.
 
 Only means, standard deviations, correlations and counts are kept: no row of a scan or of a patient.
 """
@@ -26,11 +27,9 @@ from nnunet_unc.io.json_model import Part
 
 FALSE_ALARM_RATE = 0.05
 """The rate of false alarms for a scan, and also for a cohort."""
-_MIN_HELD_OUT_PATIENTS = 19
-"""With fewer, no p-value is as low as the false alarm rate."""
-_MIN_FITTING_PATIENTS = 11
-"""More than an aspect has features, so that its correlations are an aggregate that fits countless other cohorts."""
-MIN_PATIENTS = _MIN_HELD_OUT_PATIENTS + _MIN_FITTING_PATIENTS
+MIN_PATIENTS = 30
+"""With fewer, one calibration in twenty has a false alarm rate above 10%."""
+_FOLDS = 30
 
 _MAX_ROBUST_Z = 10
 """Features are clipped at this many robust standard deviations, so that one broken scan does not blunt the alarm."""
@@ -106,16 +105,18 @@ class ShiftResult:
         p_value: The chance of one at least as unusual, if it were like the calibration. It errs on the high side.
         aspects: Each aspect that raises the alarm by itself, in words that follow "unusual in its", such as "contrast".
             They say what looks different, which need not be the cause: noise changes the histogram too.
+        false_alarm_rate: The share of ordinary scans or cohorts that raise the alarm.
     """
 
     p_value: float
     aspects: tuple[str, ...]
+    false_alarm_rate: float
 
     @classmethod
-    def of(cls, titles: Sequence[str], p_values: Sequence[float]) -> "ShiftResult":
+    def of(cls, titles: Sequence[str], p_values: Sequence[float], false_alarm_rate: float) -> "ShiftResult":
         """Join p-values that already allow for their number. Each has the title of its aspect."""
         unusual = [title for title, p_value in zip(titles, p_values, strict=True) if p_value <= FALSE_ALARM_RATE]
-        return cls(min(float(min(p_values)), 1.0), tuple(dict.fromkeys(unusual)))
+        return cls(min(float(min(p_values)), 1.0), tuple(dict.fromkeys(unusual)), false_alarm_rate)
 
     @property
     def alarm(self) -> bool:
@@ -128,8 +129,8 @@ class ShiftAlarm(Part):
 
     Attributes:
         feature_version: The version of the image features that it was fitted on.
-        aspects: The distribution of the features among the fitting patients.
-        held_out_patients: The number of other patients, whom the two counts below describe.
+        aspects: The distribution of the features.
+        held_out_patients: The number of patients whom the counts below describe. Each was scored by a fit to others.
         score_histogram: For each step of the score, the number of held-out patients there. A patient is shared evenly
             among their scans.
         trait_counts: For each trait that the test of a cohort compares, the number of held-out patients who have it.
@@ -161,7 +162,9 @@ class ShiftAlarm(Part):
             return None
         distances = aspect_distances(self.aspects, [image])[0]
         p_values = [self._p_value(distance) for distance in distances]
-        return ShiftResult.of([aspect.title for aspect in self.aspects], p_values)
+        ranks = self.held_out_patients + 1
+        false_alarm_rate = math.floor(FALSE_ALARM_RATE * ranks) / ranks
+        return ShiftResult.of([aspect.title for aspect in self.aspects], p_values, false_alarm_rate)
 
     def judge_cohort(self, images: Sequence[ImageFeatures | None], patients: Sequence[str]) -> ShiftResult | None:
         """Test whether a cohort as a whole differs from the calibration's.
@@ -195,7 +198,7 @@ class ShiftAlarm(Part):
         titles = [aspect.title for aspect in self.aspects for _ in range(2 * len(aspect.features))]
         farthest = self.aspects[aspect_distances(self.aspects, drawn).mean(axis=0).argmax()]
         titles += [farthest.title] * len(_COHORT_SCORES)
-        return ShiftResult.of(titles, p_values * len(p_values))
+        return ShiftResult.of(titles, p_values * len(p_values), FALSE_ALARM_RATE)
 
     def _p_value(self, score: float) -> float:
         """Return the conformal p-value of a score."""
@@ -221,23 +224,23 @@ def fit_shift_alarm(images: Sequence[ImageFeatures | None], patients: Sequence[s
     scans = _by_patient([(patient, image) for patient, image in cases if _kind(image) == commonest])
     if len(scans) < MIN_PATIENTS:
         return None
-    shuffled = [scans[index] for index in np.random.default_rng(0).permutation(len(scans))]
-    count = max(_MIN_HELD_OUT_PATIENTS, len(scans) // 2)
-    held_out = shuffled[:count]
-    fitting = shuffled[count:]
-    aspects = fit_aspects([image for patient_scans in fitting for image in patient_scans])
-
     histogram: defaultdict[int, float] = defaultdict(float)
-    for patient_scans in held_out:
-        for score in aspect_distances(aspects, patient_scans).max(axis=1):
-            histogram[_step(score)] += 1 / len(patient_scans)
+    trait_counts = []
+    for fold in range(_FOLDS):
+        held_out = scans[fold::_FOLDS]
+        others = [image for index, images in enumerate(scans) if index % _FOLDS != fold for image in images]
+        aspects = fit_aspects(others)
+        trait_counts.append(_count_traits(aspects, _draw_one_each(held_out)))
+        for patient_scans in held_out:
+            for score in aspect_distances(aspects, patient_scans).max(axis=1):
+                histogram[_step(score)] += 1 / len(patient_scans)
     return ShiftAlarm(
-        feature_version=fitting[0][0].version,
-        aspects=aspects,
-        held_out_patients=len(held_out),
-        # Rounding up keeps the p-values valid.
+        feature_version=scans[0][0].version,
+        aspects=fit_aspects([image for images in scans for image in images]),
+        held_out_patients=len(scans),
+        # Rounding up keeps the p-values on the high side.
         score_histogram={step: math.ceil(round(100 * histogram[step], 6)) / 100 for step in sorted(histogram)},
-        trait_counts=_count_traits(aspects, _draw_one_each(held_out)).tolist(),
+        trait_counts=np.sum(trait_counts, axis=0).tolist(),
     )
 
 

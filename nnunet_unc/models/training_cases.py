@@ -127,7 +127,7 @@ def _look_up_cases(model: Path, folds: Mapping[Path, Checkpoint], splits_file: P
     dataset = Dataset.read(model)
     validated = {path.parent: _validated_cases(path, dataset.ending) for path in model.glob("fold_*/validation")}
     try:
-        splits = read_splits(splits_file) if splits_file else find_splits(dataset) or []
+        splits = read_splits(splits_file) if splits_file else find_splits(dataset, model) or []
         for folder, checkpoint in folds.items():
             _require_agreement(splits, checkpoint.fold, validated.get(folder, frozenset()), folder)
     except UserError as error:

@@ -8,7 +8,7 @@ from nnunet_unc.lesions.boxed_map import BoxedMap
 from nnunet_unc.lesions.label_map import LabelMap
 from nnunet_unc.pipeline.folder_writer import ResultWriter
 from nnunet_unc.pipeline.outputs import Outputs
-from nnunet_unc.pipeline.recalibrated import recalibrated
+from nnunet_unc.pipeline.recalibrated import recalibrated, with_generous_masks
 from nnunet_unc.pipeline.source import timed
 from nnunet_unc.pipeline.tables import MapMeasures, tabulate
 from nnunet_unc.results.applicability import applicable
@@ -45,6 +45,8 @@ def write_case(
         with timed("write", record):
             maps = recalibrated(source_maps.rounded(), outputs.calibration, holds)
             mask = make_mask(maps, outputs.thresholds) if maps.mask is None else LabelMap(maps.mask, maps.labels)
+            if source_maps.calibration is None:
+                maps = with_generous_masks(maps, mask, outputs.thresholds, holds)
             assessments = assess_labels(maps, mask, outputs.labels, outputs.thresholds)
             maps.save_members(stage.members_path(name))
             write_map(stage, stage.mask_path(name), BoxedMap.whole(mask.values), maps.grid)

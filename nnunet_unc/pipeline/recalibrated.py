@@ -6,20 +6,22 @@ from functools import partial
 
 import numpy as np
 
-from nnunet_unc.calibration.conformal import (
+from nnunet_unc.calibration.bounds.generous import generous_mask
+from nnunet_unc.calibration.bounds.intervals import (
     MaskSize,
     format_1_volume_interval,
-    generous_mask,
     total_uncertainty,
     volume_columns,
 )
 from nnunet_unc.calibration.file import Bounds, Calibration
+from nnunet_unc.calibration.thresholds import Thresholds
 from nnunet_unc.lesions.boxed_map import BoxedMap
 from nnunet_unc.lesions.label_map import LabelMap
 from nnunet_unc.lesions.runs import find_changes
 from nnunet_unc.results.applicability import Applicability
 from nnunet_unc.results.layout import GENEROUS
 from nnunet_unc.results.maps import CaseMaps, LazyMap, mean_logit_probabilities, once
+from nnunet_unc.results.masks import make_mask
 from nnunet_unc.uncertainty.accessors import RAW_PROBABILITY
 from nnunet_unc.uncertainty.quantization import quantizer_of
 
@@ -41,9 +43,6 @@ def recalibrated(raw: CaseMaps, calibration: Calibration | None, holds: Mapping[
     for label in changed:
         table[RAW_PROBABILITY, label] = raw.table["probability", label]
         table["probability", label] = LazyMap(partial(probability, label))
-    for label, parts in holds.items():
-        if parts.generous_threshold is not None:
-            table[GENEROUS, label] = LazyMap(partial(_generous_mask, raw, label, parts.generous_threshold))
 
     def scores(label: str, mask: LabelMap) -> dict[str, float]:
         bounds = holds[label].intervals
@@ -51,6 +50,27 @@ def recalibrated(raw: CaseMaps, calibration: Calibration | None, holds: Mapping[
         return raw.scores(label, mask) | intervals
 
     return replace(raw, table=table, scores=scores, calibration=calibration)
+
+
+def with_generous_masks(
+    maps: CaseMaps, mask: LabelMap, thresholds: Thresholds, holds: Mapping[str, Applicability]
+) -> CaseMaps:
+    """Add the generous masks to maps that have just been recalibrated. `mask` is what `thresholds` made of them.
+
+    A generous mask has one threshold where the calibration's own mask is empty, and another where it is not.
+    """
+    bounds = {label: parts.generous for label, parts in holds.items() if parts.generous}
+    if not bounds or maps.calibration is None:
+        return maps
+    fitted = Thresholds.of(maps.calibration.lesion_options, maps.labels, maps.calibration)
+    fitted_mask = mask if thresholds == fitted else make_mask(maps, fitted)
+    table = dict(maps.table)
+    for label, of_label in bounds.items():
+        is_empty = not len(fitted_mask.runs(label).edges)
+        threshold = of_label.empty_generous_threshold if is_empty else of_label.generous_threshold
+        if threshold is not None:
+            table[GENEROUS, label] = LazyMap(partial(_generous_mask, maps, label, threshold))
+    return replace(maps, table=table)
 
 
 def _recalibrated_probabilities(raw: CaseMaps, calibration: Calibration) -> Callable[[str], BoxedMap]:
@@ -92,8 +112,8 @@ def _map_quantized(function: Callable[[np.ndarray], np.ndarray], values: np.ndar
     return mapped
 
 
-def _generous_mask(raw: CaseMaps, label: str, threshold: float) -> BoxedMap:
-    probability = raw.boxed_map("probability", label)
+def _generous_mask(maps: CaseMaps, label: str, threshold: float) -> BoxedMap:
+    probability = maps.boxed_map(RAW_PROBABILITY, label)
     (outside,) = generous_mask(np.array([probability.outside], np.float32), threshold)
     return replace(probability, values=generous_mask(probability.values, threshold), outside=int(outside)).tightened()
 

@@ -95,8 +95,8 @@ class RunSummary:
             and any(fit.bounds or fit.case_models for fit in calibration.labels.values())
         ):
             sentences.append(
-                f"The images of {self._unchecked} case(s) are not at hand, so nothing checked that they are like those "
-                "of the calibration, as its bounds require. `nnunet-unc triage --images` checks that."
+                f"The images of {self._unchecked} case(s) are not available, so nothing checked that they are like "
+                "those of the calibration, as its bounds require. `nnunet-unc triage --images` checks that."
             )
         return sentences
 

@@ -1,7 +1,6 @@
 """The page and the table of `triage`, with a thumbnail of each scan."""
 
 import math
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import date
@@ -16,12 +15,14 @@ from scipy import ndimage
 
 from nnunet_unc.io.files import PLACEHOLDER
 from nnunet_unc.io.images.planes import Plane, grey_window, outlined_png
-from nnunet_unc.io.tables import printable, to_csv
+from nnunet_unc.io.tables import to_csv
 from nnunet_unc.report.figures import COLOURS, figure_files, legend, picture
 from nnunet_unc.report.pages import render_page
 from nnunet_unc.results.images import ResultImages
+from nnunet_unc.triaging.obstacles import describe_stratum
 from nnunet_unc.triaging.rules import Triage
-from nnunet_unc.triaging.table import ACCEPT, VERDICTS
+from nnunet_unc.triaging.selection import RISKS
+from nnunet_unc.triaging.table import VERDICTS
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,6 @@ class Slice:
 
 _THUMBNAIL_PIXELS = 112
 _MAX_LABELS_OF_A_SCAN = 4
-_RISKS = np.linspace(0, 0.5, 501)
 
 
 def thumbnail(cut: Slice) -> bytes:
@@ -72,18 +72,16 @@ def _resize(values: np.ndarray, height: int, width: int, method: PIL.Image.Resam
     return np.asarray(PIL.Image.fromarray(values.astype(np.float32)).resize((width, height), method))
 
 
-def acceptance_curve(triage: Triage, labels: list[str]) -> Figure:
-    """Draw the share of cases that would be accepted against the risk, for each label."""
+def acceptance_curve(triage: Triage) -> Figure:
+    """Draw the share of scans that would be accepted against the risk."""
     figure = Figure(figsize=(7, 3.6), layout="constrained")
     axes = figure.subplots()
     entries = {}
-    risks = _RISKS * max(1, min(2 * triage.limit.risk, 0.99) / _RISKS[-1])
-    for label, colour in zip(labels, COLOURS, strict=False):
-        shares = triage.share_accepted(label, risks)
-        (entries[printable(label)],) = axes.plot(risks, shares, color=colour, drawstyle="steps-post")
+    risks = np.union1d(RISKS[max(0.5, 2 * triage.limit.risk) >= RISKS], [0, triage.limit.risk])
+    (entries["accepted"],) = axes.plot(risks, triage.share_accepted(risks), color=COLOURS[0], drawstyle="steps-post")
     entries["your risk"] = axes.axvline(triage.limit.risk, color="0.4", linestyle="--", linewidth=1)
     axes.set(
-        xlabel=f"Risk: the share of accepted masks that may have a Dice below {triage.limit.min_dice:g}",
+        xlabel=f"Risk: the share of accepted scans that may have a Dice below {triage.limit.min_dice:g}",
         ylabel="Share of scans accepted",
         xlim=(0, risks[-1]),
         ylim=(-0.02, 1.02),
@@ -98,11 +96,9 @@ def triage_files(triage: Triage, thumbnails: Mapping[str, bytes], **content: Any
     """Return triage.html, triage.csv and the figure, by file name. `content` goes to the template as it is."""
     table = triage.table
     verdicts = triage.scan_verdicts
-    counts = {label: Counter(rows["verdict"]) for label, rows in table.groupby("label", sort=False)}
-    labels = sorted(counts, key=lambda label: counts[label][ACCEPT])
     files = {"triage.csv": to_csv(table)}
-    if with_curve := [label for label in labels if triage.share_accepted(label, np.ones(1)).any()]:
-        files |= figure_files({"acceptance": partial(acceptance_curve, triage, with_curve)}, "curve")
+    if table["lowest_risk"].notna().any():
+        files |= figure_files({"acceptance": partial(acceptance_curve, triage)}, "curve")
 
     rows_by_scan: dict[str, list[dict[str, Any]]] = {name: [] for name in verdicts}
     for row in table.to_dict("records"):
@@ -113,8 +109,7 @@ def triage_files(triage: Triage, thumbnails: Mapping[str, bytes], **content: Any
         scans={verdict: [name for name in verdicts if verdicts[name] == verdict] for verdict in VERDICTS},
         rows=rows_by_scan,
         max_rows=_MAX_LABELS_OF_A_SCAN,
-        counts={label: counts[label] for label in labels},
-        obstacles=list(dict.fromkeys(triage.obstacles.values())),
+        strata=_strata(triage),
         unit="ml" if "volume_ml" in table else "voxels",
         thumbnails=thumbnails,
         picture=partial(picture, files),
@@ -124,6 +119,15 @@ def triage_files(triage: Triage, thumbnails: Mapping[str, bytes], **content: Any
         **content,
     )
     return files
+
+
+def _strata(triage: Triage) -> list[tuple[str, int, float]]:
+    """List the strata that have a threshold: their masks in words, their calibration patients, and that threshold."""
+    rows = [
+        (describe_stratum(stratum, triage.labels), tests.patients, tests.threshold(triage.limit.risk))
+        for stratum, tests in triage.tests.items()
+    ]
+    return [row for row in rows if math.isfinite(row[-1])]
 
 
 def _format(value: float, digits: int) -> str:

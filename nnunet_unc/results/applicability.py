@@ -27,6 +27,7 @@ class Limitation(Enum):
     Attributes:
         NO_CALIBRATION: there is none.
         OUT_OF_FOLD: it was fitted on single folds, and not on their ensemble.
+        UNKNOWN_PROVENANCE: the members may have been trained on its cases.
         OTHER_ENSEMBLE: it was fitted on other members, or with other settings.
         UNKNOWN_CHECKPOINTS: the members are stock folders, which seem to be its own but do not record that.
         OTHER_MEMBER_COUNT: so many members have another LSU than the one that `p_real` was fitted on.
@@ -41,6 +42,7 @@ class Limitation(Enum):
 
     NO_CALIBRATION = auto()
     OUT_OF_FOLD = auto()
+    UNKNOWN_PROVENANCE = auto()
     OTHER_ENSEMBLE = auto()
     UNKNOWN_CHECKPOINTS = auto()
     OTHER_MEMBER_COUNT = auto()
@@ -65,7 +67,7 @@ class Applicability:
 
     Attributes:
         limitations: why the others do not hold.
-        generous_threshold: that of the generous mask.
+        generous: the bounds that give the generous mask.
         intervals: the bounds of the volume and the lesion count of a mask that is made with the calibration.
         case_model: the estimate of Dice, and the scores that `triage` accepts by.
         case_model_intervals: the same bounds, for any mask that `case_model` holds for at the fitted threshold.
@@ -74,7 +76,7 @@ class Applicability:
     """
 
     limitations: frozenset[Limitation]
-    generous_threshold: float | None = None
+    generous: Bounds | None = None
     intervals: Bounds | None = None
     case_model: CaseModel | None = None
     case_model_intervals: Bounds | None = None
@@ -116,6 +118,7 @@ def applicable(
     is_own_ensemble = _is_own_ensemble(calibration, run)
     found |= {
         Limitation.OUT_OF_FOLD: calibration.out_of_fold,
+        Limitation.UNKNOWN_PROVENANCE: calibration.rests_on == "unknown",
         Limitation.OTHER_ENSEMBLE: not is_own_ensemble,
         Limitation.UNKNOWN_CHECKPOINTS: is_own_ensemble and not run.knows_checkpoints,
         Limitation.OTHER_MEMBER_COUNT: not _has_member_count(calibration, run, members),
@@ -128,7 +131,7 @@ def applicable(
     is_at_fitted_threshold = case_model is not None and case_model.threshold == fit.threshold
     return Applicability(
         limitations,
-        generous_threshold=fit.bounds.generous_threshold if fit.bounds and holds(_VOID_BOUNDS) else None,
+        generous=fit.bounds if fit.bounds and fit.bounds.generous_thresholds and holds(_VOID_BOUNDS) else None,
         intervals=fit.bounds if fit.bounds and fit.bounds.has_intervals and holds(_VOID_INTERVALS) else None,
         case_model=case_model if holds(_VOID_DICE) else None,
         case_model_intervals=fit.bounds if is_at_fitted_threshold and holds(_VOID_DICE) else None,
@@ -177,7 +180,10 @@ def image_objections(scan: ScanRecord | None, calibration: Calibration | None) -
     sentences = [problem.message for problem in scan.findings] if scan else []
     shift = image_shift(scan, calibration)
     if shift and shift.alarm:
-        sentences.append(f"The image is unlike those of the calibration in its {', and in its '.join(shift.aspects)}.")
+        sentences.append(
+            f"The image is unlike those of the calibration in its {', and in its '.join(shift.aspects)}. "
+            f"About {shift.false_alarm_rate:.0%} of ordinary scans raise this alarm too."
+        )
     return sentences
 
 
@@ -212,7 +218,7 @@ def caveats(result: Result) -> Iterator[str]:
                 "The lesion options are not those of its calibration, so the intervals for the volume and the number "
                 "of lesions are left out."
             )
-        if any(0 < (each.generous_threshold or 0) < SMALLEST_PROBABILITY for each in bounds):
+        if any(0 < threshold < SMALLEST_PROBABILITY for each in bounds for threshold in each.generous_thresholds):
             yield (
                 "Its generous mask begins at a lower probability than is stored now, and so is the whole image. "
                 "Fit the calibration again."

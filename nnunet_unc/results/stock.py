@@ -279,7 +279,7 @@ class StockResult(Result):
 
     @cached_property
     def _training_cases(self) -> set[str] | None:
-        splits = find_splits(self.dataset)
+        splits = find_splits(self.dataset, self.folder)
         return None if splits is None else {case for split in splits for case in split.training | split.validation}
 
     def _provenance(self, case: str) -> Provenance:

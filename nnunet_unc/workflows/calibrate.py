@@ -9,7 +9,7 @@ from typing import Literal
 
 from nnunet_unc import __version__
 from nnunet_unc.calibration.conformal import patients_needed
-from nnunet_unc.calibration.file import Calibration, LabelCalibration, case_marks
+from nnunet_unc.calibration.file import Calibration, LabelCalibration, RestsOn, case_marks
 from nnunet_unc.calibration.fitting import FitOptions, fit_probabilities
 from nnunet_unc.calibration.mask_fitting import fit_masks
 from nnunet_unc.calibration.paired_test import MIN_PATIENTS
@@ -30,6 +30,11 @@ from nnunet_unc.runtime.parallel import Progress, no_progress
 from nnunet_unc.runtime.runner import CaseRunner
 
 logger = logging.getLogger(__name__)
+_UNLIKE_NEW_CASES: dict[RestsOn, str] = {
+    "out_of_fold": "out-of-fold members are not the ensemble that predicts new cases",
+    "unknown": "these may be training cases or out-of-fold predictions; pass --held-out if they are not",
+}
+"""Why such predictions may not stand for those of new cases."""
 
 
 def calibrate(
@@ -62,8 +67,8 @@ def calibrate(
         method: the recalibration; "auto" chooses by cross-validation.
         objective: what the threshold is tuned for.
         level: of the conformal bounds. By default 0.9, and they are left out if these cases cannot support that.
-        held_out: states that no member was trained on these cases, where that cannot be checked. Stock folders get
-            conformal bounds only then.
+        held_out: states that no member was trained on these cases, where that cannot be checked. Without it, such
+            cases give no conformal bounds and no triage.
         overwrite: replace an earlier calibration file. No other file is ever replaced.
         workers: the number of cases that are read at once; by default one for each core, up to 8.
         progress: is called with the number of steps that are done, and the total.
@@ -77,7 +82,7 @@ def calibrate(
     study = Study.open(as_list(result), Path(reference))
     predictions = _only_raw_run(study)
     records = {case: predictions.record(case) for case in study.cases}
-    provenance = _check_provenance(predictions, records, held_out=held_out)
+    rests_on = _check_provenance(predictions, records, held_out=held_out)
     patients = Cohort.read(Path(cases) if cases else None, study.cases).patients
     patient_count = len(set(patients.values()))
     if patient_count < MIN_PATIENTS:
@@ -86,17 +91,17 @@ def calibrate(
             f"{patient_count}. Add more."
         )
     level = options.level_or_default
-    unlike_new_cases = _unlike_new_cases(predictions, provenance)
-    if patient_count < (needed := patients_needed(level)) and provenance != Provenance.OUT_OF_FOLD:
+    unlike_new_cases = _UNLIKE_NEW_CASES.get(rests_on)
+    if patient_count < (needed := patients_needed(level)) and rests_on != "out_of_fold":
         options = _without_bounds(options, f"a level of {level} needs {needed} patients, and there are {patient_count}")
     elif unlike_new_cases:
         options = _without_bounds(options, unlike_new_cases)
-    reader = CalibrationCases(study, patients, out_of_fold=provenance == Provenance.OUT_OF_FOLD)
+    reader = CalibrationCases(study, patients, out_of_fold=rests_on == "out_of_fold")
     with CaseRunner(workers, progress=progress) as runner:
         alarm = _fit_alarm(ResultImages.find(predictions, images), records, patients, runner)
         options = replace(options, out_of_fold=reader.out_of_fold)
         labels = _fit_labels(reader, records, options, unlike_new_cases, runner)
-    calibration = _describe(reader, records, labels).model_copy(update={"shift_alarm": alarm})
+    calibration = _describe(reader, records, labels).model_copy(update={"shift_alarm": alarm, "rests_on": rests_on})
 
     _check_output(output, overwrite=overwrite)  # again, since fitting takes a while
     output.parent.mkdir(parents=True, exist_ok=True)
@@ -169,18 +174,20 @@ def _only_raw_run(study: Study) -> Result:
     return predictions
 
 
-def _check_provenance(predictions: Result, records: Mapping[str, CaseRecord], *, held_out: bool) -> Provenance:
-    """Refuse training cases, and return the provenance of all cases together, with the user's word for the unknown."""
+def _check_provenance(predictions: Result, records: Mapping[str, CaseRecord], *, held_out: bool) -> RestsOn:
+    """Refuse training cases, and say what is known of all cases together."""
     if seen := [case for case, record in records.items() if record.provenance == Provenance.TRAINED_ON]:
         raise UserError(
             f"The members of {predictions.folder} were trained on {name_some(seen)}, so they are too good on them. "
             "Predict with --out-of-fold, or use held-out cases under names of their own."
         )
     provenance = Provenance.merge(record.provenance for record in records.values())
-    if provenance != Provenance.UNKNOWN:
-        return provenance
+    if provenance == Provenance.OUT_OF_FOLD:
+        return "out_of_fold"
+    if provenance == Provenance.HELD_OUT:
+        return "held_out"
     if held_out:
-        return Provenance.HELD_OUT
+        return "declared_held_out"
     how = (
         "predict them with --splits FILE" if predictions.run.knows_checkpoints else "start again from the stock folders"
     )
@@ -191,16 +198,7 @@ def _check_provenance(predictions: Result, records: Mapping[str, CaseRecord], *,
         predictions.folder,
         how,
     )
-    return provenance
-
-
-def _unlike_new_cases(predictions: Result, provenance: Provenance) -> str | None:
-    """Say why these predictions may not stand for those of new cases, or return None if they do."""
-    if provenance == Provenance.OUT_OF_FOLD:
-        return "out-of-fold members are not the ensemble that predicts new cases"
-    if provenance == Provenance.UNKNOWN and not predictions.run.knows_checkpoints:
-        return "stock folders may hold training cases or out-of-fold predictions; pass --held-out if these do not"
-    return None
+    return "unknown"
 
 
 def _fit_alarm(

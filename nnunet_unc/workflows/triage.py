@@ -22,7 +22,8 @@ from nnunet_unc.runtime.parallel import (
 )
 from nnunet_unc.runtime.runner import CaseRunner
 from nnunet_unc.triaging.cases import current_record
-from nnunet_unc.triaging.rules import Limit, triage_cohort
+from nnunet_unc.triaging.rules import triage_scans
+from nnunet_unc.triaging.selection import Limit
 from nnunet_unc.triaging.table import ACCEPT, REVIEW, UNUSABLE
 
 logger = logging.getLogger(__name__)
@@ -38,23 +39,25 @@ def triage(
     cases: StrPath | None = None,
     min_dice: float = 0.7,
     risk: float = 0.1,
+    level: float = 0.9,
     note: str | None = None,
     workers: int | None = None,
     scheduler: str | None = None,
     progress: Progress = no_progress,
 ) -> pd.DataFrame:
-    """Give each case and label the verdict accept, review or unusable, and write triage.html and triage.csv.
+    """Give each scan the verdict accept, review or unusable, and write triage.html and triage.csv.
 
-    As many masks are accepted as can be while the expected share of them with a Dice below `min_dice` stays at most
-    `risk`. Without a calibration the cases are ranked and their images checked, and nothing is accepted. A case that
-    cannot be read is unusable; the files are written, and `CasesFailedError` is raised.
+    With the probability `level`, at most the share `risk` of the accepted scans has a label with a Dice below
+    `min_dice`. A scan's verdict depends on that scan and the calibration alone. Without a calibration the scans are
+    ranked and their images checked, and nothing is accepted. A case that cannot be read is unusable; the files are
+    written, and `CasesFailedError` is raised.
 
     Args:
         result: a result folder, or an output folder of stock nnU-Net.
         output: the folder for the page and the table.
         calibration: a file that `calibrate` wrote; by default the one that `result` was made with.
         images: the folder of the images; by default where they were when they were predicted.
-        cases: a table with the columns `case` and `patient`, for the test of whether the cohort as a whole is unlike
+        cases: a table with the columns `case` and `patient`, for the notice that the scans as a whole are unlike
             the calibration's. Without it each case is a patient.
         note: a line for the top of the page.
         workers: the number of cases that are read at once; by default one for each core, up to 8.
@@ -64,12 +67,12 @@ def triage(
     Returns:
         The rows of triage.csv, the most doubtful first.
     """
-    limit = Limit(min_dice, risk)
+    limit = Limit(min_dice, risk, level)
     opened = open_result(result)
     fitted = Calibration.read(calibration) if calibration else opened.run.settings.calibration
     if fitted:
         fitted.require_labels(opened.dataset.labels)
-    patients = Cohort.read(Path(cases) if cases else None, opened.cases).patients
+    cohort = Cohort.read(Path(cases) if cases else None, opened.cases)
     scans = ResultImages.find(opened, images)
     folder = PageFolder(output, "triage", [*opened.input_folders, calibration, scans.folder, cases])
 
@@ -78,7 +81,7 @@ def triage(
         runner.require_any(records, "read")
         inputs = [*opened.input_folders, scans.folder] if scans.folder else opened.input_folders
         causes = {name: without_parents(cause, inputs) for name, cause in runner.failures.items()}
-        outcome = triage_cohort(opened, records, causes, patients, fitted, limit)
+        outcome = triage_scans(opened, records, causes, cohort, fitted, limit)
         shown = [name for name in outcome.scan_verdicts if name in records][:MAX_THUMBNAILS]
         drawn = zip(shown, runner.run_all(partial(_draw, scans), shown), strict=True)
 
@@ -102,7 +105,7 @@ def triage(
     )
     with folder:  # an earlier "accept" must not stay for a case that fails now, so its page is only set aside
         folder.replace_page(files, {name: scan_code(record) for name, record in records.items()}, runner.failures)
-    for obstacle in dict.fromkeys(outcome.obstacles.values()):
+    for obstacle in outcome.obstacles:
         logger.warning("%s %s", obstacle.reason, obstacle.remedy)
     for notice in outcome.notices:
         logger.warning("%s", notice)

@@ -28,14 +28,15 @@ def read_splits(path: Path) -> list[Split]:
         ]
 
 
-def find_splits(dataset: Dataset) -> list[Split] | None:
-    """Read the splits of the dataset that the plans name, from nnUNet_preprocessed or else from nnUNet_raw.
+def find_splits(dataset: Dataset, folder: Path) -> list[Split] | None:
+    """Read the splits_final.json of a model, or return None if there is none.
 
-    Returns None if the plans name no dataset, or neither folder has a splits_final.json for it.
+    It is looked for in the `folder` that `dataset` was read from, and then under the dataset's name in
+    nnUNet_preprocessed and in nnUNet_raw.
     """
     name = (dataset.plans or {}).get("dataset_name")
-    for variable in ("nnUNet_preprocessed", "nnUNet_raw"):
-        root = os.environ.get(variable)
-        if name and root and (path := Path(root, name, "splits_final.json")).is_file():
+    roots = [os.environ.get(variable) for variable in ("nnUNet_preprocessed", "nnUNet_raw")]
+    for candidate in [folder, *(Path(root, name) for root in roots if root and name)]:
+        if (path := candidate / "splits_final.json").is_file():
             return read_splits(path)
     return None

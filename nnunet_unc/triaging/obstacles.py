@@ -1,0 +1,97 @@
+"""Why `triage` can accept no scan at all, or none of a stratum, and what to do about it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from nnunet_unc.results.applicability import Applicability, Limitation
+from nnunet_unc.triaging.selection import Limit, Stratum, ThresholdTests
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """Why no scan can be accepted, in a sentence, and what to do about it."""
+
+    reason: str
+    remedy: str
+
+
+_CALIBRATE = "nnunet-unc calibrate on held-out patients with reference masks"
+_OTHER_MASKS = Obstacle(
+    "These masks were not made as those of the calibration were.",
+    "Use a result without decisions, made with --calibration and no lesion option.",
+)
+_OBSTACLES = {
+    Limitation.NO_CALIBRATION: Obstacle(
+        "There is no calibration, so no risk can be stated.", f"Run {_CALIBRATE}, and pass it with --calibration."
+    ),
+    Limitation.OUT_OF_FOLD: Obstacle(
+        "The calibration was fitted out of fold, on single folds and not on their ensemble.", f"Run {_CALIBRATE}."
+    ),
+    Limitation.UNKNOWN_PROVENANCE: Obstacle(
+        "The model may have been trained on the calibration's cases, so no risk can be stated.",
+        "If it was not, run nnunet-unc calibrate again with --held-out.",
+    ),
+    Limitation.OTHER_ENSEMBLE: Obstacle(
+        "The calibration was fitted on another ensemble, or with other settings.",
+        "Predict both with the same members and flags.",
+    ),
+    Limitation.NO_DICE_MODEL: Obstacle(
+        "The calibration holds no estimate of Dice.", f"Run {_CALIBRATE}; if it leaves the estimate out, it says why."
+    ),
+    Limitation.NO_PROBABILITY: Obstacle("The result has no probability map.", "Predict again without --maps."),
+    Limitation.OTHER_MASKS: _OTHER_MASKS,
+    Limitation.REVIEWED: _OTHER_MASKS,
+}
+"""What each limitation of a calibration means for `triage`. The first that applies is reported."""
+_FIT_AGAIN = "Run nnunet-unc calibrate again on the same cases."
+
+
+def calibration_obstacle(holds: Sequence[Applicability]) -> Obstacle | None:
+    """Say why a calibration holds for no scan of a result, given what it holds for in each label."""
+    for limitation, obstacle in _OBSTACLES.items():
+        if any(limitation in each.limitations for each in holds):
+            return obstacle
+    if len(holds) > 1 and not all(each.case_model and each.case_model.keys for each in holds):
+        return Obstacle("The calibration is of an earlier release, which kept no record across labels.", _FIT_AGAIN)
+    return None
+
+
+def describe_stratum(stratum: Stratum, labels: Sequence[str]) -> str:
+    """Return the words that follow "scans with", such as "an empty mask"."""
+    if len(labels) == 1:
+        return "an empty mask" if stratum else "a non-empty mask"
+    return f"an empty mask of {', '.join(stratum)}" if stratum else "no empty mask"
+
+
+def stratum_obstacle(
+    stratum: Stratum, labels: Sequence[str], tests: Mapping[Stratum, ThresholdTests], limit: Limit, *, has_keys: bool
+) -> Obstacle | None:
+    """Say why no scan of a stratum can be accepted, or return None if it has a threshold.
+
+    Args:
+        has_keys: whether the calibration records which of its masks were empty.
+    """
+    scans = f"with {describe_stratum(stratum, labels)}"
+    if stratum not in tests and not has_keys:
+        return Obstacle(f"The calibration is of an earlier release, and cannot judge a scan {scans}.", _FIT_AGAIN)
+    if stratum not in tests:
+        return Obstacle(f"The calibration has no scan {scans}.", "To have such scans accepted, add some to it.")
+    evidence = tests[stratum]
+    if math.isfinite(evidence.threshold(limit.risk)):
+        return None
+    lowest = evidence.lowest_risk(above=limit.risk)
+    supported = "no risk below 1" if math.isnan(lowest) else f"no risk below {lowest:g}"
+    reason = f"For scans {scans}, the calibration's {evidence.patients} patient(s) support {supported}."
+    needed = evidence.patients_needed(limit.risk)
+    if needed is None:
+        remedy = (
+            f"More patients are unlikely to reach {limit.risk:g}, since even its most confident masks often have a "
+            f"Dice below {limit.min_dice:g}. Allow a higher --risk, or ask for a lower --min-dice."
+        )
+    else:
+        remedy = (
+            f"A risk of {limit.risk:g} would take about {needed - evidence.patients} more such patient(s), if their "
+            "masks are as good. Calibrate on more patients, or allow a higher --risk."
+        )
+    return Obstacle(reason, remedy)
