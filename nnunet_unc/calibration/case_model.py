@@ -133,7 +133,9 @@ class CaseModel(Part):
         return self
 
     def expected_dice(self, signals: CaseSignals) -> float:
-        """Estimate the mean Dice of the masks that have these signals."""
+        """Estimate the mean Dice of the masks that have these signals. NaN if no such kind of mask was fitted on."""
+        if self.keys and all(key.is_empty == bool(signals.voxels) for key in self.keys):
+            return np.nan
         features = signals.features()[: len(self.coefficients)]
         return float(expit(np.dot(self.coefficients, features) + self.intercept))
 

@@ -156,7 +156,7 @@ def test_it_needs_enough_patients_and_not_scans():
     images, patients = cohort(rng, MIN_PATIENTS, scans=[3])
     assert fit_shift_alarm([None] * 3 + images[3:], patients) is None
     alarm = fit_shift_alarm(images, patients)
-    assert alarm.judge_scan(cohort(rng, 1, shift=100)[0][0]).p_value == 1 / 20
+    assert alarm.judge_scan(cohort(rng, 1, shift=100)[0][0]).p_value == 1 / 31
     assert fit_shift_alarm(images[::-1], patients[::-1]) == alarm
     assert fit_shift_alarm([ImageFeatures(version=0, values={"a": 1}), *images], ["other", *patients]) == alarm
 
@@ -177,10 +177,11 @@ def test_one_broken_calibration_scan_does_not_blunt_the_alarm():
 
 def test_the_false_rate_of_scans_is_five_percent():
     rng, rates = np.random.default_rng(0), []
-    for _ in range(150):
+    for _ in range(60):
         alarm = fit_shift_alarm(*cohort(rng, 40, scans=[1, 1, 6]))
-        rates += [alarm.judge_scan(image).alarm for image in cohort(rng, 30)[0]]
-    assert 0.025 < np.mean(rates) < 0.06
+        results = [alarm.judge_scan(image) for image in cohort(rng, 60)[0]]
+        rates += [result.alarm for result in results]
+    assert results[0].false_alarm_rate == 2 / 41 and 0.03 < np.mean(rates) < 0.06
 
 
 def test_a_large_ordinary_cohort_passes_and_a_shifted_one_does_not():

@@ -1,4 +1,4 @@
-"""The estimate of Dice, the selection, and the command that gives the verdicts."""
+"""The command that gives the verdicts."""
 
 import json
 import shutil
@@ -6,88 +6,13 @@ from pathlib import Path
 
 import fakes
 import numpy as np
+import pandas as pd
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from scipy.special import expit
 
 import nnunet_unc
-from nnunet_unc.calibration.case_model import CaseModel, CaseSignals, ScoredCase, fit_case_model
-from nnunet_unc.triaging.selection import lowest_risks, patients_needed_to_accept
 
 SHAPE = (8, 20, 20)
-
-
-def signals(confidence):
-    return CaseSignals(confidence=confidence, max_probability=1, pairwise_dice=None, voxels=100, lesions=1, doubt=1)
-
-
-def model_of(confidences, dice, scans):
-    """`scans` holds each patient's number of cases."""
-    return CaseModel.model_construct(
-        scores=np.column_stack([confidences, dice]),
-        patients=len(scans),
-        scans_per_patient=(scans**2).sum() / scans.sum(),
-    )
-
-
-def simulate(rng, patients, kind):
-    """Each patient's number of scans, and the confidence and the Dice of all scans. A patient's scans are alike."""
-    ease = rng.normal(size=patients)
-    scans = {
-        "one scan": np.ones(patients, int),
-        "equal": np.full(patients, 4),
-        "the hard patients have most": 1 + rng.poisson(np.exp(0.5 - 0.8 * ease)),
-    }[kind]
-    ease = np.repeat(ease, scans) + 0.2 * rng.normal(size=scans.sum())
-    hidden = np.repeat(rng.normal(size=patients), scans)
-    return scans, expit(1 + ease), expit(1 + ease + 0.7 * hidden)
-
-
-@pytest.mark.parametrize("kind", ["one scan", "equal", "the hard patients have most"])
-@pytest.mark.parametrize("patients", [12, 60])
-def test_the_risk_holds(kind, patients):
-    rng, bad_shares, accepted_shares = np.random.default_rng(0), [], []
-    for _ in range(400):
-        scans, confidences, dice = simulate(rng, patients, kind)
-        _, new_confidences, new_dice = simulate(rng, 30, kind)
-        accepted = lowest_risks(model_of(confidences, dice, scans), new_confidences, 0.7) <= 0.2
-        bad_shares.append((new_dice[accepted] < 0.7).sum() / max(accepted.sum(), 1))
-        accepted_shares.append(accepted.mean())
-    assert np.mean(bad_shares) <= 0.2 + 2 * np.std(bad_shares) / 20
-    assert np.mean(accepted_shares) > (0.2 if patients == 60 else 0.02), "accepting nothing would hold any risk"
-
-
-@given(
-    st.lists(st.tuples(*[st.integers(0, 10)] * 2), min_size=1, max_size=25), st.lists(st.integers(0, 10), min_size=1)
-)
-def test_selection_equals_the_papers_procedure(known, new):
-    known, new = np.array(known) / 10, np.array(new) / 10
-    p = [(1 + sum(c >= confidence and d < 0.5 for c, d in known)) / (len(known) + 1) for confidence in new]
-    passing = [k for k in range(1, len(p) + 1) if sorted(p)[k - 1] <= 0.3 * k / len(p) + 1e-12]
-    expected = [bool(passing) and value <= sorted(p)[max(passing) - 1] for value in p]
-    model = model_of(*known.T, np.ones(len(known)))
-    assert (lowest_risks(model, new, 0.5) <= 0.3).tolist() == expected
-
-
-def test_a_barred_case_counts_but_is_never_accepted():
-    model = model_of(np.full(9, 0.9), np.ones(9), np.ones(9))
-    np.testing.assert_allclose(lowest_risks(model, np.array([0.9, np.nan]), 0.7), [0.2, np.inf])
-    assert [patients_needed_to_accept(model, risk) for risk in (0.1, 0.05)] == [None, 19]
-    assert patients_needed_to_accept(model_of(np.ones(12), np.ones(12), np.full(4, 3)), 0.1) == 9
-
-
-def test_the_estimate_is_unbiased_and_its_bound_covers():
-    rng, covered, errors = np.random.default_rng(1), [], []
-    for _ in range(30):
-        _, confidences, dice = simulate(rng, 140, "one scan")
-        cases = [ScoredCase(str(n), signals(c), d) for n, (c, d) in enumerate(zip(confidences, dice, strict=True))]
-        model = fit_case_model(cases[:40], 0.5, 0.9)
-        covered += [model.dice_low(case.signals) <= case.dice for case in cases[40:]]
-        errors += [(model.expected_dice(case.signals) - case.dice, dice[:40].mean() - case.dice) for case in cases[40:]]
-    assert 0.88 <= np.mean(covered) <= 0.94
-    ours, constant = np.array(errors).T
-    assert abs(ours.mean()) < 0.01 and np.abs(ours).mean() < 0.7 * np.abs(constant).mean()
 
 
 def make_cohort(folder, prefix, count, seed):
@@ -133,7 +58,8 @@ def true_dice(root, case):
 
 
 def test_verdicts_and_the_page(root, triage, cli, tmp_path, open_page):
-    table, _ = triage("--calibration", root / "fit.json", "--images", root / "spoiled", "--note", "<b>mine</b>")
+    flags = ["--calibration", root / "fit.json", "--images", root / "spoiled", "--risk", 0.2]
+    table, _ = triage(*flags, "--note", "<b>mine</b>")
     assert list(table)[:6] == ["label", "verdict", "reasons", "expected_dice", "dice_low", "shift_alarm"]
     assert table.loc["n00", "verdict"] == "unusable" and "blank" in table.loc["n00", "reasons"]
     assert (table.loc["n01", "verdict"], table.loc["n01", "shift_alarm"]) == ("review", True)
@@ -187,18 +113,74 @@ def test_nothing_is_accepted_where_no_guarantee_holds(root, triage, cli, tmp_pat
     cli("apply", "-i", root / "new/out", "--threshold", 0.9, "-o", tmp_path / "strict")
     for number, path in enumerate(sorted((root / "new/images").iterdir())):
         fakes.save(tmp_path / "other_site" / path.name, 100 + 20 * fakes.noise(SHAPE, number, smooth=0.3))
+    unknown = nnunet_unc.calibrate(root / "known/out", root / "known/labels", tmp_path / "unknown.json")
+    assert unknown.rests_on == "unknown" and unknown.level is None
     for flags, result, reason in (
         ([], root / "new/out", "There is no calibration"),
-        ([*fitted, "--risk", 0.02], root / "new/out", "needs 49 patients in the calibration, which has 32"),
+        ([*fitted, "--risk", 0.02], root / "new/out", "more such patient(s)"),
         (fitted, tmp_path / "strict", "were not made as those of the calibration"),
         (fitted, root / "new/m0", "another ensemble"),
+        (["--calibration", tmp_path / "unknown.json"], root / "new/out", "again with --held-out"),
         ([*fitted, "--images", tmp_path / "other_site"], root / "new/out", "as a whole differ"),
     ):
         table, printed = triage(*flags, result=result)
         assert reason in printed and set(table["verdict"]) == {"review"} and table["reasons"].notna().all()
         assert "whole" in reason or table["confidence"].is_monotonic_increasing
-    page = (tmp_path / "page/triage.html").read_text()
-    assert page.index("The guarantee does not apply") < page.index('id="summary"')
+    assert table["reasons"].str.endswith("About 3% of ordinary scans raise this alarm too.").all()
+
+
+def test_a_scan_has_the_same_row_alone_as_in_any_folder(root, tmp_path):
+    options = {"calibration": root / "fit.json", "images": root / "spoiled", "risk": 0.2}
+    together = nnunet_unc.triage(root / "new/out", tmp_path / "all", **options).set_index("case")
+    for verdict in ("accept", "review"):
+        case = together.index[together["verdict"] == verdict][-1]
+        for member in range(3):
+            others = [f"{other}.*" for other in together.index if other != case]
+            shutil.copytree(
+                root / f"new/m{member}", tmp_path / case / f"m{member}", ignore=shutil.ignore_patterns(*others)
+            )
+        nnunet_unc.combine(sorted((tmp_path / case).iterdir()), tmp_path / case / "out")
+        alone = nnunet_unc.triage(tmp_path / case / "out", tmp_path / case / "page", **options).set_index("case")
+        pd.testing.assert_series_equal(alone.loc[case], together.loc[case])
+
+
+def test_the_labels_of_a_scan_share_its_verdict(tmp_path, cli):
+    """The liver is always right. The tumour is faint and wrong in every fourth scan."""
+    heads = {}
+    for number in range(24):
+        truth = np.zeros(SHAPE, np.uint8)
+        truth[:, :8], truth[2:6, 10:, 10 - number % 3 :] = 1, 2
+        is_faint = number % 4 == 0
+        liver, tumour = 0.98 * (truth == 1), (0.6 if is_faint else 0.95) * (truth == 2)
+        heads[f"c{number:02d}"] = [1 - liver - tumour, liver, tumour]
+        fakes.save(tmp_path / f"truth/c{number:02d}.nii.gz", truth * (truth == 1) if is_faint else truth)
+    stock = fakes.make_stock_folder(tmp_path / "stock", heads, fakes.CLASSES)
+    fit = nnunet_unc.calibrate(stock, tmp_path / "truth", tmp_path / "c.json", held_out=True, method="none")
+    assert fit.rests_on == "declared_held_out"
+    table = nnunet_unc.triage(stock, tmp_path / "page", calibration=tmp_path / "c.json", risk=0.2)
+    verdicts = table.pivot(index="case", columns="label", values="verdict")
+    assert verdicts["liver"].tolist() == verdicts["tumour"].tolist() == ["review", *["accept"] * 3] * 6
+    assert "Dice of tumour is" in table["reasons"][0]
+    assert "more such patient(s)" in cli(
+        "triage",
+        "-i",
+        stock,
+        "-o",
+        tmp_path / "page",
+        "--calibration",
+        tmp_path / "c.json",
+        "--risk",
+        0.2,
+        "--level",
+        0.999,
+    )
+
+    content = json.loads((tmp_path / "c.json").read_text())
+    for each in content["labels"].values():
+        del each["case_models"][0]["keys"]
+    (tmp_path / "c.json").write_text(json.dumps(content | {"format": 3}))
+    table = nnunet_unc.triage(stock, tmp_path / "page", calibration=tmp_path / "c.json", risk=0.2)
+    assert table["reasons"].str.contains("earlier release").all() and table["expected_dice"].notna().all()
 
 
 def test_predict_names_a_blank_image_and_a_failed_fold(cli, tmp_path, monkeypatch):
@@ -232,7 +214,7 @@ def test_combine_names_a_failed_member_and_tables_keep_their_columns(cli, tmp_pa
 def test_combine_and_apply_give_no_bounds_for_a_blank_image(root, cli, tmp_path):
     members = [shutil.copytree(root / f"new/m{number}", tmp_path / f"m{number}") for number in range(3)]
     fitted = ["--calibration", root / "fit.json"]
-    assert "are not at hand" in cli("combine", "-i", *members, *fitted, "-o", tmp_path / "unchecked")
+    assert "are not available" in cli("combine", "-i", *members, *fitted, "-o", tmp_path / "unchecked")
     arguments = {"list_of_lists_or_source_folder": str(root / "spoiled")}
     (members[0] / "predict_from_raw_data_args.json").write_text(json.dumps(arguments))
     cli("combine", "-i", *members, "-o", tmp_path / "raw")
