@@ -62,6 +62,11 @@ def _default_checkpoints(fold: Path) -> list[Checkpoint]:
     paths = snapshots_in(fold)
     *snapshots, final = _read([*paths.values(), fold / FINAL])
     if final.record:
+        if final.record.snapshot_epochs and not paths:
+            raise UserError(
+                f"{fold} has none of its {len(final.record.snapshot_epochs)} snapshots. nnUNetv2_export_model_to_zip "
+                f"leaves them out unless its -chk names them. Get them from the training, or pass -chk {FINAL}."
+            )
         if missing := sorted(set(final.record.snapshot_epochs) - set(paths)):
             raise UserError(
                 f"{fold} has {len(paths)} of its {len(final.record.snapshot_epochs)} snapshots; "

@@ -128,6 +128,11 @@ def test_a_restart_never_mixes_runs(root):
     (fold / "checkpoint_epoch_0004.pth").unlink()
     with pytest.raises(UserError, match="2 of its 3 snapshots"):
         nnunet_unc.Ensemble(fold.parent)
+    for path in fold.glob("checkpoint_epoch_*.pth"):  # as in nnU-Net's export
+        path.unlink()
+    with pytest.raises(UserError, match=r"none of its 3 snapshots.*export_model_to_zip.*-chk checkpoint_final\.pth"):
+        nnunet_unc.Ensemble(fold.parent)
+    assert nnunet_unc.Ensemble(fold.parent, checkpoint="checkpoint_final.pth", device="cpu").members
 
 
 def test_only_the_runs_own_snapshots_are_deleted(root):
