@@ -217,8 +217,9 @@ class OutputFolder:
                 (stage / name).write_bytes(content)
             # The first release listed a page's files in the marker, without checksums.
             listed = set(self.note.get("files", [])) & {path.name for path in listing(self.path)}
+            formerly = [*formerly, *sorted(listed)]
             self.commit(
-                group, stage, checksums_of(stage), formerly=[*formerly, *sorted(listed)], keep_earlier=keep_earlier
+                group, stage, checksums_of(stage), formerly=formerly, keep_earlier=keep_earlier, delete_last=True
             )
             self.write_note({key: value for key, value in self.note.items() if key != "files"})
 
@@ -245,6 +246,7 @@ class OutputFolder:
         keep: Collection[str] = (),
         damaged: Collection[str] = (),
         keep_earlier: bool = False,
+        delete_last: bool = False,
     ) -> None:
         """Move staged files into place as the new files of a group, and remove the group's other files.
 
@@ -256,6 +258,8 @@ class OutputFolder:
             keep: names that stay as they are, whether or not there is a new file for them.
             damaged: names whose present files are known to be unreadable. They are put out of sight.
             keep_earlier: set aside even the files that are ours and unchanged.
+            delete_last: remove the other files only after all new ones are in place, as a page needs its pictures.
+                Otherwise they go before the last new file, which may say that the group is finished.
         """
         with self.lock:
             if not (self._work / _IN_USE).exists():
@@ -280,8 +284,7 @@ class OutputFolder:
             during = {name: known.get(name, set()) | entry.get(name, set()) for name in [*known, *entry]}
             if during != known:
                 self._ledger.write(group, during)
-            # The last new file may say that the group is finished, so what is stale must be gone before it appears.
-            last = list(checksums)[-1:]
+            last = [] if delete_last else list(checksums)[-1:]
             for name in [*(name for name in names if name not in last), *(name for name in last if name in names)]:
                 if name in checksums:
                     _move(stage / name, self.path / name)

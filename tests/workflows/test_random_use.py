@@ -139,7 +139,7 @@ def test_nothing_is_lost_in_random_use(inputs, tmp_path):
             self.user_files, self.edited_masks, self.edits = {}, {}, 0
             self.touched = set()  # the files that the user has changed since the command last finished
             self.tried = [expected(command, False, 0)]
-            self.has_stale_tables = self.has_broken_page = False
+            self.has_stale_tables = False
             self.run(overwrite=False)
 
         def choose(self, number):
@@ -217,7 +217,7 @@ def test_nothing_is_lost_in_random_use(inputs, tmp_path):
                 if state not in states[-1:]:
                     states.append(state)
                     self.check_interrupted(before)
-                    self.has_stale_tables = self.has_broken_page = False
+                    self.has_stale_tables = False
 
             with before_each_change(keep_if_new):
                 self.run(overwrite=True)
@@ -315,11 +315,7 @@ def test_nothing_is_lost_in_random_use(inputs, tmp_path):
             if any(name == PAGES[self.command] or name.endswith(".js") for name in self.touched):
                 return
             assert PAGES[self.command] in after.files, "the page stays"
-            if self.command == "review" and missing_pictures(after.files) and not self.has_broken_page:
-                # As in test_a_review_page_keeps_its_pictures_until_it_is_replaced.
-                assert after.files["review.html"] == before.files["review.html"], "a new page has its pictures"
-                assert self.successors.keys() - {".nnunet-unc.json"} <= after.files.keys(), "only the page is left"
-                self.has_broken_page = True
+            assert self.command != "review" or not missing_pictures(after.files), "the page has its pictures"
             seen.add("page stayed")
 
         @rule(change_option=st.sampled_from([False, False, True]), overwrite=st.booleans())
@@ -348,7 +344,7 @@ def test_nothing_is_lost_in_random_use(inputs, tmp_path):
             assert not self.waiting_records(), "nothing is left waiting"
             assert self.command not in RESULTS or len(readable_cases(self.folder)) >= len(CASES) - len(kept)
             self.touched &= kept
-            self.has_stale_tables = self.has_broken_page = False
+            self.has_stale_tables = False
             seen.add("kept an edit" if self.edited_masks else "finished")
 
         @invariant()
@@ -386,7 +382,6 @@ def test_nothing_is_lost_in_random_use(inputs, tmp_path):
     }
 
 
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="the earlier pictures go before the new page comes")
 def test_a_review_page_keeps_its_pictures_until_it_is_replaced(inputs, tmp_path):
     run("review", False, inputs[0], tmp_path)
     missing = set()
