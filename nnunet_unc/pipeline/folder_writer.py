@@ -45,6 +45,7 @@ class ResultWriter:
         self.earlier_run = self._stored_run()
         self._has_begun = False
         self._must_wait = False
+        self._has_lost_records = False
         self._other_scans: dict[str, str] = {}
         self._planned: set[str] = set()
 
@@ -122,6 +123,7 @@ class ResultWriter:
                 for case in cases
                 if (record := earlier[case].record) and is_other_scan(record, cases[case])
             }
+            self._has_lost_records = any(state.is_ours and not state.record for state in earlier.values())
             self._must_wait = self._holds_cases_of_another_run()
             waiting = self._find_waiting(cases, unreadable)
             if not self._must_wait and not any(state.record for state in earlier.values()):
@@ -216,7 +218,7 @@ class ResultWriter:
         if stored is None or stored.id != self.run.id:
             self.output.remove("tables", formerly=TABLE_FILES)
             self._write_run(self.result)
-        elif stored.superseded.items() >= self.run.superseded.items():
+        elif stored.superseded.items() >= self.run.superseded.items() and not self._has_lost_records:
             self._write_run(self.result)
         else:
             self._write_run_and_tables(self.result)
@@ -250,10 +252,13 @@ class ResultWriter:
             self.output.commit("run", stage, checksums_of(stage), formerly=_RUN_FILES, damaged=damaged)
 
     def _write_run_and_tables(self, result: ResultFolder) -> RunSummary:
-        """Write run.json and the tables from the cases of `result` that are finished, and return their summary."""
+        """Write the tables and run.json from the cases of `result` that are finished, and return their summary.
+
+        The tables come first, so a case that run.json calls superseded has no rows.
+        """
         summary = RunSummary.of(result)
-        self._write_run(ResultFolder(result.folder, result.dataset, result.run.model_copy(update=summary.run_fields())))
         self.output.publish(summary.table_files(), "tables", formerly=TABLE_FILES)
+        self._write_run(ResultFolder(result.folder, result.dataset, result.run.model_copy(update=summary.run_fields())))
         return summary
 
     @contextmanager
@@ -319,10 +324,10 @@ class ResultWriter:
                     self._move_in(case, layout, CaseRecord.read(layout.record_path(case), self.run))
                     waiting.discard(case)
             self._adopt_superseded()
+            summary = self._write_run_and_tables(self.result)
             if not runner.failures:
                 for case in self._dropped_cases():
                     self._remove(case, self.result.layout)
-            summary = self._write_run_and_tables(self.result)
         for warning in summary.warnings():
             logger.warning("%s", warning)
         return True

@@ -7,8 +7,6 @@ An interrupted command leaves this behind:
   exception is a run with other settings, from when every case has a complete successor until the last is moved in.
 - The rows of a table describe the cases that are there.
 - A page is still there. It is the earlier one or the new one, and has its pictures.
-
-The tests that are expected to fail show where the last two do not hold yet. The machine lets just those states pass.
 """
 
 import itertools
@@ -139,7 +137,6 @@ def test_nothing_is_lost_in_random_use(inputs, tmp_path):
             self.user_files, self.edited_masks, self.edits = {}, {}, 0
             self.touched = set()  # the files that the user has changed since the command last finished
             self.tried = [expected(command, False, 0)]
-            self.has_stale_tables = False
             self.run(overwrite=False)
 
         def choose(self, number):
@@ -217,7 +214,6 @@ def test_nothing_is_lost_in_random_use(inputs, tmp_path):
                 if state not in states[-1:]:
                     states.append(state)
                     self.check_interrupted(before)
-                    self.has_stale_tables = False
 
             with before_each_change(keep_if_new):
                 self.run(overwrite=True)
@@ -298,18 +294,13 @@ def test_nothing_is_lost_in_random_use(inputs, tmp_path):
         def check_tables(self, before, after):
             for name, case in itertools.product(set(TABLES) - self.touched, after.origins):
                 rows, earlier_rows = (rows_of(case, moment.files.get(name, b"")) for moment in (after, before))
-                if not self.has_stale_tables:
-                    assert rows in ([], rows_of(case, after.origins[case][name])), f"the rows of {case} hold"
-                if case not in before.readable or self.has_stale_tables:
+                assert rows in ([], rows_of(case, after.origins[case][name])), f"the rows of {case} hold"
+                if case not in before.readable:
                     continue
                 if not self.differs(before.origins[case], case, "inputs") and not self.is_moving_in(before, after):
                     assert rows or not earlier_rows, f"the rows of {case} stay"
                 if rows and len(after.readable) == 1 and name == "cases.csv" and after.files[name].count(b"\n") == 2:
                     seen.add("tables of the remaining cases")
-            with suppress(KeyError, ValueError):  # as in test_a_table_never_describes_the_earlier_scan_of_a_case
-                superseded = json.loads(after.files["run.json"])["superseded"]
-                tables = [after.files.get(name, b"") for name in TABLES]
-                self.has_stale_tables |= any(rows_of(case, table) for case in superseded for table in tables)
 
         def check_page(self, before, after):
             if any(name == PAGES[self.command] or name.endswith(".js") for name in self.touched):
@@ -344,7 +335,6 @@ def test_nothing_is_lost_in_random_use(inputs, tmp_path):
             assert not self.waiting_records(), "nothing is left waiting"
             assert self.command not in RESULTS or len(readable_cases(self.folder)) >= len(CASES) - len(kept)
             self.touched &= kept
-            self.has_stale_tables = False
             seen.add("kept an edit" if self.edited_masks else "finished")
 
         @invariant()
@@ -390,14 +380,17 @@ def test_a_review_page_keeps_its_pictures_until_it_is_replaced(inputs, tmp_path)
     assert not missing
 
 
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="run.json supersedes a case before the tables drop it")
-def test_a_table_never_describes_the_earlier_scan_of_a_case(inputs, tmp_path):
+@pytest.mark.parametrize("has_record", [True, False])
+def test_a_table_never_describes_the_earlier_scan_of_a_case(inputs, tmp_path, has_record):
     run("combine", False, inputs[0], tmp_path)
+    if not has_record:
+        (tmp_path / "members/a.json").unlink()
     earlier = visible(tmp_path)
 
     def replace():
         run("combine", False, inputs[2], tmp_path, overwrite=True)
 
-    run_and_kill(replace, lambda: (tmp_path / "run.json").read_bytes() != earlier["run.json"])
+    if has_record:
+        run_and_kill(replace, lambda: (tmp_path / "run.json").read_bytes() != earlier["run.json"])
     run_and_kill(replace, lambda: "a" in readable_cases(tmp_path))
     assert rows_of("a", visible(tmp_path).get("cases.csv", b"")) != rows_of("a", earlier["cases.csv"])
