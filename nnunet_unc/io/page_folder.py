@@ -13,8 +13,7 @@ _SHOWN = "shown"
 class PageFolder(OutputFolder):
     """An `OutputFolder` whose marker notes which scans its page shows.
 
-    Its methods take `shown`, the `scan_code` of each case on the new page by name, and `failures`, the cause for each
-    case that the new page lacks.
+    Its methods take the `scan_code` of cases by name, and `failures`, the cause for each case that the new page lacks.
     """
 
     def _would_lose(self, failures: Collection[str]) -> bool:
@@ -24,13 +23,14 @@ class PageFolder(OutputFolder):
             return bool(failures and self.written(_GROUP))
         return any(case in earlier for case in failures)
 
-    def keep_if_more_complete(self, page: str, shown: Mapping[str, str], failures: Mapping[str, str]) -> None:
+    def keep_if_more_complete(self, page: str, scans: Mapping[str, str], failures: Mapping[str, str]) -> None:
         """Raise `CasesFailedError` if the file `page` should stay as it is.
 
-        A page of other scans under the same names never stays, since it would be taken for one of these scans.
+        A page of other scans under the same names never stays, since it would be taken for one of these scans. So
+        `scans` has those of the failed cases too, as far as they are known.
         """
         earlier = self.note.get(_SHOWN, {})
-        is_of_other_scans = any(earlier.get(case, scan) != scan for case, scan in shown.items())
+        is_of_other_scans = any(earlier.get(case, scan) != scan for case, scan in scans.items())
         if self._would_lose(failures) and not is_of_other_scans and (self.path / page).is_file():
             raise CasesFailedError(
                 failures,

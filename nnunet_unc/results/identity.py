@@ -4,8 +4,10 @@ Whatever leaves a result and comes back carries a check code `CONTENT-SCAN`. Its
 saw, such as the mask. Its second part is the `scan_code`, which codes that were saved by releases up to 0.3.1 lack.
 """
 
+import itertools
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from nnunet_unc.errors import UserError
@@ -54,6 +56,16 @@ def require_predicted_images(result: Result, case: str, record: CaseRecord, file
 def scan_code(record: CaseRecord) -> str:
     """Hash a case's images or, where those are unknown, the predictions that it was made from."""
     return digest(record.images or record.inputs.files)[:_CODE_DIGITS]
+
+
+def scan_codes(results: Sequence[Result], cases: Iterable[str]) -> dict[str, str]:
+    """Return the `scan_code` of each case in the first of `results` that has finished it. Other cases are left out."""
+    codes: dict[str, str] = {}
+    for case, result in itertools.product(cases, results):
+        if case not in codes:
+            with suppress(UserError, OSError):
+                codes[case] = scan_code(result.record(case))
+    return codes
 
 
 def is_other_scan(earlier: CaseRecord, later: CaseRecord) -> bool:

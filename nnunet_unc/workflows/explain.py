@@ -19,11 +19,12 @@ from nnunet_unc.interpret.radiomics.table import HUGE_VOXELS
 from nnunet_unc.interpret.train_test import TrainTestRuns
 from nnunet_unc.io.cohort import Cohort
 from nnunet_unc.io.covariates import covariates
-from nnunet_unc.io.files import StrPath, as_list, digest
+from nnunet_unc.io.files import StrPath, as_list
 from nnunet_unc.io.images.grid import Grid
 from nnunet_unc.io.output_folder import OutputFolder
 from nnunet_unc.io.page_folder import PageFolder
 from nnunet_unc.report.explanation import PAGE, explanation_files
+from nnunet_unc.results.identity import scan_codes
 from nnunet_unc.runtime.parallel import (
     Processes,
     Progress,
@@ -166,8 +167,9 @@ def explain(
             progress=runner.half(0),
         )
     runner.require_any(features, "used")
-    shown = {name: digest(case.image_id)[:10] for name, case in features.items()}
-    folder.keep_if_more_complete(PAGE, shown, runner.failures)
+    scans = scan_codes([result for run in runs.runs.values() for result in run.values()], runs.split_of)
+    shown = {name: scan for name, scan in scans.items() if name in features}
+    folder.keep_if_more_complete(PAGE, scans, runner.failures)
     runs.require_apart({name: case.image_id for name, case in features.items()}, "image")
 
     analyser = Analyser(

@@ -16,6 +16,7 @@ from nnunet_unc.io.page_folder import PageFolder
 from nnunet_unc.report.scores import examples
 from nnunet_unc.report.scores.csv import report_tables
 from nnunet_unc.report.scores.page import page_files
+from nnunet_unc.results.identity import scan_codes
 from nnunet_unc.runtime.parallel import Progress, no_progress, run_all, shared
 from nnunet_unc.runtime.runner import CaseRunner
 
@@ -81,7 +82,8 @@ def write_report(
     with CaseRunner(workers, scheduler, progress) as runner:
         evaluation = evaluate(files, cohort, options, runner)
     shown = {case: scan for case, scan in evaluation.cases.items() if case not in evaluation.failures}
-    folder.keep_if_more_complete("report.html", shown, evaluation.failures)
+    failed_scans = scan_codes(list(study.runs.values()), evaluation.failures)
+    folder.keep_if_more_complete("report.html", shown | failed_scans, evaluation.failures)
     for notice in evaluation.notices:
         if notice.serious:
             logger.warning("%s", notice.text)

@@ -8,7 +8,7 @@ from nnunet_unc.io.files import StrPath
 from nnunet_unc.io.page_folder import PageFolder
 from nnunet_unc.report.review.case import prepare_case
 from nnunet_unc.report.review.page import PAGE, PICTURES, review_files
-from nnunet_unc.results.identity import scan_of
+from nnunet_unc.results.identity import scan_codes, scan_of
 from nnunet_unc.results.images import ResultImages
 from nnunet_unc.results.opening import open_result
 from nnunet_unc.runtime.parallel import Progress, no_progress, shared
@@ -59,7 +59,7 @@ def write_review(
         cases = runner.run(partial(prepare_case, scans, channel, stage / PICTURES), opened.cases)
         runner.require_any(cases, "shown")
         shown = {name: scan_of(content["check"]) for name, content in cases.items()}
-        folder.keep_if_more_complete(PAGE, shown, runner.failures)
+        folder.keep_if_more_complete(PAGE, shown | scan_codes([opened], runner.failures), runner.failures)
         page = review_files(
             opened, cases, verdicts=verdicts, channel=channel, note=note, left_out=list(runner.failures)
         )

@@ -287,6 +287,8 @@ class Lab:
         self.note_refusal("review: image", images, result, images.misfits(result))
         if isinstance(error, nnunet_unc.UserError) or "stays as it was" in str(error):
             assert visible(page.path) == before
+            is_other = any(page.patients.get(case, patient) != patient for case, patient in result.patients.items())
+            assert isinstance(error, nnunet_unc.UserError) or not is_other, "no page of another patient stays"
             return
         cases = page_data((page.path / "review.html").read_bytes())["cases"]
         assert {case["name"] for case in cases} == shown == result.subjects.keys() - failed
@@ -514,7 +516,6 @@ def test_the_verdict_on_a_failed_case_is_not_shown_for_another_patient(archive, 
     assert attempt(nnunet_unc.write_review, second, inbox, tmp_path / "review", triage=tmp_path / "triage")
 
 
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="only the scans of cases that succeed are compared")
 def test_the_page_of_another_patient_does_not_stay_for_a_case_that_fails(archive, tmp_path):
     first, inbox = combined(archive, tmp_path, "first", a="Ann", b="Dan")
     page = nnunet_unc.write_review(first, inbox, tmp_path / "review")
