@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import pandas as pd
+
 from nnunet_unc.errors import UserError
 from nnunet_unc.io.tables import NameMatcher, read_table
 from nnunet_unc.results.corrections.decisions import case_check_code, mask_check_code
@@ -59,8 +61,8 @@ def read_verdicts(path: Path, result: Result) -> dict[tuple[str, str], Verdict]:
         key = case_named(row["case"], where), label_named(row["label"], where)
         if rows.setdefault(key, (verdict, row.get("reasons", "")))[0] != verdict:
             raise UserError(f"{where}: {key[0]} has another verdict in an earlier row. Keep one.")
-        if row.get("check"):
-            checks.setdefault((key[0], row["check"].lower()), where)
+        if row.get("check") or verdict == UNUSABLE:
+            checks.setdefault((key[0], row.get("check", "").lower()), where)
         elif verdict == ACCEPT:
             raise UserError(f"{where} accepts {key[0]}, but has no `check` that says which scan that was. {_AGAIN}")
     if missing := [case for case in result.cases for label in result.probability_labels if (case, label) not in rows]:
@@ -70,14 +72,27 @@ def read_verdicts(path: Path, result: Result) -> dict[tuple[str, str], Verdict]:
     return {key: Verdict(*rows[key], rank) for rank, key in enumerate(ordered)}
 
 
-def _require_fit(result: Result, case: str, saved: str, where: str) -> None:
+def with_check_codes(table: pd.DataFrame, result: Result) -> pd.DataFrame:
+    """Fill in the column `check` for the cases that failed, as far as their records and masks can be read."""
+    checks = [check or _check_code(result, case) for case, check in zip(table["case"], table["check"], strict=True)]
+    return table.assign(check=checks)
+
+
+def _check_code(result: Result, case: str) -> str:
+    """Return the check code of a case's mask as it is now, or "" if it cannot be read."""
     try:
         record = result.record(case)
         if record.mask and result.has_written_mask(case, record):
-            code = mask_check_code(case, record, record.mask)
-        else:
-            code = case_check_code(result.case_for_mask(case))
-    except (UserError, OSError):  # the case cannot be shown, so its verdict is not used
+            return mask_check_code(case, record, record.mask)
+        return case_check_code(result.case_for_mask(case))
+    except (UserError, OSError):
+        return ""
+
+
+def _require_fit(result: Result, case: str, saved: str, where: str) -> None:
+    if not (code := _check_code(result, case)):  # the case cannot be shown, so its verdict is not used
         return
+    if not saved:
+        raise UserError(f"{where} calls {case} unusable, but has no `check` that says which scan that was. {_AGAIN}")
     if not fits(saved, code, file=where, mask_path=result.mask_path(case), remedy=_AGAIN):
         raise UserError(f"{where} is the verdict on another mask than {result.mask_path(case)} is now. {_AGAIN}")

@@ -2,6 +2,7 @@
 
 import logging
 import shlex
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -23,7 +24,7 @@ from nnunet_unc.runtime.parallel import (
 from nnunet_unc.runtime.runner import CaseRunner
 from nnunet_unc.triaging.cases import current_record
 from nnunet_unc.triaging.rules import Limit, triage_cohort
-from nnunet_unc.triaging.table import ACCEPT, REVIEW, UNUSABLE
+from nnunet_unc.triaging.table import ACCEPT, REVIEW, UNUSABLE, with_check_codes
 
 logger = logging.getLogger(__name__)
 MAX_THUMBNAILS = 500
@@ -79,6 +80,7 @@ def triage(
         inputs = [*opened.input_folders, scans.folder] if scans.folder else opened.input_folders
         causes = {name: without_parents(cause, inputs) for name, cause in runner.failures.items()}
         outcome = triage_cohort(opened, records, causes, patients, fitted, limit)
+        outcome = replace(outcome, table=with_check_codes(outcome.table, opened))
         shown = [name for name in outcome.scan_verdicts if name in records][:MAX_THUMBNAILS]
         drawn = zip(shown, runner.run_all(partial(_draw, scans), shown), strict=True)
 

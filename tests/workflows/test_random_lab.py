@@ -269,8 +269,7 @@ class Lab:
             table = fakes.table(folder.path / "triage.csv")
             assert set(table["case"]) == result.subjects.keys()
             assert set(table.query("verdict == 'unusable'")["case"]) == failed
-            # As in test_the_verdict_on_a_failed_case_is_not_shown_for_another_patient, those have no subject.
-            folder.subjects = {case: None if case in failed else each for case, each in result.subjects.items()}
+            folder.subjects = dict(result.subjects)
             self.keep(folder, self.triages)
 
     def review(self):
@@ -302,7 +301,7 @@ class Lab:
         if triage.subjects.keys() != result.subjects.keys():
             assert str(file) in str(error)
             return True
-        misfits = [case for case in triage.misfits(result) if triage.subjects[case]]
+        misfits = triage.misfits(result)
         named = [case for case in misfits if names_both(error, file, result, case)]
         assert bool(named) == bool(misfits), error
         self.note_refusal("verdict", triage, result, named)
@@ -507,13 +506,24 @@ def test_an_image_that_came_after_the_stock_prediction_is_not_taken_for_its_inpu
     assert not attempt(nnunet_unc.write_review, tmp_path / "result", own, tmp_path / "review")
 
 
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="the row of a case that failed has no check code")
 def test_the_verdict_on_a_failed_case_is_not_shown_for_another_patient(archive, tmp_path):
     first, _ = combined(archive, tmp_path, "first", a="Ann", b="Dan")
     second, inbox = combined(archive, tmp_path, "second", a="Cem", b="Dan")
     with pytest.raises(nnunet_unc.CasesFailedError):
         nnunet_unc.triage(first, tmp_path / "triage", images=inbox)
     assert attempt(nnunet_unc.write_review, second, inbox, tmp_path / "review", triage=tmp_path / "triage")
+    own = copy_as_cases(archive / "images", {"a": "Ann", "b": "Dan"}, tmp_path / "own")
+    nnunet_unc.write_review(first, own, tmp_path / "review", triage=tmp_path / "triage")
+
+
+def test_the_verdict_on_an_unfinished_case_is_not_shown_for_a_finished_one(archive, tmp_path):
+    result, inbox = combined(archive, tmp_path, "result", a="Ann", b="Dan")
+    (result / "members/a.json").unlink()
+    assert attempt(nnunet_unc.triage, result, tmp_path / "triage").failures.keys() == {"a"}
+    options = {"output": tmp_path / "review", "triage": tmp_path / "triage"}
+    assert attempt(nnunet_unc.write_review, result, inbox, **options).failures.keys() == {"a"}
+    combined(archive, tmp_path, "result", a="Cem", b="Dan")
+    assert "has no `check`" in str(attempt(nnunet_unc.write_review, result, inbox, **options))
 
 
 def test_the_page_of_another_patient_does_not_stay_for_a_case_that_fails(archive, tmp_path):
