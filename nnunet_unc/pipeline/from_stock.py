@@ -40,6 +40,7 @@ class StockSource(MemberSource[None]):
         self._check_images = check_images
         self._grids: dict[str, list[Grid]] = {}
         self._first_records: dict[str, CaseRecord] = {}
+        self._later_images: dict[str, Path] = {}
         self.from_masks = all(member.run.settings.from_masks for member in members)
         if self.from_masks and average != "probabilities":
             raise UserError("These folders hold only masks, which have no logits. Leave --average out.")
@@ -82,6 +83,8 @@ class StockSource(MemberSource[None]):
         records = [member.record(name) for member in self._members]
         scan = next((record.scan for record in records if record.scan), None)
         self._first_records[name] = records[0]
+        if not records[0].images and (later := self._images.changed_since_prediction(name)):
+            self._later_images[name] = later
         inputs = CaseInputs(
             files=[checksum for record in records for checksum in record.inputs.files],
             members=list(range(len(records))),
@@ -99,6 +102,13 @@ class StockSource(MemberSource[None]):
     def announce(self, todo: Sequence[PendingCase], done: int, *, on_cluster: bool) -> None:
         logger.info("%d member(s); %d case(s) to combine, %d done before.", len(self._members), len(todo), done)
         warn_if_alone(len(self._members))
+        if later := [self._later_images[case.name] for case in todo if case.name in self._later_images]:
+            logger.warning(
+                "%d image(s) have changed since nnU-Net predicted their cases, so they may be other scans: %s. They "
+                "are not noted as the input. Give later commands the predicted images with --images.",
+                len(later),
+                name_some(later),
+            )
         if self.from_masks:
             logger.info(
                 "These folders hold only masks, so the members vote, and there are lesion and case tables but no "
@@ -112,6 +122,8 @@ class StockSource(MemberSource[None]):
         self, case: PendingCase, loaded: None, scratch: Path, progress: Progress
     ) -> tuple[CaseMaps, CaseRecord]:
         prediction = combine_members(self._members, case.name, case.grid, self._average, scratch)
+        if case.name in self._later_images:
+            return CaseMaps.of(prediction, case.grid), case.record
         first = self._first_records[case.name]
         scan = case.record.scan
         if scan is None and self._check_images:

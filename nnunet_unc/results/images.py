@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -64,8 +65,28 @@ class ResultImages:
             return {}
         return files
 
+    def changed_since_prediction(self, case: str) -> Path | None:
+        """Return an image of a case that was written, copied or moved here after its mask, if there is one.
+
+        Without checksums, this is the only sign of a replaced image.
+        """
+        predicted = self.result.mask_path(case).stat().st_mtime
+        image_format = self.result.dataset.reader.format
+        for image in self.files.get(case, {}).values():
+            with suppress(UserError, OSError):
+                statuses = [path.stat() for path in (image, *image_format.companions(image))]
+                if any(max(status.st_mtime, status.st_ctime) > predicted for status in statuses):
+                    return image
+        return None
+
     def check_not_replaced(self, case: str, record: CaseRecord) -> None:
         """Refuse another scan under a case's name in a folder that the user named, and warn of one on record."""
+        if not record.images and not self.named_by_user and (later := self.changed_since_prediction(case)):
+            logger.warning(
+                "%s has changed since %s was written, so it may be another scan. Name the right folder with --images.",
+                later,
+                self.result.mask_path(case),
+            )
         try:
             require_predicted_images(self.result, case, record, self.files.get(case, {}))
         except UserError as error:

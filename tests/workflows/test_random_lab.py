@@ -1,13 +1,14 @@
 """A lab that gives each week's patients the same case names, and offers any week's files to any result.
 
 The test keeps its own record of whom each file is about. Whatever happens, two patients are never confused, and what
-does belong to a result is taken. The tests that are expected to fail show where that does not hold yet.
+does belong to a result is taken.
 """
 
 import json
 import os
 import random
 import shutil
+import time
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -494,14 +495,22 @@ def combined(archive, root, name, **patients):
     return root / name, inbox
 
 
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="`combine` takes whatever lies in the inbox by then")
-def test_an_image_that_came_after_the_stock_prediction_is_not_taken_for_its_input(archive, tmp_path):
+@pytest.mark.parametrize("keeps_its_date", [False, True])
+def test_an_image_that_came_after_the_stock_prediction_is_not_taken_for_its_input(
+    archive, tmp_path, caplog, keeps_its_date
+):
     inbox = copy_as_cases(archive / "images", {"a": "Ann"}, tmp_path / "inbox")
     members = run_stock(archive, {"a": "Ann"}, inbox)
     copy_as_cases(archive / "images", {"a": "Cem"}, inbox)
-    later = (members[-1] / "a.npz").stat().st_mtime + 7 * 24 * 3600
-    os.utime(inbox / "a_0000.nii.gz", (later, later))
+    last_week = time.time() - 7 * 24 * 3600
+    for path in members[0].iterdir():
+        os.utime(path, (last_week, last_week))
+    if keeps_its_date:
+        os.utime(inbox / "a_0000.nii.gz", (last_week - 60, last_week - 60))
     nnunet_unc.combine(members, tmp_path / "result")
+    assert "1 image(s) have changed since nnU-Net predicted" in caplog.text
+    nnunet_unc.triage(members[0], tmp_path / "triage")
+    assert "a_0000.nii.gz has changed since" in caplog.text
     own = copy_as_cases(archive / "images", {"a": "Ann"}, tmp_path / "own")
     assert not attempt(nnunet_unc.write_review, tmp_path / "result", own, tmp_path / "review")
 
