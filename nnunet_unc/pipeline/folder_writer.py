@@ -12,7 +12,7 @@ from nnunet_unc.io.output_folder import RUN_FILE, OutputFolder, checksums_of
 from nnunet_unc.pipeline.rerun import EarlierCase, case_group, difference, run_identity
 from nnunet_unc.pipeline.summary import TABLE_FILES, RunSummary
 from nnunet_unc.pipeline.waiting import WaitingCases
-from nnunet_unc.results.identity import is_other_scan
+from nnunet_unc.results.identity import is_other_scan, keeps_identity
 from nnunet_unc.results.layout import Layout, file_name
 from nnunet_unc.results.records import FORMAT, PRIVATE_FIELDS, CaseInputs, CaseRecord, Provenance, RunRecord
 from nnunet_unc.results.result import ResultFolder
@@ -47,6 +47,7 @@ class ResultWriter:
         self._must_wait = False
         self._has_lost_records = False
         self._other_scans: dict[str, str] = {}
+        self._earlier_images: dict[str, list[str]] = {}
         self._planned: set[str] = set()
 
     @property
@@ -122,6 +123,11 @@ class ResultWriter:
                 case: digest(record.inputs.model_dump())
                 for case in cases
                 if (record := earlier[case].record) and is_other_scan(record, cases[case])
+            }
+            self._earlier_images = {
+                case: record.images
+                for case in cases
+                if (record := earlier[case].record) and keeps_identity(record, cases[case], self.run)
             }
             self._has_lost_records = any(state.is_ours and not state.record for state in earlier.values())
             self._must_wait = self._holds_cases_of_another_run()
@@ -277,6 +283,8 @@ class ResultWriter:
         checksums = {first: checksums[first], **checksums}
         of_run = {"run": self.run.id, "code": self.run.code, "revision": self.run.revision}
         record = record.model_copy(update={**of_run, "files": list(checksums), "checksums": checksums})
+        if case in self._earlier_images:
+            record = record.model_copy(update={"images": self._earlier_images[case]})
         stage.record_path(case).write_bytes(json.dumps(record.model_dump(), separators=(",", ":")).encode())
         with self.output.lock:
             if self._must_wait:

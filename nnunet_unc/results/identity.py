@@ -14,7 +14,7 @@ from nnunet_unc.errors import UserError
 from nnunet_unc.io.files import digest, sha256
 from nnunet_unc.io.images.base import ImageFormat
 from nnunet_unc.results.case import CaseResult
-from nnunet_unc.results.records import CaseRecord
+from nnunet_unc.results.records import CaseRecord, RunRecord
 from nnunet_unc.results.result import Result
 
 logger = logging.getLogger(__name__)
@@ -73,6 +73,16 @@ def is_other_scan(earlier: CaseRecord, later: CaseRecord) -> bool:
     # Up to format 3, `images` had the checksums of the input files, which differ from these for a detached header.
     is_known = bool(earlier.images and later.images)
     return is_known and earlier.images not in (later.images, later.inputs.files)
+
+
+def keeps_identity(earlier: CaseRecord, later: CaseRecord, run: RunRecord) -> bool:
+    """Say whether a case that `run` makes again takes over the `images` of its predecessor, and so its `scan_code`.
+
+    The images of a stock folder may have come or gone since, but the same probabilities are of the same scan. Plain
+    masks are not: all empty ones look alike.
+    """
+    is_from_stock_probabilities = run.command == "combine" and not run.settings.from_masks
+    return is_from_stock_probabilities and earlier.inputs.files == later.inputs.files
 
 
 def check_code(content_code: str, record: CaseRecord) -> str:

@@ -544,3 +544,17 @@ def test_the_page_of_another_patient_does_not_stay_for_a_case_that_fails(archive
     with pytest.raises(nnunet_unc.CasesFailedError):
         nnunet_unc.write_review(second, inbox, page.parent)
     assert page.read_bytes() != earlier
+
+
+@pytest.mark.parametrize("has_images_at_first", [True, False])
+def test_decisions_outlive_combining_the_same_predictions_again(archive, tmp_path, has_images_at_first):
+    inbox = copy_as_cases(archive / "images", {"a": "Ann"}, tmp_path / "inbox")
+    members = run_stock(archive, {"a": "Ann"}, inbox)
+    images = inbox if has_images_at_first else inbox.rename(tmp_path / "moved")
+    nnunet_unc.combine(members, result := tmp_path / "result")
+    (case,) = page_data(nnunet_unc.write_review(result, images, tmp_path / "review").read_bytes())["cases"]
+    decisions = tmp_path / "decisions.csv"
+    decisions.write_text(f"case,label,kind,number,decision,check,format\na,,case,,checked,{case['check']},3\n")
+    images.rename(tmp_path / "moved" if has_images_at_first else inbox)
+    nnunet_unc.combine(members, result, overwrite=True)
+    nnunet_unc.apply(result, tmp_path / "applied", decisions=decisions)
