@@ -211,16 +211,21 @@ class OutputFolder:
         formerly: Collection[str] = (),
         keep_earlier: bool = False,
     ) -> None:
-        """Write files whose content is in memory, given by name, and `commit` them with any that `stage` holds."""
+        """Write files whose content is in memory, given by name, and `commit` them with any that `stage` holds.
+
+        With `keep_earlier`, all of the group's earlier files are set aside together, so that a page keeps its pictures.
+        """
         with nullcontext(stage) if stage else self.staging() as stage:
             for name, content in files.items():
                 (stage / name).write_bytes(content)
             # The first release listed a page's files in the marker, without checksums.
             listed = set(self.note.get("files", [])) & {path.name for path in listing(self.path)}
             formerly = [*formerly, *sorted(listed)]
-            self.commit(
-                group, stage, checksums_of(stage), formerly=formerly, keep_earlier=keep_earlier, delete_last=True
-            )
+            checksums = checksums_of(stage)
+            with self.lock:
+                if keep_earlier:
+                    _announce_set_aside(self.withdraw(group, formerly=formerly))
+                self.commit(group, stage, checksums, formerly=formerly, delete_last=True)
             self.write_note({key: value for key, value in self.note.items() if key != "files"})
 
     def remove(self, group: str, *, formerly: Collection[str] = ()) -> None:
@@ -228,11 +233,11 @@ class OutputFolder:
         self.commit(group, self._work, {}, formerly=formerly)
 
     def withdraw(self, group: str, *, formerly: Collection[str] = ()) -> list[Path]:
-        """Move all of a group's files to `set_aside/`, and return their new paths for the caller to announce."""
+        """Move all of a group's files to one `set_aside/N/`, and return their new paths for the caller to announce."""
         with self.lock:
             names = [name for name in dict.fromkeys([*formerly, *self.written(group)]) if (self.path / name).exists()]
             self.refuse_inputs(names)
-            moved = [self._set_aside(name, self.path / SET_ASIDE) for name in names]
+            moved = self._set_aside(names, self.path / SET_ASIDE)
             self.remove(group, formerly=names)
         return moved
 
@@ -274,10 +279,10 @@ class OutputFolder:
                 if not path.exists() or (name in checksums and loses_nothing(path, stage / name)):
                     continue
                 if name in damaged:
-                    moved_to = self._set_aside(name, self._state / "damaged")
+                    (moved_to,) = self._set_aside([name], self._state / "damaged")
                     logger.warning("%s was damaged and is made again. What was left of it is in %s.", path, moved_to)
                 elif keep_earlier or not path.is_file() or sha256(path) not in known.get(name, ()):
-                    set_aside.append(self._set_aside(name, self.path / SET_ASIDE))
+                    set_aside += self._set_aside([name], self.path / SET_ASIDE)
             _announce_set_aside(set_aside)
 
             entry = {name: {checksum} for name, checksum in checksums.items()}
@@ -301,10 +306,14 @@ class OutputFolder:
             if folder in self._inputs or folder / path.name in self._inputs:
                 raise UserError(f"{path} is, or lies among, the inputs of this command. Choose another output folder.")
 
-    def _set_aside(self, name: str, root: Path) -> Path:
-        target = next(path for number in itertools.count(1) if not (path := root / str(number) / name).exists())
-        target.parent.mkdir(parents=True, exist_ok=True)
-        return Path(shutil.move(self.path / name, target))
+    def _set_aside(self, names: Collection[str], root: Path) -> list[Path]:
+        """Move files to the first numbered folder below `root` that has none of their names."""
+        numbered = (root / str(number) for number in itertools.count(1))
+        target = next(folder for folder in numbered if not any((folder / name).exists() for name in names))
+        for name in names:
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(self.path / name, target / name)
+        return [target / name for name in names]
 
     def _delete(self, name: str) -> None:
         (self.path / name).unlink(missing_ok=True)

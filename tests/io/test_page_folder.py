@@ -6,6 +6,7 @@ from pathlib import Path
 import fakes
 import numpy as np
 import pytest
+from random_use import visible
 
 import nnunet_unc
 from nnunet_unc.report.review.pictures import PictureWriter
@@ -54,11 +55,14 @@ def test_a_new_case_that_fails_does_not_hold_a_page_back(command, cli):
 
 def test_a_page_of_other_patients_never_stays(cli):
     cli(*COMMANDS["review"])
-    before = Path("page/review.html").read_bytes()
+    before = visible(Path("page"))
     make_result("abc", seed=50)
     Path("out/members/b.json").unlink()
+    Path("page/set_aside/1").mkdir(parents=True)
+    Path("page/set_aside/1/review.html").touch()
     cli(*COMMANDS["review"], status=1)
-    assert Path("page/set_aside/1/review.html").read_bytes() == before != Path("page/review.html").read_bytes()
+    assert Path("page/review.html").read_bytes() != before["review.html"]
+    assert visible(Path("page/set_aside/2")) == before, "the earlier page keeps all its pictures"
 
 
 def test_a_verdict_never_stays_for_a_case_that_fails_now(cli):
