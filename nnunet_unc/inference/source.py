@@ -17,14 +17,16 @@ from nnunet_unc.inference.preprocessing import PreparedCase
 from nnunet_unc.io.files import digest, sha256
 from nnunet_unc.io.nnunet import npz
 from nnunet_unc.io.nnunet.readers import Scan
+from nnunet_unc.io.output_folder import RUN_FILE
 from nnunet_unc.pipeline.source import (
     MemberSource,
     PendingCase,
     warn_if_alone,
 )
-from nnunet_unc.results.identity import image_checksums
+from nnunet_unc.results.identity import OtherScanError, image_checksums, require_predicted_images
 from nnunet_unc.results.maps import CaseMaps
 from nnunet_unc.results.records import CaseInputs, CaseRecord, MemberRecord, Provenance
+from nnunet_unc.results.result import ResultFolder
 from nnunet_unc.runtime.parallel import Progress
 from nnunet_unc.uncertainty.prediction import Prediction
 
@@ -64,6 +66,9 @@ class NetworkSource(MemberSource[PreparedCase]):
             names = name_some(path.name for path in strays)
             logger.warning("Left out, since their names have no channel number: %s.", names)
         self._earlier_masks = dataset.masks(folder.previous_stage) if folder.previous_stage else None
+        self._earlier_stage: ResultFolder | None = None
+        if folder.previous_stage and (folder.previous_stage / RUN_FILE).is_file():
+            self._earlier_stage = ResultFolder.open(folder.previous_stage)
         models = dict.fromkeys(member.fold_folder.parent for member in ensemble.members)
         self.command = "predict"
         self.dataset = dataset
@@ -119,6 +124,8 @@ class NetworkSource(MemberSource[PreparedCase]):
         )
         # An image that is one file has been hashed already.
         scans = image_checksums(images, image_format) if companions else inputs.files[: len(images)]
+        if self._earlier_stage:
+            _require_same_scan(self._earlier_stage, name, images)
         return PendingCase(name, grid, CaseRecord(inputs=inputs, images=scans, provenance=provenance))
 
     def announce(self, todo: Sequence[PendingCase], done: int, *, on_cluster: bool) -> None:
@@ -149,6 +156,18 @@ class NetworkSource(MemberSource[PreparedCase]):
             "network": ensemble.network,
         }
         return replace(CaseMaps.of(prediction, case.grid), save_as_stock=save), case.record.model_copy(update=fields)
+
+
+def _require_same_scan(earlier_stage: ResultFolder, case: str, images: Sequence[Path]) -> None:
+    """Refuse a cascade's earlier mask if it was predicted from other images. Its maps need not be there any more."""
+    path = earlier_stage.layout.record_path(case)
+    if not path.is_file():
+        return
+    try:
+        require_predicted_images(earlier_stage, case, CaseRecord.read(path, earlier_stage.run), dict(enumerate(images)))
+    except OtherScanError:
+        remedy = "Predict these images with the previous stage first."
+        raise OtherScanError.between(images[0], earlier_stage.mask_path(case), remedy) from None
 
 
 def _save_as_stock(case: str, scan: Scan, prediction: Prediction, folder: Path) -> None:

@@ -41,7 +41,7 @@ def require_predicted_images(result: Result, case: str, record: CaseRecord, file
 
     Stock nnU-Net records no checksums, so any image passes for its output.
     """
-    for number, recorded in enumerate(record.images[: len(result.dataset.channels)]):
+    for number, recorded in enumerate(record.images):
         if number not in files:
             continue
         path = files[number]

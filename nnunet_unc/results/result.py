@@ -128,6 +128,9 @@ class ResultFolder(Result):
             raise UserError(f"{self.folder} has no finished result for {case}. Run `{self.run.command}` for it.")
         if missing := self.missing_files(case, record):
             raise DamagedFileError(f"{self.folder / missing[0]} is missing. {REPAIR}")
+        channels = len(self.dataset.channels)
+        if len(record.images) > channels:  # up to format 3, a cascade's earlier mask stood among the images
+            return record.model_copy(update={"images": record.images[:channels]})
         return record
 
     def finished_records(self, cases: Iterable[str]) -> Iterator[tuple[str, CaseRecord]]:
