@@ -40,7 +40,6 @@ class StockSource(MemberSource[None]):
         self._check_images = check_images
         self._grids: dict[str, list[Grid]] = {}
         self._first_records: dict[str, CaseRecord] = {}
-        self._later_images: dict[str, Path] = {}
         self.from_masks = all(member.run.settings.from_masks for member in members)
         if self.from_masks and average != "probabilities":
             raise UserError("These folders hold only masks, which have no logits. Leave --average out.")
@@ -83,8 +82,6 @@ class StockSource(MemberSource[None]):
         records = [member.record(name) for member in self._members]
         scan = next((record.scan for record in records if record.scan), None)
         self._first_records[name] = records[0]
-        if not records[0].images and (later := self._images.changed_since_prediction(name)):
-            self._later_images[name] = later
         inputs = CaseInputs(
             files=[checksum for record in records for checksum in record.inputs.files],
             members=list(range(len(records))),
@@ -102,10 +99,11 @@ class StockSource(MemberSource[None]):
     def announce(self, todo: Sequence[PendingCase], done: int, *, on_cluster: bool) -> None:
         logger.info("%d member(s); %d case(s) to combine, %d done before.", len(self._members), len(todo), done)
         warn_if_alone(len(self._members))
-        if later := [self._later_images[case.name] for case in todo if case.name in self._later_images]:
+        untied = [case.name for case in todo if not self._first_records[case.name].images]
+        if later := [path for name in untied if (path := self._images.changed_since_prediction(name))]:
             logger.warning(
-                "%d image(s) have changed since nnU-Net predicted their cases, so they may be other scans: %s. They "
-                "are not noted as the input. Give later commands the predicted images with --images.",
+                "%d image(s) have changed since nnU-Net predicted their cases, so they may be other scans: %s. If "
+                "so, put the predicted images back and combine into a new folder.",
                 len(later),
                 name_some(later),
             )
@@ -122,8 +120,6 @@ class StockSource(MemberSource[None]):
         self, case: PendingCase, loaded: None, scratch: Path, progress: Progress
     ) -> tuple[CaseMaps, CaseRecord]:
         prediction = combine_members(self._members, case.name, case.grid, self._average, scratch)
-        if case.name in self._later_images:
-            return CaseMaps.of(prediction, case.grid), case.record
         first = self._first_records[case.name]
         scan = case.record.scan
         if scan is None and self._check_images:
@@ -133,6 +129,8 @@ class StockSource(MemberSource[None]):
 
     def _checksums(self, name: str) -> list[str]:
         """Stock nnU-Net records only the folder of its images, so a case is tied to those that lie there now."""
+        if self._images.changed_since_prediction(name):
+            return []
         try:
             return image_checksums(
                 self._images.channel_files(name, self._first_records[name]), self.dataset.reader.format

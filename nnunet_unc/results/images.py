@@ -66,16 +66,16 @@ class ResultImages:
         return files
 
     def changed_since_prediction(self, case: str) -> Path | None:
-        """Return an image of a case that was written, copied or moved here after its mask, if there is one.
+        """Return an image of a case that was modified after its mask, if there is one.
 
-        Without checksums, this is the only sign of a replaced image.
+        Without checksums, this is the only sign of a replaced image. The time of the last change of status would
+        also count a new hard link or other permissions.
         """
-        predicted = self.result.mask_path(case).stat().st_mtime
         image_format = self.result.dataset.reader.format
         for image in self.files.get(case, {}).values():
             with suppress(UserError, OSError):
-                statuses = [path.stat() for path in (image, *image_format.companions(image))]
-                if any(max(status.st_mtime, status.st_ctime) > predicted for status in statuses):
+                predicted = self.result.mask_path(case).stat().st_mtime
+                if any(path.stat().st_mtime > predicted for path in (image, *image_format.companions(image))):
                     return image
         return None
 

@@ -302,6 +302,7 @@ def test_the_plain_conversion_stands_in_only_for_an_image_that_was_made_from_it(
     stripped = (PIXELS[0] + 5000.0) * np.linspace(0.8, 1.2, SHAPE[0])[:, None, None]
     stripped[:, :4] = 0
     fakes.save(tmp_path / "one_images/a_0000.nii.gz", stripped, dicom_fakes.affine())
+    (tmp_path / "one_members/m0/a.nii.gz").touch()  # as if it were predicted from that
     nnunet_unc.combine(sorted((tmp_path / "one_members").iterdir()), result := tmp_path / "stripped")
     assert "give the unprocessed one with --images" in dicom(result, status=2)
     assert "checksum differs" in dicom(result, "--images", root / "bob_images", status=2)

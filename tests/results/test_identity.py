@@ -190,7 +190,9 @@ def test_no_file_of_a_result_and_no_calibration_gives_away_a_path_or_a_name(tmp_
 def test_a_cascade_takes_no_mask_of_another_patient_and_keeps_its_codes_across_formats():
     model = fakes.make_model(Path("cascade"), fakes.plans_json(previous_stage="3d_lowres"), folds=(0,))
     ensemble = nnunet_unc.Ensemble(model, mirror=False, precision="fp32", device="cpu")
-    with pytest.raises(UserError, match=r"bob/images/a_0000.nii.gz belongs to another scan than \S*ann/out/a.nii.gz"):
+    with pytest.raises(
+        CasesFailedError, match=r"bob/images/a_0000.nii.gz belongs to another scan than \S*ann/out/a.nii.gz"
+    ):
         nnunet_unc.predict(ensemble, "bob/images", "out", previous_stage="ann/out")
     shutil.rmtree("ann/out/probability")
     nnunet_unc.predict(ensemble, "ann/images", "out", previous_stage="ann/out")

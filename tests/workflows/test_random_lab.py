@@ -4,11 +4,11 @@ The test keeps its own record of whom each file is about. Whatever happens, two 
 does belong to a result is taken.
 """
 
+import itertools
 import json
 import os
 import random
 import shutil
-import time
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -354,11 +354,22 @@ class Lab:
 
     def apply_edits(self):
         if self.exports:
-            export = self.random.choice(self.exports)
-            self.apply("edit", export, lambda case: export.path / f"{case}{ENDING}", edited=export.path)
+            self.apply_export(self.random.choice(self.exports))
 
-    def apply(self, kind, artefact, file_of, **option):
-        result, new = self.result_for(artefact), Artefact(self.new_path("applied"))
+    def apply_the_edit_of_an_absent_case(self):
+        """Chance rarely leads here, so each lab ends with this if it can."""
+        self.tidy_up()
+        for export, result in itertools.product(self.exports, self.results):
+            if export.changes.keys() - result.subjects.keys():
+                self.apply_export(export, result)
+                return
+
+    def apply_export(self, export, result=None):
+        self.apply("edit", export, lambda case: export.path / f"{case}{ENDING}", result, edited=export.path)
+
+    def apply(self, kind, artefact, file_of, result=None, **option):
+        result = result or self.result_for(artefact)
+        new = Artefact(self.new_path("applied"))
         error = attempt(nnunet_unc.apply, result.path, new.path, **option)
         absent = artefact.others(result)
         if kind == "edit":  # a file that is as it was exported holds nobody's work
@@ -478,7 +489,7 @@ def test_patients_are_never_confused_in_random_use(archive, tmp_path, monkeypatc
     for seed in range(EXAMPLES // 2):
         lab = Lab(tmp_path / f"lab{seed}", seed, archive, ensemble, drawn, seen, caplog)
         steps = ["receive_patients", *lab.random.choices(list(WEIGHTS), list(WEIGHTS.values()), k=STEPS)]
-        for step in steps:
+        for step in [*steps, "apply_the_edit_of_an_absent_case"]:
             print(f"lab {seed}: {step}")  # shown if the test fails
             drawn.clear()
             caplog.clear()
@@ -495,18 +506,12 @@ def combined(archive, root, name, **patients):
     return root / name, inbox
 
 
-@pytest.mark.parametrize("keeps_its_date", [False, True])
-def test_an_image_that_came_after_the_stock_prediction_is_not_taken_for_its_input(
-    archive, tmp_path, caplog, keeps_its_date
-):
+def test_an_image_that_came_after_the_stock_prediction_is_not_taken_for_its_input(archive, tmp_path, caplog):
     inbox = copy_as_cases(archive / "images", {"a": "Ann"}, tmp_path / "inbox")
     members = run_stock(archive, {"a": "Ann"}, inbox)
     copy_as_cases(archive / "images", {"a": "Cem"}, inbox)
-    last_week = time.time() - 7 * 24 * 3600
-    for path in members[0].iterdir():
-        os.utime(path, (last_week, last_week))
-    if keeps_its_date:
-        os.utime(inbox / "a_0000.nii.gz", (last_week - 60, last_week - 60))
+    later = (members[-1] / "a.npz").stat().st_mtime + 7 * 24 * 3600
+    os.utime(inbox / "a_0000.nii.gz", (later, later))
     nnunet_unc.combine(members, tmp_path / "result")
     assert "1 image(s) have changed since nnU-Net predicted" in caplog.text
     nnunet_unc.triage(members[0], tmp_path / "triage")
