@@ -12,7 +12,7 @@ from nnunet_unc.io.output_folder import RUN_FILE, OutputFolder, checksums_of
 from nnunet_unc.pipeline.rerun import EarlierCase, case_group, difference, run_identity
 from nnunet_unc.pipeline.summary import TABLE_FILES, RunSummary
 from nnunet_unc.pipeline.waiting import WaitingCases
-from nnunet_unc.results.identity import is_other_scan
+from nnunet_unc.results.identity import is_other_scan, keeps_identity
 from nnunet_unc.results.layout import Layout, file_name
 from nnunet_unc.results.records import FORMAT, PRIVATE_FIELDS, CaseInputs, CaseRecord, Provenance, RunRecord
 from nnunet_unc.results.result import ResultFolder
@@ -45,7 +45,9 @@ class ResultWriter:
         self.earlier_run = self._stored_run()
         self._has_begun = False
         self._must_wait = False
+        self._has_lost_records = False
         self._other_scans: dict[str, str] = {}
+        self._earlier_images: dict[str, list[str]] = {}
         self._planned: set[str] = set()
 
     @property
@@ -122,6 +124,12 @@ class ResultWriter:
                 for case in cases
                 if (record := earlier[case].record) and is_other_scan(record, cases[case])
             }
+            self._earlier_images = {
+                case: record.images
+                for case in cases
+                if (record := earlier[case].record) and keeps_identity(record, cases[case], self.run)
+            }
+            self._has_lost_records = any(state.is_ours and not state.record for state in earlier.values())
             self._must_wait = self._holds_cases_of_another_run()
             waiting = self._find_waiting(cases, unreadable)
             if not self._must_wait and not any(state.record for state in earlier.values()):
@@ -216,7 +224,7 @@ class ResultWriter:
         if stored is None or stored.id != self.run.id:
             self.output.remove("tables", formerly=TABLE_FILES)
             self._write_run(self.result)
-        elif stored.superseded.items() >= self.run.superseded.items():
+        elif stored.superseded.items() >= self.run.superseded.items() and not self._has_lost_records:
             self._write_run(self.result)
         else:
             self._write_run_and_tables(self.result)
@@ -250,10 +258,13 @@ class ResultWriter:
             self.output.commit("run", stage, checksums_of(stage), formerly=_RUN_FILES, damaged=damaged)
 
     def _write_run_and_tables(self, result: ResultFolder) -> RunSummary:
-        """Write run.json and the tables from the cases of `result` that are finished, and return their summary."""
+        """Write the tables and run.json from the cases of `result` that are finished, and return their summary.
+
+        The tables come first, so a case that run.json calls superseded has no rows.
+        """
         summary = RunSummary.of(result)
-        self._write_run(ResultFolder(result.folder, result.dataset, result.run.model_copy(update=summary.run_fields())))
         self.output.publish(summary.table_files(), "tables", formerly=TABLE_FILES)
+        self._write_run(ResultFolder(result.folder, result.dataset, result.run.model_copy(update=summary.run_fields())))
         return summary
 
     @contextmanager
@@ -272,6 +283,8 @@ class ResultWriter:
         checksums = {first: checksums[first], **checksums}
         of_run = {"run": self.run.id, "code": self.run.code, "revision": self.run.revision}
         record = record.model_copy(update={**of_run, "files": list(checksums), "checksums": checksums})
+        if case in self._earlier_images:
+            record = record.model_copy(update={"images": self._earlier_images[case]})
         stage.record_path(case).write_bytes(json.dumps(record.model_dump(), separators=(",", ":")).encode())
         with self.output.lock:
             if self._must_wait:
@@ -319,10 +332,10 @@ class ResultWriter:
                     self._move_in(case, layout, CaseRecord.read(layout.record_path(case), self.run))
                     waiting.discard(case)
             self._adopt_superseded()
+            summary = self._write_run_and_tables(self.result)
             if not runner.failures:
                 for case in self._dropped_cases():
                     self._remove(case, self.result.layout)
-            summary = self._write_run_and_tables(self.result)
         for warning in summary.warnings():
             logger.warning("%s", warning)
         return True

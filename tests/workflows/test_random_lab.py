@@ -1,9 +1,10 @@
 """A lab that gives each week's patients the same case names, and offers any week's files to any result.
 
 The test keeps its own record of whom each file is about. Whatever happens, two patients are never confused, and what
-does belong to a result is taken. The tests that are expected to fail show where that does not hold yet.
+does belong to a result is taken.
 """
 
+import itertools
 import json
 import os
 import random
@@ -269,8 +270,7 @@ class Lab:
             table = fakes.table(folder.path / "triage.csv")
             assert set(table["case"]) == result.subjects.keys()
             assert set(table.query("verdict == 'unusable'")["case"]) == failed
-            # As in test_the_verdict_on_a_failed_case_is_not_shown_for_another_patient, those have no subject.
-            folder.subjects = {case: None if case in failed else each for case, each in result.subjects.items()}
+            folder.subjects = dict(result.subjects)
             self.keep(folder, self.triages)
 
     def review(self):
@@ -287,6 +287,8 @@ class Lab:
         self.note_refusal("review: image", images, result, images.misfits(result))
         if isinstance(error, nnunet_unc.UserError) or "stays as it was" in str(error):
             assert visible(page.path) == before
+            is_other = any(page.patients.get(case, patient) != patient for case, patient in result.patients.items())
+            assert isinstance(error, nnunet_unc.UserError) or not is_other, "no page of another patient stays"
             return
         cases = page_data((page.path / "review.html").read_bytes())["cases"]
         assert {case["name"] for case in cases} == shown == result.subjects.keys() - failed
@@ -300,7 +302,7 @@ class Lab:
         if triage.subjects.keys() != result.subjects.keys():
             assert str(file) in str(error)
             return True
-        misfits = [case for case in triage.misfits(result) if triage.subjects[case]]
+        misfits = triage.misfits(result)
         named = [case for case in misfits if names_both(error, file, result, case)]
         assert bool(named) == bool(misfits), error
         self.note_refusal("verdict", triage, result, named)
@@ -352,11 +354,22 @@ class Lab:
 
     def apply_edits(self):
         if self.exports:
-            export = self.random.choice(self.exports)
-            self.apply("edit", export, lambda case: export.path / f"{case}{ENDING}", edited=export.path)
+            self.apply_export(self.random.choice(self.exports))
 
-    def apply(self, kind, artefact, file_of, **option):
-        result, new = self.result_for(artefact), Artefact(self.new_path("applied"))
+    def apply_the_edit_of_an_absent_case(self):
+        """Chance rarely leads here, so each lab ends with this if it can."""
+        self.tidy_up()
+        for export, result in itertools.product(self.exports, self.results):
+            if export.changes.keys() - result.subjects.keys():
+                self.apply_export(export, result)
+                return
+
+    def apply_export(self, export, result=None):
+        self.apply("edit", export, lambda case: export.path / f"{case}{ENDING}", result, edited=export.path)
+
+    def apply(self, kind, artefact, file_of, result=None, **option):
+        result = result or self.result_for(artefact)
+        new = Artefact(self.new_path("applied"))
         error = attempt(nnunet_unc.apply, result.path, new.path, **option)
         absent = artefact.others(result)
         if kind == "edit":  # a file that is as it was exported holds nobody's work
@@ -476,7 +489,7 @@ def test_patients_are_never_confused_in_random_use(archive, tmp_path, monkeypatc
     for seed in range(EXAMPLES // 2):
         lab = Lab(tmp_path / f"lab{seed}", seed, archive, ensemble, drawn, seen, caplog)
         steps = ["receive_patients", *lab.random.choices(list(WEIGHTS), list(WEIGHTS.values()), k=STEPS)]
-        for step in steps:
+        for step in [*steps, "apply_the_edit_of_an_absent_case"]:
             print(f"lab {seed}: {step}")  # shown if the test fails
             drawn.clear()
             caplog.clear()
@@ -493,28 +506,40 @@ def combined(archive, root, name, **patients):
     return root / name, inbox
 
 
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="`combine` takes whatever lies in the inbox by then")
-def test_an_image_that_came_after_the_stock_prediction_is_not_taken_for_its_input(archive, tmp_path):
+def test_an_image_that_came_after_the_stock_prediction_is_not_taken_for_its_input(archive, tmp_path, caplog):
     inbox = copy_as_cases(archive / "images", {"a": "Ann"}, tmp_path / "inbox")
     members = run_stock(archive, {"a": "Ann"}, inbox)
     copy_as_cases(archive / "images", {"a": "Cem"}, inbox)
     later = (members[-1] / "a.npz").stat().st_mtime + 7 * 24 * 3600
     os.utime(inbox / "a_0000.nii.gz", (later, later))
     nnunet_unc.combine(members, tmp_path / "result")
+    assert "1 image(s) have changed since nnU-Net predicted" in caplog.text
+    nnunet_unc.triage(members[0], tmp_path / "triage")
+    assert "a_0000.nii.gz has changed since" in caplog.text
     own = copy_as_cases(archive / "images", {"a": "Ann"}, tmp_path / "own")
     assert not attempt(nnunet_unc.write_review, tmp_path / "result", own, tmp_path / "review")
 
 
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="the row of a case that failed has no check code")
 def test_the_verdict_on_a_failed_case_is_not_shown_for_another_patient(archive, tmp_path):
     first, _ = combined(archive, tmp_path, "first", a="Ann", b="Dan")
     second, inbox = combined(archive, tmp_path, "second", a="Cem", b="Dan")
     with pytest.raises(nnunet_unc.CasesFailedError):
         nnunet_unc.triage(first, tmp_path / "triage", images=inbox)
     assert attempt(nnunet_unc.write_review, second, inbox, tmp_path / "review", triage=tmp_path / "triage")
+    own = copy_as_cases(archive / "images", {"a": "Ann", "b": "Dan"}, tmp_path / "own")
+    nnunet_unc.write_review(first, own, tmp_path / "review", triage=tmp_path / "triage")
 
 
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="only the scans of cases that succeed are compared")
+def test_the_verdict_on_an_unfinished_case_is_not_shown_for_a_finished_one(archive, tmp_path):
+    result, inbox = combined(archive, tmp_path, "result", a="Ann", b="Dan")
+    (result / "members/a.json").unlink()
+    assert attempt(nnunet_unc.triage, result, tmp_path / "triage").failures.keys() == {"a"}
+    options = {"output": tmp_path / "review", "triage": tmp_path / "triage"}
+    assert attempt(nnunet_unc.write_review, result, inbox, **options).failures.keys() == {"a"}
+    combined(archive, tmp_path, "result", a="Cem", b="Dan")
+    assert "has no `check`" in str(attempt(nnunet_unc.write_review, result, inbox, **options))
+
+
 def test_the_page_of_another_patient_does_not_stay_for_a_case_that_fails(archive, tmp_path):
     first, inbox = combined(archive, tmp_path, "first", a="Ann", b="Dan")
     page = nnunet_unc.write_review(first, inbox, tmp_path / "review")
@@ -524,3 +549,17 @@ def test_the_page_of_another_patient_does_not_stay_for_a_case_that_fails(archive
     with pytest.raises(nnunet_unc.CasesFailedError):
         nnunet_unc.write_review(second, inbox, page.parent)
     assert page.read_bytes() != earlier
+
+
+@pytest.mark.parametrize("has_images_at_first", [True, False])
+def test_decisions_outlive_combining_the_same_predictions_again(archive, tmp_path, has_images_at_first):
+    inbox = copy_as_cases(archive / "images", {"a": "Ann"}, tmp_path / "inbox")
+    members = run_stock(archive, {"a": "Ann"}, inbox)
+    images = inbox if has_images_at_first else inbox.rename(tmp_path / "moved")
+    nnunet_unc.combine(members, result := tmp_path / "result")
+    (case,) = page_data(nnunet_unc.write_review(result, images, tmp_path / "review").read_bytes())["cases"]
+    decisions = tmp_path / "decisions.csv"
+    decisions.write_text(f"case,label,kind,number,decision,check,format\na,,case,,checked,{case['check']},3\n")
+    images.rename(tmp_path / "moved" if has_images_at_first else inbox)
+    nnunet_unc.combine(members, result, overwrite=True)
+    nnunet_unc.apply(result, tmp_path / "applied", decisions=decisions)
