@@ -278,7 +278,9 @@ class Mixes:
         self.bench, self.answers, self._caplog = bench, {}, caplog
 
     def _quoted(self, sentences):
-        paths = re.escape(str(self.bench.root)) + r"[^\s,]*\w"
+        paths = (
+            re.escape(str(self.bench.root)) + r"[^\s,]*\w|^\d+(?= has no)"
+        )  # a result may be named by its folder alone
         return " ".join(f"«{' '.join(re.sub(paths, 'PATH', sentence).split())}»" for sentence in sentences) or "none"
 
     @contextmanager
