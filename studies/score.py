@@ -23,6 +23,14 @@ CALIBRATED = {
 }
 """Each calibrated result, with the raw result that it is made from and the one that its calibration is fitted on."""
 
+POOLS = {
+    "nodules": (["nodules/Cal/stock", "nodules/Ts/stock"], [20, 50, 169], [(0.5, 0.2), (0.7, 0.2), (0.7, 0.1)]),
+    "gliomas": (["gliomas/Cal/stock", "gliomas/Ts/stock"], [10, 20, 30, 50], [(0.7, 0.2), (0.7, 0.1)]),
+    "hippocampus": (["hippocampus/Ts/final"], [10, 20, 50], [(0.8, 0.2), (0.7, 0.1)]),
+    "ms": (["ms/Tr/final", "ms/Ts/final"], [10], [(0.5, 0.3)]),
+}
+"""The results whose patients are dealt anew, the sizes of the calibration, and each Dice and risk of `triage`."""
+
 METHODS = [f"five_{name}" for name in ("ensemble", *(f"dropout{rate}" for rate in DROPOUT_RATES), "snapshots", "views")]
 SAMPLING = ["final", "snapshots", "final_out_of_fold", "snapshots_out_of_fold"]
 
@@ -114,14 +122,21 @@ def script_jobs(lab: Lab) -> list[Job]:
     scripts = {
         "nodules/draws_held_out": ["calibration_data.py", *held_out],
         "nodules/draws_out_of_fold": ["calibration_data.py", *data("nodules/Tr/stock"), *test],
-        "nodules/risk": ["triage_risk.py", *held_out, "--min-dice", 0.5, 0.7],
         "nodules/raters": ["raters.py", *compared, *raters(lab), *patients(lab, "nodules/")],
         "nodules/ranking": ["review_ranking.py", *ranked],
         "nodules/failed_fold": ["failed_fold.py", "results/nodules/Ts/stock"],
-        "hippocampus/risk": ["triage_risk.py", *data("hippocampus/Ts/final"), "--min-dice", 0.8],
         "ms/ranking": ["review_ranking.py", "--score", *data("ms/Ts/final"), "--score", *data("ms/Tr/final")],
         "all/shift_alarm": ["shift_alarm.py", lab.data],
     }
+    for cohort, (results, sizes, limits) in POOLS.items():
+        pool = [word for result in results for word in ("--pool", *data(result))]
+        pool += [*patients(lab, f"{cohort}/"), "--patients", *sizes]
+        scripts[f"{cohort}/risk"] = [
+            "triage_risk.py",
+            *pool,
+            *(word for limit in limits for word in ("--limit", *limit)),
+        ]
+        scripts[f"{cohort}/bounds"] = ["bounds.py", *pool, "--repeats", 500]
     return [Job(name, ["python", SCRIPTS / script, *arguments]) for name, (script, *arguments) in scripts.items()]
 
 

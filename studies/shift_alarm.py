@@ -170,8 +170,12 @@ def false_rates(cohort: Cohort, training: TrainingImages, sizes: list[int], spli
             alarm = fit_shift_alarm(fitted.tolist(), fitted.index.tolist())
             scans = alarm_rate(alarm, new.tolist(), new.index.tolist())
             whole = alarm.judge_cohort(new.tolist(), new.index.tolist()).alarm
-            rows.append({"patients": size, "scans": scans, "cohorts": whole})
-    return pd.DataFrame(rows).groupby("patients").agg({"scans": ["mean", "sem", "max"], "cohorts": "mean"})
+            rows.append({"patients": size, "scans": scans, "above 10%": scans > 0.1, "cohorts": whole})
+    return (
+        pd.DataFrame(rows)
+        .groupby("patients")
+        .agg({"scans": ["mean", "sem", "max"], "above 10%": "mean", "cohorts": "mean"})
+    )
 
 
 def real_shifts(raw: Path, training: TrainingImages) -> pd.DataFrame:
@@ -205,7 +209,7 @@ def real_shifts(raw: Path, training: TrainingImages) -> pd.DataFrame:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder with raw/, results/ and plans/")
-    parser.add_argument("--splits", type=int, default=40)
+    parser.add_argument("--splits", type=int, default=100)
     arguments = parser.parse_args()
     raw, results = arguments.data / "raw", arguments.data / "results"
 
@@ -228,6 +232,11 @@ def main() -> None:
     calibration, test = (Cohort(both.scans[part], both.patients[part]) for part in (slice(50), slice(50, None)))
     show("Hippocampus: fitted on the first half of imagesTs", catch_rates(calibration, test, training))
     show("Hippocampus: false alarms over random splits", false_rates(both, training, [30, 50], arguments.splits))
+
+    training = read_training_images(results / "Dataset505_Glioma" / "nnUNetTrainer__smallPlans__2d", "2d")
+    calibration, test = (Cohort.read(raw / "Dataset505_Glioma" / name) for name in ("imagesCal", "imagesTs"))
+    both = Cohort(calibration.scans + test.scans, calibration.patients + test.patients)
+    show("Gliomas: false alarms over random splits", false_rates(both, training, [30], arguments.splits))
 
     model = results / "Dataset501_MSFlair" / "nnUNetTrainer__smallPlans__3d_fullres"
     show("Distances from Dataset501", real_shifts(raw, read_training_images(model, "3d_fullres")))

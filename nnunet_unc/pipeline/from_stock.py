@@ -99,6 +99,14 @@ class StockSource(MemberSource[None]):
     def announce(self, todo: Sequence[PendingCase], done: int, *, on_cluster: bool) -> None:
         logger.info("%d member(s); %d case(s) to combine, %d done before.", len(self._members), len(todo), done)
         warn_if_alone(len(self._members))
+        untied = [case.name for case in todo if not self._first_records[case.name].images]
+        if later := [path for name in untied if (path := self._images.changed_since_prediction(name))]:
+            logger.warning(
+                "%d image(s) have changed since nnU-Net predicted their cases, so they may be other scans: %s. If "
+                "so, put the predicted images back and combine into a new folder.",
+                len(later),
+                name_some(later),
+            )
         if self.from_masks:
             logger.info(
                 "These folders hold only masks, so the members vote, and there are lesion and case tables but no "
@@ -121,6 +129,8 @@ class StockSource(MemberSource[None]):
 
     def _checksums(self, name: str) -> list[str]:
         """Stock nnU-Net records only the folder of its images, so a case is tied to those that lie there now."""
+        if self._images.changed_since_prediction(name):
+            return []
         try:
             return image_checksums(
                 self._images.channel_files(name, self._first_records[name]), self.dataset.reader.format

@@ -4,15 +4,17 @@ Whatever leaves a result and comes back carries a check code `CONTENT-SCAN`. Its
 saw, such as the mask. Its second part is the `scan_code`, which codes that were saved by releases up to 0.3.1 lack.
 """
 
+import itertools
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from nnunet_unc.errors import UserError
 from nnunet_unc.io.files import digest, sha256
 from nnunet_unc.io.images.base import ImageFormat
 from nnunet_unc.results.case import CaseResult
-from nnunet_unc.results.records import CaseRecord
+from nnunet_unc.results.records import CaseRecord, RunRecord
 from nnunet_unc.results.result import Result
 
 logger = logging.getLogger(__name__)
@@ -39,7 +41,7 @@ def require_predicted_images(result: Result, case: str, record: CaseRecord, file
 
     Stock nnU-Net records no checksums, so any image passes for its output.
     """
-    for number, recorded in enumerate(record.images[: len(result.dataset.channels)]):
+    for number, recorded in enumerate(record.images):
         if number not in files:
             continue
         path = files[number]
@@ -56,11 +58,31 @@ def scan_code(record: CaseRecord) -> str:
     return digest(record.images or record.inputs.files)[:_CODE_DIGITS]
 
 
+def scan_codes(results: Sequence[Result], cases: Iterable[str]) -> dict[str, str]:
+    """Return the `scan_code` of each case in the first of `results` that has finished it. Other cases are left out."""
+    codes: dict[str, str] = {}
+    for case, result in itertools.product(cases, results):
+        if case not in codes:
+            with suppress(UserError, OSError):
+                codes[case] = scan_code(result.record(case))
+    return codes
+
+
 def is_other_scan(earlier: CaseRecord, later: CaseRecord) -> bool:
     """Say whether two records of one name are known to be of different images."""
     # Up to format 3, `images` had the checksums of the input files, which differ from these for a detached header.
     is_known = bool(earlier.images and later.images)
     return is_known and earlier.images not in (later.images, later.inputs.files)
+
+
+def keeps_identity(earlier: CaseRecord, later: CaseRecord, run: RunRecord) -> bool:
+    """Say whether a case that `run` makes again takes over the `images` of its predecessor, and so its `scan_code`.
+
+    The images of a stock folder may have come or gone since, but the same probabilities are of the same scan. Plain
+    masks are not: all empty ones look alike.
+    """
+    is_from_stock_probabilities = run.command == "combine" and not run.settings.from_masks
+    return is_from_stock_probabilities and earlier.inputs.files == later.inputs.files
 
 
 def check_code(content_code: str, record: CaseRecord) -> str:
