@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import PIL.Image
 
 from nnunet_unc.errors import UserError
@@ -104,6 +105,7 @@ def _label(case: CaseResult, label: str, assessment: Assessment, writer: Picture
         shown = [row.name for row in review_measures() if row.name in table and table[row.name].notna().any()]
         findings[kind] = {
             "check": findings_check_code(case, label, kind, of_kind.components),
+            "estimate": _estimate(case, label, table),
             "p_wrong": _json_numbers(chance_of_being_wrong(table, kind)),
             **{name: _json_numbers(table[name].to_numpy(float)) for name in ("voxels", "votes")},
             "measures": {name: _json_numbers(table[name].to_numpy(float)) for name in shown},
@@ -114,12 +116,21 @@ def _label(case: CaseResult, label: str, assessment: Assessment, writer: Picture
     return {
         "name": label,
         "values": case.labels.values[case.labels.index(label)],
-        "calibrated": "p_real" in assessment.lesions.table,
         "scores": {name: float(value) for name, value in assessment.case.items() if not math.isnan(value)},
         "findings": findings,
         "numbers": writer.numbers(_number_findings(assessment)),
         "maps": [{"kind": kind, **volume} for kind, volume in maps.items()],
     }
+
+
+def _estimate(case: CaseResult, label: str, findings: pd.DataFrame) -> str:
+    """Name what `chance_of_being_wrong` reads for these findings, as `Estimate` in review_data.d.ts lists it."""
+    if "p_real" in findings:
+        return "p_real"
+    calibration = case.maps.calibration
+    if calibration is None:
+        return "raw"
+    return "recalibrated" if calibration.labels[label].changes_probability else "unchanged"
 
 
 def _number_findings(assessment: Assessment) -> BoxedMap:

@@ -438,6 +438,33 @@ def test_a_calibration_gives_the_chances_and_triage_the_reasons(reader, calibrat
     assert f"Real: {lesions['p_real'][order[0]]:.0%} (calibrated)" in reader.text("#facts")
 
 
+@pytest.mark.parametrize(
+    ("method", "estimate", "caution"),
+    [
+        (None, "mean probability, not calibrated", "Without a calibration"),
+        ("none", "mean probability, not recalibrated", "Without a recalibration"),
+        ("platt", "mean calibrated probability", None),
+    ],
+)
+def test_the_page_says_what_a_chance_without_p_real_is(reader, calibrated, tmp_path, method, estimate, caution):
+    result = calibrated / "out"
+    if method:
+        content = json.loads((calibrated / "fit.json").read_text())
+        content["labels"]["lesion"] = {"recalibration": {"method": method, "slope": 0.5}, "threshold": 0.5}
+        (tmp_path / "fit.json").write_text(json.dumps(content))
+        result = tmp_path / "new"
+        nnunet_unc.apply(calibrated / "out", result, calibration=tmp_path / "fit.json")
+    nnunet_unc.write_review(result, calibrated / "in", tmp_path / "review")
+    reader.open(tmp_path / "review/review.html")
+    for kind in ("lesion", "candidate"):
+        reader.choose("#kind", kind)
+        case, _, finding = reader.text("#heading").partition(" · ")
+        means = fakes.table(result / f"{kind}s.csv").set_index(["case", kind])["mean_probability"]
+        assert f"Real: {means[case, int(finding.split()[1])]:.0%} ({estimate})" in reader.text("#facts")
+    progress = reader.js("return document.getElementById('all-progress').outerHTML")
+    assert caution in progress if caution else "Without" not in progress
+
+
 @pytest.fixture(scope="module")
 def calibrated(tmp_path_factory):
     root = tmp_path_factory.mktemp("calibrated")

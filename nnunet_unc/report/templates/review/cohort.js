@@ -54,6 +54,7 @@ class Finding {
     this.value = kind === "lesion" ? this.number : label.findings.lesion.voxels.length + this.number;
     this.voxels = columns.voxels[index];
     this.volume = this.voxels * scan.voxelVolume;
+    this.estimate = columns.estimate;
     this.wrong = columns.p_wrong[index];
     this.real = kind === "lesion" ? 1 - this.wrong : this.wrong;
     this.votes = columns.votes[index];

@@ -73,7 +73,6 @@ declare namespace ReviewData {
     name: string;
     /** The values of the label map that make up this label or region. */
     values: number[];
-    calibrated: boolean;
     scores: Scores;
     findings: Record<FindingKind, FindingColumns>;
     /** The lesions' voxels numbered from 1, and the candidates' on from the last lesion. */
@@ -93,9 +92,16 @@ declare namespace ReviewData {
     expected_dice?: number;
   }
 
+  /**
+   * What a finding's chance of being real is: `p_real`, or the mean of its voxels' probability. A calibration has
+   * recalibrated that probability or left it unchanged, and without a calibration it is raw.
+   */
+  type Estimate = "p_real" | "recalibrated" | "unchanged" | "raw";
+
   /** Each array has one entry a finding. */
   interface FindingColumns {
     check: string;
+    estimate: Estimate;
     p_wrong: number[];
     voxels: number[];
     votes: (number | null)[];

@@ -75,15 +75,20 @@ class CasePane {
     const usable = cohort.scans.filter(scan => decisions.on(scan).decision !== "unusable");
     const { share, left } = worklist.progress(usable);
     const marked = cohort.scans.filter(scan => !worklist.isUndecided(scan)).length;
-    const isCalibrated = cohort.scans.every(scan => scan.labels.every(label => label.calibrated));
-    const caution = isCalibrated ? "" : " Without a calibration, that may be far too low.";
     fillProgress(
       byId("all-progress"),
       share,
       `${marked} of ${counted(cohort.scans.length, "case")} done`,
       `All cases: ${percent(share)} of the expected error dealt with, ` +
-        `${amount(left)} ${worklist.errorUnit} left.${caution}`,
+        `${amount(left)} ${worklist.errorUnit} left.${this.caution()}`,
     );
+  }
+
+  /** Warn if the expected error of any label's lesions comes from probabilities that nothing has corrected. */
+  caution() {
+    const estimates = this.page.cohort.scans.flatMap(scan => scan.labels.map(label => label.findings.lesion.estimate));
+    if (estimates.includes("raw")) return " Without a calibration, that may be far too low.";
+    return estimates.includes("unchanged") ? " Without a recalibration, that may be too low." : "";
   }
 
   /**

@@ -5,6 +5,13 @@ const EFFECTS = {
   lesion: { accept: "keep it", reject: "remove it" },
   candidate: { accept: "add it", reject: "leave it out" },
 };
+/** @type {Record<ReviewData.Estimate, string>} */
+const ESTIMATES = {
+  p_real: "calibrated",
+  recalibrated: "mean calibrated probability",
+  unchanged: "mean probability, not recalibrated",
+  raw: "mean probability, not calibrated",
+};
 const NEXT_FEW = 10;
 const MAX_VOXELS_NAMED = 999; // of a larger finding, the millilitres say enough
 const MEASURES_PER_LINE = 2;
@@ -135,10 +142,9 @@ class FindingPane {
     const sizes = unit === "ml" ? [`${amount(finding.volume)} ml`] : [];
     if (unit !== "ml" || finding.voxels <= MAX_VOXELS_NAMED) sizes.push(counted(finding.voxels, "voxel"));
     const place = finding.kind === "lesion" ? "In the mask" : "Not in the mask";
-    const isCalibrated = finding.label.calibrated && finding.kind === "lesion";
     const lines = [
       paragraph(`${place} · ${sizes.join(", ")}${scene ? this.slices(scene, finding) : ""}`),
-      paragraph(`Real: ${percent(finding.real)} (${isCalibrated ? "calibrated" : "mean probability, not calibrated"})`),
+      paragraph(`Real: ${percent(finding.real)} (${ESTIMATES[finding.estimate]})`),
       ...this.measureParagraphs(finding),
     ];
     if (scene) {
