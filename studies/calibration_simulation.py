@@ -12,8 +12,6 @@ import pandas as pd
 from calibration_resampling import HEADER, SIZES, Scored, markdown_rows, resample
 from scipy.special import expit, ndtr, ndtri
 
-from nnunet_unc.calibration.fitting import ProbabilitySummary
-
 FOLDS = 5
 LEAN = 0.1
 """The share of the variance of a voxel's outcome that all voxels of a patient have in common."""
@@ -51,19 +49,20 @@ def simulate(
     model: Model, *, out_of_fold: bool, sizes: tuple[int, ...] = SIZES, repeats: int, pool: int, voxels: int
 ) -> pd.DataFrame:
     """Draw cohorts from a pool of patients, and score each fit on the ensemble's predictions for as many others."""
-    rng, cases, test = np.random.default_rng(0), [], []
-    for number in range(pool):
+    rng = np.random.default_rng(0)
+    patients = []
+    test = []
+    for _ in range(pool):
         logits, truth = patient(model, rng, voxels)
-        scored = Scored.of(expit(logits[0]) if out_of_fold else expit(logits).mean(axis=0), None, truth)
-        cases.append(ProbabilitySummary(str(number), scored.histograms, scored.counts))
+        patients.append(Scored.of(expit(logits[0]) if out_of_fold else expit(logits).mean(axis=0), None, truth))
         logits, truth = patient(model, rng, voxels)
         test.append(Scored.of(expit(logits).mean(axis=0), expit(logits.mean(axis=0)) if out_of_fold else None, truth))
-    return resample(cases, Scored.total(test), out_of_fold=out_of_fold, sizes=sizes, repeats=repeats)
+    return resample(patients, sum(test), out_of_fold=out_of_fold, sizes=sizes, repeats=repeats)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=40)
+    parser.add_argument("--repeats", type=int, default=100)
     repeats = parser.parse_args().repeats
     for out_of_fold in (False, True):
         print("\nOut of fold\n" if out_of_fold else "Held out\n", HEADER, sep="\n")

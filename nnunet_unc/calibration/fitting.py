@@ -10,7 +10,14 @@ import numpy as np
 from nnunet_unc.calibration.conformal import patients_needed
 from nnunet_unc.calibration.file import LabelCalibration
 from nnunet_unc.calibration.paired_test import MIN_PATIENTS
-from nnunet_unc.calibration.recalibration import METHODS, Histograms, Method, choose_method, fit_recalibration
+from nnunet_unc.calibration.recalibration import (
+    METHODS,
+    Histograms,
+    Method,
+    Recalibration,
+    cross_validate,
+    fit_recalibration,
+)
 from nnunet_unc.calibration.threshold_search import DEFAULT_THRESHOLD, Objective, best_threshold, choose_threshold
 from nnunet_unc.errors import UserError
 
@@ -23,7 +30,7 @@ class FitOptions:
     """The user's choices, and what the cases allow.
 
     Attributes:
-        method: the recalibration, or "auto" to choose one.
+        method: the recalibration, or "auto" for the spline if it lowers the cross-validated log loss.
         objective: what the threshold is tuned for.
         level: the level that the user asked the bounds to have, or None for `DEFAULT_LEVEL` where that is possible.
         out_of_fold: whether each case was predicted only by the folds that did not see it.
@@ -84,13 +91,7 @@ def fit_probabilities(label: str, cases: Sequence[ProbabilitySummary], options: 
     """Choose the recalibration and the threshold of a label, from the cases of at least `MIN_PATIENTS` patients."""
     patients = [case.patient for case in cases]
     histograms = Histograms.stack(list(_sum_by_patient([case.histograms for case in cases], patients).values()))
-    best_method, scores = choose_method(histograms)
-    recalibration = fit_recalibration(best_method if options.method == "auto" else options.method, histograms)
-    if options.method not in ("auto", recalibration.method):
-        raise UserError(
-            f"These cases give no increasing {options.method} recalibration of {label}. Check the references, or use "
-            "--method auto."
-        )
+    recalibration, scores = _recalibrate(label, histograms, options.method)
 
     if cases[0].threshold_counts is None:
         return LabelFit(label, LabelCalibration(recalibration=recalibration, threshold=None, cross_validation=scores))
@@ -112,6 +113,24 @@ def fit_probabilities(label: str, cases: Sequence[ProbabilitySummary], options: 
         threshold = best_threshold(np.array([counts[name] for name in tuning_patients]), options.objective)
     fit = LabelCalibration(recalibration=recalibration, threshold=threshold, cross_validation=scores | threshold_scores)
     return LabelFit(label, fit, frozenset(tuning_patients if fit.moves_threshold else ()))
+
+
+def _recalibrate(
+    label: str, patients: Histograms, choice: Method | Literal["auto"]
+) -> tuple[Recalibration, dict[str, float]]:
+    """Return a label's recalibration, and the cross-validated log losses with and without it."""
+    method: Method = "spline" if choice == "auto" else choice
+    scores = cross_validate("none", patients) | cross_validate(method, patients)
+    lowers_loss = all(scores[f"{loss}_{method}"] < scores[f"{loss}_none"] for loss in ("nll", "candidates_nll"))
+    if choice == "auto" and not lowers_loss:
+        method = "none"
+    fitted = fit_recalibration(method, patients)
+    if choice not in ("auto", fitted.method):
+        raise UserError(
+            f"These cases give no increasing {choice} recalibration of {label}. Check the references, or use "
+            "--method auto."
+        )
+    return fitted.model_copy(update={"candidate_threshold": DEFAULT_THRESHOLD}), scores
 
 
 def _sum_by_patient(values: Sequence[Any], patients: Sequence[str]) -> dict[str, Any]:

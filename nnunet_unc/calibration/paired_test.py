@@ -1,4 +1,4 @@
-"""The evidence that `calibrate` asks for before it changes anything: a gain on patients that the fit did not see."""
+"""The evidence that `calibrate` asks for before it moves a threshold: a gain on patients that the fit did not see."""
 
 import math
 from collections.abc import Callable, Iterator

@@ -1,24 +1,22 @@
-"""Temperature scaling, Platt scaling and isotonic regression: fitting them, choosing one, and applying it."""
+"""Piecewise logistic regression, temperature scaling, Platt scaling and isotonic regression of a probability."""
 
-import math
 from dataclasses import dataclass
-from typing import Literal, Self, get_args
+from typing import Any, Literal, Self, get_args
 
 import numpy as np
-from pydantic import PositiveFloat, model_validator
+from pydantic import PositiveFloat, SerializerFunctionWrapHandler, model_serializer, model_validator
 from scipy.special import expit, log_expit, logit
 
-from nnunet_unc.calibration.paired_test import cross_validation_folds, shows_gain
+from nnunet_unc.calibration.paired_test import cross_validation_folds
 from nnunet_unc.calibration.reliability import CANDIDATE_FLOOR, Reliability
-from nnunet_unc.calibration.scoring import EPSILON, ProbabilityScore, bin_logits, logistic_fit
-from nnunet_unc.io.json_model import Part
-from nnunet_unc.metrics.additive import Additive
+from nnunet_unc.calibration.scoring import EPSILON, ProbabilityScore, bin_logits, logistic_fit, maximise_likelihood
+from nnunet_unc.io.json_model import Part, Share
+from nnunet_unc.metrics.additive import Additive, ratio
 
-Method = Literal["none", "temperature", "platt", "isotonic"]
+Method = Literal["none", "temperature", "platt", "isotonic", "spline"]
 METHODS: tuple[Method, ...] = get_args(Method)
-"""From the simplest to the most flexible."""
-_REGIONS = ("all", "candidates")
 _MAX_LOGIT = -logit(EPSILON)
+_SPLINE_KNOT = logit(CANDIDATE_FLOOR)
 
 
 class Recalibration(Part):
@@ -28,19 +26,27 @@ class Recalibration(Part):
         method: how it was fitted.
         slope: the line's slope, which is 1 / temperature.
         intercept: the line's value at a logit of 0.
-        knots: for isotonic regression, pairs of a raw and a new logit.
+        knots: for the spline and for isotonic regression, pairs of a raw and a new logit.
+        candidate_threshold: a component of the new probability above this is a candidate if the mask lacks it.
+            Formats 1 to 3 have none, so only the members give their candidates.
     """
 
     method: Method = "none"
     slope: PositiveFloat = 1
     intercept: float = 0
     knots: tuple[tuple[float, float], ...] = ()
+    candidate_threshold: Share | None = None
 
     @model_validator(mode="after")
     def _increasing(self) -> Self:
         if len(self.knots) > 1 and np.diff(self.knots, axis=0).min() <= 0:
             raise ValueError("the knots must increase")
         return self
+
+    @model_serializer(mode="wrap")
+    def _without_absent_threshold(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """An earlier format's recalibration is written as it was, since that enters the identity of a run."""
+        return {name: value for name, value in serialize(self).items() if value is not None}
 
     def __call__(self, probability: np.ndarray) -> np.ndarray:
         """Return the recalibrated probabilities as float32, with the same shape. 0 stays 0, as outside the crop."""
@@ -75,7 +81,7 @@ class RegionHistograms(Additive):
 
 @dataclass(frozen=True)
 class Histograms(Additive):
-    """What a recalibration of one label is chosen on. They add up over cases, and stack over patients.
+    """What a recalibration of one label is fitted on. They add up over cases, and stack over patients.
 
     Attributes:
         raw: those of the raw probability, which a recalibration has to beat.
@@ -116,23 +122,70 @@ def fit_recalibration(method: Method, patients: Histograms) -> Recalibration:
     """
     if method == "none":
         return Recalibration()
-    fine = patients.source.all.apply(lambda values: values[:, 1:].sum(axis=0))  # bin 0 holds what lies below 2^-24
+    pooled = _pool_with_weights(patients.source) if method == "spline" else patients.source.all.apply(_sum_patients)
+    fine = pooled.apply(lambda values: values[1:])  # bin 0 holds what lies below 2^-24
+    if not 0 < fine.positives.sum() < fine.counts.sum():
+        return Recalibration()
+    if method == "spline":
+        return _fit_spline(fine)
     if method == "isotonic":
         return _fit_isotonic(fine)
     slope, intercept = logistic_fit(fine, intercept=method == "platt")
     return Recalibration(method=method, slope=slope, intercept=intercept) if slope > 0 else Recalibration()
 
 
+def _sum_patients(values: np.ndarray) -> np.ndarray:
+    return values.sum(axis=0)
+
+
+def _pool_with_weights(patients: RegionHistograms) -> Reliability:
+    """Add up the patients, with a weight proportional to 1 / sqrt(n) on each of a patient's n candidate voxels.
+
+    A patient's voxels err together, so without weights the few largest lesions would set the map. The weights have a
+    mean of 1. The background keeps a weight of 1, so that a patient with hardly a candidate does not set its level.
+    """
+    sizes = patients.candidates.counts.sum(axis=1)
+    weights = ratio(sizes.sum(), np.sqrt(sizes) * np.sqrt(sizes).sum(), otherwise=0)
+    background = (patients.all - patients.candidates).apply(_sum_patients)
+    return background + patients.candidates.apply(lambda values: weights @ values)
+
+
+def _smoothed_bins(fine: Reliability) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the logit, the positives and the count of each filled bin.
+
+    Each gets one more voxel, as the raw probability would have it. That keeps a fit away from 0 and 1.
+    """
+    filled = fine.counts > 0
+    logits = bin_logits(fine)[filled]
+    return logits, fine.positives[filled] + expit(logits), fine.counts[filled] + 1
+
+
+def _fit_spline(fine: Reliability) -> Recalibration:
+    """Fit a piecewise logistic regression (Zhang and Yang 2004): a linear spline of the logit, here with one knot.
+
+    The knot parts the background from the candidates, so that each has a slope of its own.
+    """
+
+    def basis(logits: np.ndarray) -> np.ndarray:
+        offsets = logits - _SPLINE_KNOT
+        return np.stack([np.ones_like(offsets), offsets.clip(max=0), offsets.clip(min=0)])
+
+    logits, positives, counts = _smoothed_bins(fine)
+    design = basis(logits)
+    (coefficients,) = maximise_likelihood(design[None], positives[None], counts[None])
+    coefficients[~design.any(axis=1)] = 1  # a piece without voxels keeps its slope
+    raw_knots = np.array([-_MAX_LOGIT, _SPLINE_KNOT, _MAX_LOGIT])
+    knots = np.column_stack([raw_knots, coefficients @ basis(raw_knots)]).round(4)
+    if not (np.diff(knots, axis=0) > 0).all():
+        return Recalibration()
+    return Recalibration(method="spline", knots=tuple(map(tuple, knots.tolist())))
+
+
 def _fit_isotonic(fine: Reliability) -> Recalibration:
     from scipy.optimize import isotonic_regression  # slow to import, and applying a calibration does not need it
 
-    if not 0 < fine.positives.sum() < fine.counts.sum():
-        return Recalibration()
-    filled = fine.counts > 0
-    logits = bin_logits(fine)[filled]
-    # One more voxel in each bin, as the raw probability would have it, keeps the result away from 0 and 1.
-    weights = fine.counts[filled] + 1
-    steps = isotonic_regression((fine.positives[filled] + expit(logits)) / weights, weights=weights)
+    logits, positives, weights = _smoothed_bins(fine)
+    steps = isotonic_regression(positives / weights, weights=weights)
     starts = steps.blocks[:-1]
     # Each step becomes one knot at its centre, so that the map keeps the voxels' order and a threshold maps back.
     centres = np.add.reduceat(logits * weights, starts) / steps.weights
@@ -149,49 +202,20 @@ def log_loss_sums(recalibration: Recalibration, fine: Reliability) -> np.ndarray
     return -(fine.positives * log_expit(logits) + (fine.counts - fine.positives) * log_expit(-logits)).sum(axis=-1)
 
 
-def choose_method(patients: Histograms) -> tuple[Method, dict[str, float]]:
-    """Choose a recalibration by cross-validation over patients, from their stacked histograms.
+def cross_validate(method: Method, patients: Histograms) -> dict[str, float]:
+    """Return the mean log loss of a voxel, with each patient scored by a fit on the other folds' patients.
 
-    A method qualifies if the paired test shows a lower log loss than the raw probability has, both over all voxels and
-    over the candidates. Of those, the simplest is taken whose log loss is within one standard error of the lowest.
-
-    Returns:
-        The method, which is "none" if no other qualifies; and each method's cross-validated log loss for a voxel, as
-        "nll_METHOD" over all voxels and "candidates_nll_METHOD" over the candidates.
+    The keys are "nll_METHOD" for all voxels, and "candidates_nll_METHOD" for the candidates.
     """
-    losses = {method: _cross_validated_losses(method, patients) for method in METHODS}
-    scores = {}
-    for method in METHODS:
-        scores[f"nll_{method}"] = _mean_loss(losses[method]["all"].sum(axis=0))
-        scores[f"candidates_nll_{method}"] = _mean_loss(losses[method]["candidates"].sum(axis=0))
-
-    def qualifies(method: Method) -> bool:
-        return all(
-            shows_gain(lambda sums: -_mean_loss(sums), losses["none"][region], losses[method][region])
-            for region in _REGIONS
-        )
-
-    qualified = {method: losses[method]["all"][:, 0] for method in METHODS[1:] if qualifies(method)}
-    for method, loss in qualified.items():
-        excess = loss - min(qualified.values(), key=np.sum)
-        if excess.mean() <= excess.std(ddof=1) / math.sqrt(len(excess)):
-            return method, scores
-    return "none", scores
-
-
-def _cross_validated_losses(method: Method, patients: Histograms) -> dict[str, np.ndarray]:
-    """For each region, return each patient's summed log loss and number of voxels, with shape (patients, 2)."""
-    count = len(patients.raw.all.counts)
-    losses = {region: np.zeros((count, 2)) for region in _REGIONS}
-    for held_out in cross_validation_folds(count):
+    loss = 0.0
+    candidates_loss = 0.0
+    for held_out in cross_validation_folds(len(patients.raw.all.counts)):
         fitted = fit_recalibration(method, patients.select(~held_out))
         unseen = patients.select(held_out)
         histograms = unseen.raw if fitted.method == "none" else unseen.source
-        for region, fine in (("all", histograms.all), ("candidates", histograms.candidates)):
-            losses[region][held_out] = np.column_stack([log_loss_sums(fitted, fine), fine.counts.sum(axis=1)])
-    return losses
-
-
-def _mean_loss(sums: np.ndarray) -> float:
-    loss, voxels = sums
-    return float(loss / max(voxels, 1))
+        loss += log_loss_sums(fitted, histograms.all).sum()
+        candidates_loss += log_loss_sums(fitted, histograms.candidates).sum()
+    return {
+        f"nll_{method}": float(loss / max(patients.raw.all.counts.sum(), 1)),
+        f"candidates_nll_{method}": float(candidates_loss / max(patients.raw.candidates.counts.sum(), 1)),
+    }

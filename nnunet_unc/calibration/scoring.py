@@ -34,6 +34,14 @@ def count_edges_below(values: np.ndarray) -> np.ndarray:
     return ((values.view(np.int32) >> dropped_bits) - (first_edge - 1)).clip(0, len(FINE_EDGES)).astype(np.intp)
 
 
+def fine_bins(probability: np.ndarray) -> np.ndarray:
+    """Return the number of the fine bin of each float32 probability."""
+    numbers = count_edges_below(np.minimum(probability, 1 - probability))
+    upper = probability >= 0.5
+    numbers[upper] = FINE_BINS - 1 - numbers[upper]
+    return numbers
+
+
 def fine_reliability(probability: np.ndarray, reference: np.ndarray) -> Reliability:
     """Count voxels in the `FINE_BINS` bins from which equal-count bins, the slope and every recalibration come.
 
@@ -41,9 +49,7 @@ def fine_reliability(probability: np.ndarray, reference: np.ndarray) -> Reliabil
         probability: (voxels,) float32. Bin 0 gets those below `EPSILON`.
         reference: (voxels,) booleans.
     """
-    numbers = count_edges_below(np.minimum(probability, 1 - probability))
-    upper = probability >= 0.5
-    numbers[upper] = FINE_BINS - 1 - numbers[upper]
+    numbers = fine_bins(probability)
     return Reliability(
         counts=np.bincount(numbers, minlength=FINE_BINS),
         probability_sums=np.bincount(numbers, probability, minlength=FINE_BINS).astype(float),
@@ -85,7 +91,7 @@ def logistic_fits(fine: Reliability, *, intercept: bool = True) -> tuple[np.ndar
     settled = _classes_overlap(logits, rows) & (np.count_nonzero(rows.counts, axis=1) >= 3)
     columns = [logits, np.ones_like(logits)] if intercept else [logits]
     coefficients = np.zeros((len(logits), 2))
-    coefficients[settled, : len(columns)] = _maximise_likelihood(
+    coefficients[settled, : len(columns)] = maximise_likelihood(
         np.stack(columns, axis=1)[settled], rows.positives[settled], rows.counts[settled]
     )
     coefficients[~settled] = np.nan
@@ -102,7 +108,7 @@ def _classes_overlap(logits: np.ndarray, rows: Reliability) -> np.ndarray:
     return overlap
 
 
-def _maximise_likelihood(design: np.ndarray, positives: np.ndarray, counts: np.ndarray) -> np.ndarray:
+def maximise_likelihood(design: np.ndarray, positives: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """Fit logistic regressions by Newton's method, halving any step that makes a fit worse.
 
     Args:
