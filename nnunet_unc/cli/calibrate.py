@@ -24,8 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", required=True, metavar="FILE", help="the JSON file for `predict --calibration` and `apply --calibration`")
     add("--cases", metavar="FILE", help="a CSV or .xlsx with the columns case and patient")
     add("--images", metavar="DIR", help="the images, for the shift alarm; results of `predict` do not need them")
-    methods = ["auto", "none", "temperature", "platt", "isotonic"]
-    add("--method", choices=methods, default="auto", help="the recalibration (default: chosen by cross-validation)")
+    methods = ["auto", "none", "temperature", "platt", "isotonic", "spline"]
+    add("--method", choices=methods, default="auto", help="the recalibration (default: spline, if it gains)")
     add("--objective", choices=["dice", "lesion_f1"], default="dice", help="what the threshold is for (default: dice)")
     add("--level", type=float, metavar="SHARE", help="of the conformal bounds (default: 0.9 if the patients allow it)")
     add("--held-out", action="store_true", help="state that no member was trained on these cases, if that is unknown")

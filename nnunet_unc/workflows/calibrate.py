@@ -49,7 +49,7 @@ def calibrate(
 ) -> Calibration:
     """Fit on held-out or out-of-fold predictions, and write the JSON file that `predict`, `combine` and `apply` take.
 
-    By default the probability and the threshold change only where a paired test over patients shows a gain. Cases
+    By default the probability and the threshold change only where cross-validation over patients shows a gain. Cases
     without a reference are left out and named. Every other case must be usable, or the fit would be biased.
 
     Args:
@@ -59,7 +59,7 @@ def calibrate(
         output: the calibration file.
         cases: a table with the columns `case` and `patient`. Without it each case is a patient.
         images: the folder of the images, for the shift alarm. Results of `predict` hold what it needs of them.
-        method: the recalibration; "auto" chooses by cross-validation.
+        method: the recalibration; "auto" is the spline if it lowers the cross-validated log loss.
         objective: what the threshold is tuned for.
         level: of the conformal bounds. By default 0.9, and they are left out if these cases cannot support that.
         held_out: states that no member was trained on these cases, where that cannot be checked. Stock folders get
