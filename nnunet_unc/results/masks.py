@@ -8,7 +8,7 @@ import numpy as np
 from nnunet_unc.calibration.thresholds import Thresholds
 from nnunet_unc.lesions.components import Components
 from nnunet_unc.lesions.label_map import LabelMap
-from nnunet_unc.lesions.masks import lesions_of, to_label_map
+from nnunet_unc.lesions.masks import LesionOptions, lesions_of, remove_small_components, to_label_map
 from nnunet_unc.results.maps import CaseMaps
 from nnunet_unc.uncertainty.accessors import RAW_PROBABILITY
 from nnunet_unc.uncertainty.findings import Assessment, assess
@@ -31,9 +31,12 @@ def make_mask(maps: CaseMaps, thresholds: Thresholds) -> LabelMap:
 
 
 def assess_labels(
-    maps: CaseMaps, mask: LabelMap, labels: Iterable[str], thresholds: Thresholds
+    maps: CaseMaps, mask: LabelMap, labels: Iterable[str], thresholds: Thresholds, *, stores_probability: bool = True
 ) -> dict[str, Assessment]:
-    """Measure the lesions that each of `labels` has in `mask` against the members' own lesions."""
+    """Measure the lesions that each of `labels` has in `mask` against the members' own lesions.
+
+    A calibrated probability adds candidates only if the result stores it, since its files must give them again.
+    """
     options = thresholds.options
     assessments = {}
     with maps.open_members() as stored:
@@ -48,5 +51,19 @@ def assess_labels(
 
         for label in labels:
             lesions = mask.components(label, options.connectivity)
-            assessments[label] = assess(lesions, partial(member_lesions, label), maps.grid, options.connectivity)
+            probable = _probable_components(maps, label, options) if stores_probability else None
+            members = partial(member_lesions, label)
+            assessments[label] = assess(lesions, members, maps.grid, options.connectivity, probable)
     return assessments
+
+
+def _probable_components(maps: CaseMaps, label: str, options: LesionOptions) -> Components | None:
+    """Return the components of a label's calibrated probability above its `candidate_threshold`, if it has one."""
+    if maps.calibration is None or not maps.has("probability", label):
+        return None
+    threshold = maps.calibration.labels[label].recalibration.candidate_threshold
+    if threshold is None:
+        return None
+    probability = maps.boxed_map("probability", label)
+    voxels = probability.runs_where(probability.values > np.float32(threshold))
+    return remove_small_components(voxels, maps.grid.shape, options)

@@ -70,7 +70,8 @@ class Assessment:
 
     Attributes:
         lesions: the connected parts of the mask.
-        candidates: the connected parts of the union of those members' components that the mask does not touch.
+        candidates: the connected parts of the union of those components that the mask does not touch, of the members
+            and of a calibrated probability.
         case: the case's row of cases.csv.
         member_dice: (members, members) the Dice between every two members, if that was just computed.
     """
@@ -104,7 +105,11 @@ class Assessment:
 
 
 def assess(
-    lesions: Components, members: Callable[[], Iterable[Components]], grid: Grid, connectivity: int
+    lesions: Components,
+    members: Callable[[], Iterable[Components]],
+    grid: Grid,
+    connectivity: int,
+    probable: Components | None = None,
 ) -> Assessment:
     """Measure how well the members agree with the ensemble's lesions and with each other.
 
@@ -113,9 +118,12 @@ def assess(
         members: gives each member's components. It may be called twice, since candidates are known only after one pass.
         grid: the geometry, for volumes and positions.
         connectivity: the neighbours that join a candidate's voxels: 6, 18 or 26.
+        probable: the components of a calibrated probability. Those that the mask lacks are candidates, even if no
+            member finds them.
     """
     lesion_matches = []
-    in_any = unmatched = Runs.empty()
+    in_any = Runs.empty()
+    unmatched = Runs.empty() if probable is None else _untouched(probable, Overlaps.between(lesions, probable))
     member_voxels = []
     shared_voxels = []
     held = []
@@ -126,9 +134,8 @@ def assess(
         member_voxels.append(member.runs.voxels)
         shared_voxels.append(overlaps.shared.sum())
         in_any |= member.runs
-        is_unmatched = overlaps.sum_per_reference(overlaps.shared) == 0
-        if is_unmatched.any():
-            unmatched |= member.select(is_unmatched).runs
+        if untouched := _untouched(member, overlaps):
+            unmatched |= untouched
         total_runs += len(member.runs)
         if total_runs <= _MAX_HELD_RUNS:
             held.append(member)
@@ -155,6 +162,12 @@ def assess(
         _case_row(lesions, member_overlaps, grid),
         member_overlaps.dice if member_overlaps else None,
     )
+
+
+def _untouched(components: Components, overlaps: Overlaps) -> Runs:
+    """Return the voxels of the components that no lesion overlaps. `overlaps` is between the lesions and them."""
+    is_untouched = overlaps.sum_per_reference(overlaps.shared) == 0
+    return components.select(is_untouched).runs if is_untouched.any() else Runs.empty()
 
 
 def _lesion_table(lesions: Components, best_matches: list[tuple[np.ndarray, np.ndarray]], grid: Grid) -> pd.DataFrame:

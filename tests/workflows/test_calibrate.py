@@ -274,6 +274,60 @@ def test_an_out_of_fold_fit_is_applied_to_the_mean_logits(labels, tmp_path):
         assert "p_real" not in case.lesions(label)
 
 
+@pytest.mark.parametrize("labels", [fakes.LESION, fakes.CLASSES, fakes.REGIONS])
+@pytest.mark.parametrize(("members", "out_of_fold"), [(1, False), (2, False), (2, True)])
+def test_a_lesion_of_the_calibrated_map_that_the_mask_lacks_is_a_candidate(labels, members, out_of_fold, tmp_path):
+    probability = np.full(SHAPE, 1e-4)
+    probability[2:5, 2:7, 2:7] = 0.3  # the rim of a lesion in the mask
+    probability[3, 4, 4] = 0.9
+    faint = np.zeros(SHAPE, bool)
+    faint[8, 20:23, 20:23] = True
+    probability[faint] = 0.3
+    absent = np.full(SHAPE, 1e-6)
+    heads = [probability, absent, absent] if labels is fakes.REGIONS else [1 - probability, probability, absent]
+    maps = np.array([heads[: 2 if labels is fakes.LESION else 3]] * members)
+    nnunet_unc.combine(fakes.make_members(tmp_path / "members", {"a": maps}, labels), tmp_path / "raw")
+    label = list(labels)[1]
+
+    def applied(name, source="raw", **more):
+        lifting = {"method": "platt", "intercept": 2, **more}
+        file = out_of_fold_file(tmp_path / "c.json", labels, lifting, out_of_fold=out_of_fold)
+        nnunet_unc.apply(tmp_path / source, tmp_path / name, calibration=file)
+        return nnunet_unc.open_result(tmp_path / name).case("a")
+
+    stored = applied("stored")
+    assert stored.assessment(label).candidates.table.empty
+    case = applied("new", candidate_threshold=0.5)
+    np.testing.assert_array_equal(case.mask, stored.mask)
+    assert case.probability(label)[faint].min() > 0.5 and not case.mask[faint].any()
+    np.testing.assert_array_equal(fakes.load(tmp_path / f"new/candidates/{label}/a.nii.gz"), faint)
+    (row,) = fakes.table(tmp_path / "new/candidates.csv").itertuples()
+    assert row.mean_probability == pytest.approx(expit(logit(0.3) + 2), abs=2e-3)
+    assert row.votes == 0 if members > 1 else np.isnan(row.votes)
+
+    (tmp_path / "d.csv").write_text(f"case,label,kind,number,decision\na,{label},candidate,1,accept\n")
+    nnunet_unc.apply(tmp_path / "new", tmp_path / "accepted", decisions=tmp_path / "d.csv")
+    np.testing.assert_array_equal(fakes.load(tmp_path / "accepted/a.nii.gz") > 0, (case.mask > 0) | faint)
+    assert fakes.table(tmp_path / "accepted/candidates.csv").empty
+
+
+@pytest.mark.parametrize("maps", [["probability"], ["variance"]])
+def test_a_new_fit_lists_such_lesions_and_they_are_found_again_from_the_files(root, tmp_path, maps):
+    probability = np.full((3, *SHAPE), 1e-4)
+    probability[:, 8, 20:23, 20:23] = 0.3
+    for seed in range(10):  # these references make the model underconfident
+        raw = fakes.load(root / f"fit/probability/lesion/c{seed}.nii.gz")
+        truth = np.random.default_rng(seed).random(SHAPE) < expit(logit(raw) + 3)
+        fakes.save(tmp_path / f"truth/c{seed}.nii.gz", truth.astype(np.uint8))
+    fit = nnunet_unc.calibrate(root / "fit", tmp_path / "truth", tmp_path / "c.json", held_out=True, level=0.9)
+    assert not fit.labels["lesion"].moves_threshold  # the intervals take all patients
+    members = fakes.make_members(tmp_path / "members", {"a": probability})
+    nnunet_unc.combine(members, tmp_path / "out", calibration=tmp_path / "c.json", maps=maps)
+    found_again = nnunet_unc.open_result(tmp_path / "out").case("a").assessment("lesion").candidates.table
+    expected = [9] if "probability" in maps else []
+    assert fakes.table(tmp_path / "out/candidates.csv")["voxels"].tolist() == found_again["voxels"].tolist() == expected
+
+
 def test_a_result_without_mean_logits_keeps_its_probability(tmp_path, cli):
     file = out_of_fold_file(tmp_path / "c.json", fakes.LESION, {"method": "temperature", "slope": 0.5})
     assert "did not store" in cli("apply", "-i", STORED / "result", "-o", tmp_path / "out", "--calibration", file)
@@ -294,7 +348,8 @@ def test_a_models_validation_folders_are_one_out_of_fold_run(tmp_path, cli):
     cli(*fit, tmp_path / "b.json", "-i", *model.glob("fold_*/validation"))
     assert (tmp_path / "a.json").read_text() == (tmp_path / "b.json").read_text()
     fitted = nnunet_unc.Calibration.read(tmp_path / "a.json").labels["lesion"]
-    assert fitted.recalibration.slope == pytest.approx(0.5, rel=0.03) and not fitted.bounds and not fitted.lesion_model
+    np.testing.assert_allclose(fitted.recalibration.logits(np.array([-4, 0, 4])), [-2, 0, 2], atol=0.06)
+    assert not fitted.bounds and not fitted.lesion_model
     for path in model.glob("*/*/*.npz"):
         path.unlink()
     assert "nnUNetv2_train --val --npz" in cli(*fit, tmp_path / "c.json", "-i", model, status=2)
