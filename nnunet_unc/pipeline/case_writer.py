@@ -45,7 +45,9 @@ def write_case(
         with timed("write", record):
             maps = recalibrated(source_maps.rounded(), outputs.calibration, holds)
             mask = make_mask(maps, outputs.thresholds) if maps.mask is None else LabelMap(maps.mask, maps.labels)
-            assessments = assess_labels(maps, mask, outputs.labels, outputs.thresholds)
+            assessments = assess_labels(
+                maps, mask, outputs.labels, outputs.thresholds, stores_probability="probability" in outputs.maps
+            )
             maps.save_members(stage.members_path(name))
             write_map(stage, stage.mask_path(name), BoxedMap.whole(mask.values), maps.grid)
             boxes, measured = _write_and_measure(stage, name, maps, outputs, assessments, threads)
