@@ -54,7 +54,7 @@ def main() -> None:
     add("--test", nargs="+", type=Path, default=[], help="likewise; by default the patients who are not drawn")
     add("--cases", type=Path, help="the table of patients")
     add("--sizes", nargs="+", type=int, default=SIZES, help="the numbers of patients to fit on")
-    add("--repeats", type=int, default=200)
+    add("--repeats", type=int, default=400)
     add("--calibrated", action="store_true", help="calibrate the model first, to see what a needless fit costs")
     arguments = parser.parse_args()
     if arguments.calibrated and arguments.test:

@@ -62,7 +62,7 @@ def simulate(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=100)
+    parser.add_argument("--repeats", type=int, default=50)
     repeats = parser.parse_args().repeats
     for out_of_fold in (False, True):
         print("\nOut of fold\n" if out_of_fold else "Held out\n", HEADER, sep="\n")
