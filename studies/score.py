@@ -108,12 +108,14 @@ def script_jobs(lab: Lab) -> list[Job]:
         return [f"results/{result}", lab.files(result, "labels")]
 
     test = ["--test", *data("nodules/Ts/stock"), *patients(lab, "nodules/")]
+    pool = [*data("nodules/Cal/stock"), *data("nodules/Ts/stock"), *patients(lab, "nodules/")]
+    out_of_fold = [*data("nodules/Tr/stock"), "--test", *pool, "--repeats", 100]
     held_out = [*data("nodules/Cal/stock"), *test]
     compared = _in("results/nodules/Ts", ["stock", *METHODS])
     ranked = ["--score", *data("nodules/Ts/stock"), "--fit-on", *data("nodules/Cal/stock"), "--decisions", 1, 10]
     scripts = {
-        "nodules/draws_held_out": ["calibration_data.py", *held_out],
-        "nodules/draws_out_of_fold": ["calibration_data.py", *data("nodules/Tr/stock"), *test],
+        "nodules/draws_held_out": ["calibration_data.py", *pool, "--sizes", 5, 10, 20, 50, 169],
+        "nodules/draws_out_of_fold": ["calibration_data.py", *out_of_fold, "--sizes", 10, 20, 50, 259],
         "nodules/risk": ["triage_risk.py", *held_out, "--min-dice", 0.5, 0.7],
         "nodules/raters": ["raters.py", *compared, *raters(lab), *patients(lab, "nodules/")],
         "nodules/ranking": ["review_ranking.py", *ranked],
