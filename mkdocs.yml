@@ -34,6 +34,7 @@ nav:
       - Lesion uncertainty: studies/lesion-uncertainty.md
       - Calibration: studies/calibration.md
       - Triage: studies/triage.md
+      - Conformal bounds: studies/bounds.md
       - Order of the review: studies/review_ranking.md
       - Intervals: studies/intervals.md
 

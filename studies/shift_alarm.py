@@ -15,9 +15,16 @@ import numpy as np
 import pandas as pd
 from scipy import fft, ndimage, stats
 
+from nnunet_unc.evaluation.calibration_images import ENOUGH_PATIENTS
 from nnunet_unc.image_checks.features import ImageFeatures, measure_image
 from nnunet_unc.image_checks.plausibility import check_scan
-from nnunet_unc.image_checks.shift_alarm import ShiftAlarm, aspect_distances, fit_aspects, fit_shift_alarm
+from nnunet_unc.image_checks.shift_alarm import (
+    ShiftAlarm,
+    aspect_distances,
+    fit_aspects,
+    fit_shift_alarm,
+    fit_with_training_images,
+)
 from nnunet_unc.image_checks.training_images import TrainingImages
 from nnunet_unc.io.images.grid import Reorientation
 from nnunet_unc.io.nnunet.dataset import Dataset
@@ -159,23 +166,29 @@ def catch_rates(calibration: Cohort, test: Cohort, training: TrainingImages) -> 
     return pd.DataFrame(rows).T
 
 
-def false_rates(cohort: Cohort, training: TrainingImages, sizes: list[int], splits: int) -> pd.DataFrame:
+def false_rates(
+    cohort: Cohort, trained_on: Cohort, training: TrainingImages, sizes: list[int], splits: int
+) -> pd.DataFrame:
     """Draw calibrations of several sizes from a cohort's patients, and judge the others."""
+    training_images = [measure_image(scan, training) for scan in trained_on.scans]
     images = pd.Series([measure_image(scan, training) for scan in cohort.scans], cohort.patients)
     rng, rows = np.random.default_rng(0), []
     for size in sizes:
         for _ in range(splits):
             is_fitted = images.index.isin(rng.choice(images.index.unique(), size, replace=False))
             fitted, new = images[is_fitted], images[~is_fitted]
-            alarm = fit_shift_alarm(fitted.tolist(), fitted.index.tolist())
-            scans = alarm_rate(alarm, new.tolist(), new.index.tolist())
-            whole = alarm.judge_cohort(new.tolist(), new.index.tolist()).alarm
-            rows.append({"patients": size, "scans": scans, "above 10%": scans > 0.1, "cohorts": whole})
-    return (
-        pd.DataFrame(rows)
-        .groupby("patients")
-        .agg({"scans": ["mean", "sem", "max"], "above 10%": "mean", "cohorts": "mean"})
-    )
+            alarms = {"no": fit_shift_alarm(fitted.tolist(), fitted.index.tolist())}
+            if size < ENOUGH_PATIENTS:
+                sample = rng.permutation(training_images)[: ENOUGH_PATIENTS - size].tolist()
+                alarms["yes"] = fit_with_training_images(fitted.tolist(), fitted.index.tolist(), sample) or alarms["no"]
+            for name, alarm in alarms.items():
+                if alarm:
+                    scans = alarm_rate(alarm, new.tolist(), new.index.tolist())
+                    whole = alarm.judge_cohort(new.tolist(), new.index.tolist()).alarm
+                    rows.append((size, name, scans, scans > 0.1, whole))
+    table = pd.DataFrame(rows, columns=["patients", "training images", "scans", "above 10%", "cohorts"])
+    summaries = {"scans": ["count", "mean", "max"], "above 10%": "mean", "cohorts": "mean"}
+    return table.groupby(["patients", "training images"]).agg(summaries)
 
 
 def real_shifts(raw: Path, training: TrainingImages) -> pd.DataFrame:
@@ -225,18 +238,31 @@ def main() -> None:
         print(f"{function.__name__}: {(time.process_time() - start) / len(test.scans) * 1000:.1f} ms of CPU a nodule")
     show("Nodules: fitted on imagesCal, scored on imagesTs", catch_rates(calibration, test, training))
     both = Cohort(calibration.scans + test.scans, calibration.patients + test.patients)
-    show("Nodules: false alarms over random splits", false_rates(both, training, [30, 169], arguments.splits))
+    show(
+        "Nodules: false alarms over random splits",
+        false_rates(
+            both, Cohort.read(raw / "Dataset503_LungNodules" / "imagesTr"), training, [10, 30, 169], arguments.splits
+        ),
+    )
 
     training = read_training_images(arguments.data / "plans" / "hippocampus", "3d_fullres")
     both = Cohort.read(raw / "Dataset004_Hippocampus" / "imagesTs")
     calibration, test = (Cohort(both.scans[part], both.patients[part]) for part in (slice(50), slice(50, None)))
     show("Hippocampus: fitted on the first half of imagesTs", catch_rates(calibration, test, training))
-    show("Hippocampus: false alarms over random splits", false_rates(both, training, [30, 50], arguments.splits))
+    show(
+        "Hippocampus: false alarms over random splits",
+        false_rates(
+            both, Cohort.read(raw / "Dataset004_Hippocampus" / "imagesTr"), training, [10, 30], arguments.splits
+        ),
+    )
 
     training = read_training_images(results / "Dataset505_Glioma" / "nnUNetTrainer__smallPlans__2d", "2d")
     calibration, test = (Cohort.read(raw / "Dataset505_Glioma" / name) for name in ("imagesCal", "imagesTs"))
     both = Cohort(calibration.scans + test.scans, calibration.patients + test.patients)
-    show("Gliomas: false alarms over random splits", false_rates(both, training, [30], arguments.splits))
+    show(
+        "Gliomas: false alarms over random splits",
+        false_rates(both, Cohort.read(raw / "Dataset505_Glioma" / "imagesTr"), training, [10, 30], arguments.splits),
+    )
 
     model = results / "Dataset501_MSFlair" / "nnUNetTrainer__smallPlans__3d_fullres"
     show("Distances from Dataset501", real_shifts(raw, read_training_images(model, "3d_fullres")))

@@ -13,7 +13,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from scipy.special import expit, logit
 
 from nnunet_unc.calibration.bounds.intervals import MaskSize, total_uncertainty
-from nnunet_unc.calibration.conformal import conformal_quantile, constant_error, scans_per_patient
+from nnunet_unc.calibration.conformal import conformal_quantile, constant_errors, scans_per_patient
 from nnunet_unc.io.json_model import Part, Share
 from nnunet_unc.lesions.boxed_map import BoxedMap
 from nnunet_unc.uncertainty.findings import Assessment
@@ -208,6 +208,6 @@ def _fit_margin(cases: Sequence[ScoredCase], level: float) -> float | None:
     confidences = np.array([case.signals.confidence for case in cases])
     dice = np.array([case.dice for case in cases])
     margin = conformal_quantile(confidences - dice, [case.patient for case in cases], level)
-    if margin is None or constant_error(confidences - dice) >= constant_error(dice):
+    if margin is None or constant_errors(confidences - dice).mean() >= constant_errors(dice).mean():
         return None
     return margin if np.median(confidences) - margin >= _LOWEST_USEFUL_BOUND else None

@@ -61,10 +61,10 @@ def conformal_range(scores: ArrayLike, patients: Sequence[Hashable], level: floa
     return float(ordered[below]), float(ordered[-1 - (outside - below)])
 
 
-def constant_error(values: np.ndarray) -> float:
-    """Return the mean absolute error of the best constant estimate of these values, which is their median.
+def constant_errors(values: ArrayLike) -> np.ndarray:
+    """Return the absolute errors of the best constant estimate of these values, which is their median.
 
     A bound is left out if the estimate that it lies around is no better. Comparing the bounds' own widths would keep
     just those that are too narrow by chance, and those cover too seldom.
     """
-    return float(np.abs(values - np.median(values)).mean())
+    return np.abs(np.subtract(values, np.median(np.asarray(values))))

@@ -28,7 +28,7 @@ from nnunet_unc.io.json_model import Part
 FALSE_ALARM_RATE = 0.05
 """The rate of false alarms for a scan, and also for a cohort."""
 MIN_PATIENTS = 30
-"""With fewer, one calibration in twenty has a false alarm rate above 10%."""
+"""With fewer, more than one calibration in twenty has a false alarm rate above 10%."""
 _FOLDS = 30
 
 _MAX_ROBUST_Z = 10
@@ -225,12 +225,13 @@ def fit_shift_alarm(images: Sequence[ImageFeatures | None], patients: Sequence[s
     if len(scans) < MIN_PATIENTS:
         return None
     histogram: defaultdict[int, float] = defaultdict(float)
+    drawn = _draw_one_each(scans)
     trait_counts = []
     for fold in range(_FOLDS):
         held_out = scans[fold::_FOLDS]
         others = [image for index, images in enumerate(scans) if index % _FOLDS != fold for image in images]
         aspects = fit_aspects(others)
-        trait_counts.append(_count_traits(aspects, _draw_one_each(held_out)))
+        trait_counts.append(_count_traits(aspects, drawn[fold::_FOLDS]))
         for patient_scans in held_out:
             for score in aspect_distances(aspects, patient_scans).max(axis=1):
                 histogram[_step(score)] += 1 / len(patient_scans)
@@ -242,6 +243,20 @@ def fit_shift_alarm(images: Sequence[ImageFeatures | None], patients: Sequence[s
         score_histogram={step: math.ceil(round(100 * histogram[step], 6)) / 100 for step in sorted(histogram)},
         trait_counts=np.sum(trait_counts, axis=0).tolist(),
     )
+
+
+def fit_with_training_images(
+    images: Sequence[ImageFeatures | None], patients: Sequence[str], training: Sequence[ImageFeatures]
+) -> ShiftAlarm | None:
+    """Fit the alarm on the cases of a calibration together with training images, each of which counts as a patient.
+
+    Returns:
+        The alarm, or None if the training images are too few, or the test of a cohort tells the calibration from them.
+    """
+    names = [f"\0{number}" for number in range(len(training))]  # no patient has such a name
+    of_training = fit_shift_alarm(training, names)
+    shift = of_training and of_training.judge_cohort(images, patients)
+    return fit_shift_alarm([*images, *training], [*patients, *names]) if shift and not shift.alarm else None
 
 
 def fit_aspects(images: Sequence[ImageFeatures]) -> tuple[AspectModel, ...]:

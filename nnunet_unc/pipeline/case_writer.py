@@ -47,7 +47,9 @@ def write_case(
             mask = make_mask(maps, outputs.thresholds) if maps.mask is None else LabelMap(maps.mask, maps.labels)
             if source_maps.calibration is None:
                 maps = with_generous_masks(maps, mask, outputs.thresholds, holds)
-            assessments = assess_labels(maps, mask, outputs.labels, outputs.thresholds)
+            assessments = assess_labels(
+                maps, mask, outputs.labels, outputs.thresholds, stores_probability="probability" in outputs.maps
+            )
             maps.save_members(stage.members_path(name))
             write_map(stage, stage.mask_path(name), BoxedMap.whole(mask.values), maps.grid)
             boxes, measured = _write_and_measure(stage, name, maps, outputs, assessments, threads)

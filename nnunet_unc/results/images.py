@@ -113,6 +113,10 @@ class ResultImages:
         """Return what `predict` recorded about a case's image, or else check the image now if it is available."""
         if record.scan or not (files := self.channel_files(case, record)):
             return record.scan
+        return self.check_image(files)
+
+    def check_image(self, files: list[Path]) -> ScanRecord:
+        """Read any image of the model's channels as `predict` did for this result, and check and measure it."""
         is_corrected = dict(self.result.run.settings).get("bias_corrected")
         scan = self.result.dataset.reader.read(files, None if is_corrected else self.result.dataset.bias)
         return ScanRecord.of(scan, self._training)

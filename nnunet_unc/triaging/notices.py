@@ -31,7 +31,7 @@ def notices(
     if calibration and calibration.shift_alarm is None:
         sentences.append(
             "The calibration has no shift alarm, so nothing says whether these images are like its own. An alarm needs "
-            f"{MIN_PATIENTS_FOR_ALARM} patients and their images."
+            f"{MIN_PATIENTS_FOR_ALARM} patients and their images, or the training images."
         )
     if calibration and calibration.rests_on is None and calibration.level:
         sentences.append(

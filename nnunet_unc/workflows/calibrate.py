@@ -18,9 +18,8 @@ from nnunet_unc.calibration.threshold_search import Objective
 from nnunet_unc.calibration.thresholds import Thresholds
 from nnunet_unc.errors import UserError, name_some
 from nnunet_unc.evaluation.calibration_cases import CalibrationCases
+from nnunet_unc.evaluation.calibration_images import fit_alarm
 from nnunet_unc.evaluation.study import Study
-from nnunet_unc.image_checks import shift_alarm
-from nnunet_unc.image_checks.shift_alarm import ShiftAlarm
 from nnunet_unc.io.cohort import Cohort
 from nnunet_unc.io.files import StrPath, as_list, write_json
 from nnunet_unc.results.images import ResultImages
@@ -44,6 +43,7 @@ def calibrate(
     *,
     cases: StrPath | None = None,
     images: StrPath | None = None,
+    training_images: StrPath | None = None,
     method: Method | Literal["auto"] = "auto",
     objective: Objective = "dice",
     level: float | None = None,
@@ -54,7 +54,7 @@ def calibrate(
 ) -> Calibration:
     """Fit on held-out or out-of-fold predictions, and write the JSON file that `predict`, `combine` and `apply` take.
 
-    By default the probability and the threshold change only where a paired test over patients shows a gain. Cases
+    By default the probability and the threshold change only where cross-validation over patients shows a gain. Cases
     without a reference are left out and named. Every other case must be usable, or the fit would be biased.
 
     Args:
@@ -64,7 +64,9 @@ def calibrate(
         output: the calibration file.
         cases: a table with the columns `case` and `patient`. Without it each case is a patient.
         images: the folder of the images, for the shift alarm. Results of `predict` hold what it needs of them.
-        method: the recalibration; "auto" chooses by cross-validation.
+        training_images: the model's imagesTr, from which the alarm learns too if the patients are fewer than 100. By
+            default it is looked for in nnUNet_raw.
+        method: the recalibration; "auto" is the spline if it lowers the cross-validated log loss.
         objective: what the threshold is tuned for.
         level: of the conformal bounds. By default 0.9, and they are left out if these cases cannot support that.
         held_out: states that no member was trained on these cases, where that cannot be checked. Without it, such
@@ -98,7 +100,8 @@ def calibrate(
         options = _without_bounds(options, unlike_new_cases)
     reader = CalibrationCases(study, patients, out_of_fold=rests_on == "out_of_fold")
     with CaseRunner(workers, progress=progress) as runner:
-        alarm = _fit_alarm(ResultImages.find(predictions, images), records, patients, runner)
+        training_folder = Path(training_images) if training_images else None
+        alarm = fit_alarm(ResultImages.find(predictions, images), records, patients, training_folder, runner)
         options = replace(options, out_of_fold=reader.out_of_fold)
         labels = _fit_labels(reader, records, options, unlike_new_cases, runner)
     calibration = _describe(reader, records, labels).model_copy(update={"shift_alarm": alarm, "rests_on": rests_on})
@@ -199,26 +202,6 @@ def _check_provenance(predictions: Result, records: Mapping[str, CaseRecord], *,
         how,
     )
     return "unknown"
-
-
-def _fit_alarm(
-    images: ResultImages, records: Mapping[str, CaseRecord], patients: Mapping[str, str], runner: CaseRunner
-) -> ShiftAlarm | None:
-    """Fit the shift alarm on the images that are known and usable, or say why there is none."""
-    if (count := len(set(patients.values()))) < shift_alarm.MIN_PATIENTS:
-        logger.info(
-            "The shift alarm is left out: it needs %d patients, and there are %d.", shift_alarm.MIN_PATIENTS, count
-        )
-        return None
-    scans = runner.run_all(lambda case: images.scan_record(case, records[case]), records)
-    features = [scan.features if scan and not scan.is_unusable else None for scan in scans]
-    alarm = shift_alarm.fit_shift_alarm(features, [patients[case] for case in records])
-    if alarm is None:
-        logger.warning(
-            "The shift alarm is left out: it needs usable images of %d patients. Name their folder with --images.",
-            shift_alarm.MIN_PATIENTS,
-        )
-    return alarm
 
 
 def _without_bounds(options: FitOptions, reason: str) -> FitOptions:

@@ -130,13 +130,13 @@ def test_the_alarm_survives_json_and_refuses_damage(phantom_alarm):
             ShiftAlarm.model_validate(content | damage)
 
 
-def cohort(rng, patients, scans=(1,), shift=0.0):
+def cohort(rng, patients, scans=(1,), shift=0.0, spread=0.05):
     """Draw skewed features. The scans of a patient are nearly equal, which a test by scans would not survive."""
     images, names = [], []
     for patient in range(patients):
         centre = rng.lognormal(0, 0.7, 2) + shift
-        for level, spread in centre + rng.normal(0, 0.05, (rng.choice(scans), 2)):
-            images.append(ImageFeatures(version=VERSION, values={"level:0": level, "spread:0": spread}))
+        for level, width in centre + rng.normal(0, spread, (rng.choice(scans), 2)):
+            images.append(ImageFeatures(version=VERSION, values={"level:0": level, "spread:0": width}))
             names.append(f"patient{patient}")
     return images, names
 
@@ -190,5 +190,7 @@ def test_a_large_ordinary_cohort_passes_and_a_shifted_one_does_not():
     alarms = [fit_shift_alarm(*cohort(rng, 40, scans=[1, 4])) for _ in range(60)]
     assert sum(alarm.judge_cohort(*ordinary).alarm for alarm in alarms) <= 3
     assert sum(alarm.judge_cohort(*shifted).alarm for alarm in alarms) >= 54
+    several = [fit_shift_alarm(*cohort(rng, 30, scans=[8], spread=1)) for _ in range(20)]
+    assert sum(alarm.judge_cohort(*cohort(rng, 200, scans=[8], spread=1)).alarm for alarm in several) <= 2
     one_odd_patient = cohort(rng, 1, scans=[200], shift=5)
     assert not alarms[0].judge_cohort(*one_odd_patient).alarm

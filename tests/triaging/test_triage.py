@@ -129,6 +129,23 @@ def test_nothing_is_accepted_where_no_guarantee_holds(root, triage, cli, tmp_pat
     assert table["reasons"].str.endswith("About 3% of ordinary scans raise this alarm too.").all()
 
 
+def test_few_patients_get_an_alarm_from_training_images_that_are_like_theirs(root, cli, tmp_path, monkeypatch):
+    new = root / "new"
+    fit = ["calibrate", "-i", new / "out", "--reference", new / "labels", "-o", tmp_path / "c.json", "--overwrite"]
+    fit += ["--images", new / "images"]
+    assert "The shift alarm is left out" in cli(*fit)
+    assert "learnt from 32 training images" in cli(*fit, "--training-images", root / "known/images")
+    assert nnunet_unc.Calibration.read(tmp_path / "c.json").shift_alarm.held_out_patients == 46
+    cli(*fit, "--training-images", tmp_path / "nowhere", status=2)
+
+    training = tmp_path / nnunet_unc.open_result(new / "out").dataset.name / "imagesTr"
+    for number in range(30):
+        fakes.save(training / f"t{number}_0000.nii.gz", 100 + 20 * fakes.noise(SHAPE, number, smooth=0.3))
+    monkeypatch.setenv("nnUNet_raw", str(tmp_path))
+    printed = cli(*fit)
+    assert "unlike the training images" in printed and "The shift alarm is left out" in printed
+
+
 def test_a_scan_has_the_same_row_alone_as_in_any_folder(root, tmp_path):
     options = {"calibration": root / "fit.json", "images": root / "spoiled", "risk": 0.2}
     together = nnunet_unc.triage(root / "new/out", tmp_path / "all", **options).set_index("case")

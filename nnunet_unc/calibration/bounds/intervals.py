@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from pydantic import NonNegativeFloat
 
-from nnunet_unc.calibration.conformal import conformal_quantile, conformal_range, constant_error
+from nnunet_unc.calibration.conformal import conformal_quantile, conformal_range, constant_errors
 from nnunet_unc.io.json_model import Part
 
 Interval = tuple[float, float]
@@ -120,20 +120,21 @@ def fit_limits(cases: Sequence[SizeError], level: float) -> Limits | None:
 def without_uninformative(limits: Limits, cases: Sequence[SizeError], cohort: Sequence[SizeError]) -> Limits:
     """Leave out the interval of a quantity that the masks estimate no better than a constant does.
 
+    Volumes are compared by the median error, and only for non-empty masks. Counts tie too often for a median.
+
     Args:
         cases: those that the limits were fitted on.
-        cohort: the cases with either kind of mask. The constant must do as well on these too.
+        cohort: the cases with either kind of mask. The constant count must do as well on these too.
     """
-    predicted = np.array([(case.predicted.voxels, case.predicted.lesions) for case in cases]).T
-    true, true_in_cohort = (
-        np.array([(case.true_voxels, case.true_lesions) for case in group]).T for group in (cases, cohort)
-    )
-    changes = {
-        name: None
-        for row, name in enumerate(("volume_margins", "lesions"))
-        if np.abs(true[row] - predicted[row]).mean() >= max(map(constant_error, (true[row], true_in_cohort[row])))
-    }
-    return limits.model_copy(update=changes)
+    volumes = np.array([case.predicted.voxels for case in cases])
+    true_volumes = np.array([case.true_voxels for case in cases])
+    volume_error = np.median(np.abs(true_volumes - volumes))
+    if volumes.any() and volume_error >= np.median(constant_errors(true_volumes)):
+        limits = limits.model_copy(update={"volume_margins": None})
+    count_error = np.mean([abs(case.true_lesions - case.predicted.lesions) for case in cases])
+    if all(count_error >= constant_errors([case.true_lesions for case in group]).mean() for group in (cases, cohort)):
+        limits = limits.model_copy(update={"lesions": None})
+    return limits
 
 
 def volume_columns(low_voxels: float, high_voxels: float, voxel_ml: float) -> dict[str, float]:
