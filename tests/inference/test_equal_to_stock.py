@@ -142,9 +142,9 @@ def test_all_48_orientations_of_a_cube(reader, tmp_path):
 def test_a_channel_in_another_axis_order(tmp_path):
     model = fakes.make_model(tmp_path / "model", fakes.plans_json(channels=2), fakes.dataset_json(channels=2))
     files = bordered(tmp_path / "in", 2)
-    clean = fakes.contents(predict(model, tmp_path / "in", tmp_path / "clean"), ["inputs"])
+    clean = fakes.contents(predict(model, tmp_path / "in", tmp_path / "clean"), ["inputs", "images"])
     fakes.reorient(files[1], ORIENTATIONS[29])
-    assert fakes.contents(predict(model, tmp_path / "in", tmp_path / "out"), ["inputs"]) == clean
+    assert fakes.contents(predict(model, tmp_path / "in", tmp_path / "out"), ["inputs", "images"]) == clean
 
 
 @pytest.mark.parametrize("ending", [".nrrd", ".mha"])

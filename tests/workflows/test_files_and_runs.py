@@ -67,7 +67,7 @@ def test_the_result_folder(predict, out):
     assert fakes.load(out / "probability/lesion/a.nii.gz").dtype == np.float32
     run = json.loads((out / "run.json").read_text())
     assert (run["format"], len({member["sha256"] for member in run["members"]}), set(run["timings"])) == (
-        3,
+        4,
         4,
         set("abc"),
     )
@@ -203,13 +203,13 @@ def test_one_bad_image_among_three(damage, message, predict, images, out):
 
 def test_an_unpacked_copy_beside_the_image_is_not_read_in_its_place(predict, images, out, tmp_path):
     predict()
-    clean = fakes.contents(out, ["inputs"])
+    clean = fakes.contents(out, ["inputs", "images"])
     fakes.save(images / "a_0000.nii", fakes.noise(seed=9))
     (images / "b_0000.nii.gz").rename(images / "b_0000.NII.GZ")
     nibabel.save(nibabel.load(images / "c_0000.nii.gz"), images / "c_0000.nii")
     (images / "c_0000.nii.gz").unlink()
     predict("--overwrite")
-    assert fakes.contents(out, ["inputs"]) == clean
+    assert fakes.contents(out, ["inputs", "images"]) == clean
 
 
 def test_channels_and_strays(cli, tmp_path, out):
@@ -295,7 +295,7 @@ def test_no_command_writes_into_a_folder_that_it_did_not_make(predict, cli, imag
 
 def test_a_later_format_is_refused(predict, out):
     predict()
-    fakes.edit_json(out / "run.json", lambda run: run.update(format=4))
+    fakes.edit_json(out / "run.json", lambda run: run.update(format=5))
     assert "Upgrade nnunet-unc" in predict("--overwrite", status=2)
 
 
