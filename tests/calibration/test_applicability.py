@@ -144,6 +144,7 @@ def case_model(threshold):
         "margin": 0.15,
         "scores": [[0.1, 0.2]] + [[0.8, 0.9]] * 38,
         "patients": 39,
+        "keys": [[scan, scan, False] for scan in range(39)],
         "scans_per_patient": 1,
     }
 
@@ -165,6 +166,9 @@ def shift_alarm(usual=0, patients=39):
 MOVED = {"threshold": 0.75, "case_models": [case_model(0.75), case_model(0.5)]}
 OUT_OF_FOLD = {"out_of_fold": True, "lesion_model": None, "bounds": None, "case_models": []}
 """All that `calibrate` leaves out of an out-of-fold fit."""
+
+
+UNKNOWN_PROVENANCE = {"rests_on": "unknown", "bounds": None, "case_models": []}
 
 
 class Bench:
@@ -230,7 +234,14 @@ class Bench:
             "bounds": BOUNDS,
             "case_models": [case_model(threshold)],
         }
-        content = {"format": 3, "version": "0.3.1", "out_of_fold": False, "patients": 39, "shift_alarm": shift_alarm()}
+        content = {
+            "format": 3,
+            "version": "0.3.1",
+            "out_of_fold": False,
+            "rests_on": "held_out",
+            "patients": 39,
+            "shift_alarm": shift_alarm(),
+        }
         content |= identity | {"connectivity": 18, "min_lesion_voxels": 1}
         content["labels"] = {label: dict(fit) for label in identity["label_values"]}
         return self.write_calibration(content, only, changes)
@@ -520,6 +531,8 @@ def parts(mixes, bench):
     foreign = bench.calibration(full, ensemble="0" * 64, **variants["tiny generous threshold"])
     mixes.apply("tiny generous threshold, other ensemble", raw, calibration=foreign, triage=False)
     mixes.triage("given a fit without case models", results["no margin"], calibration=calibrations["no case models"])
+
+    mixes.apply("unknown provenance", raw, calibration=bench.calibration(full, **UNKNOWN_PROVENANCE))
 
     own = bench.calibration(full)
     mixes.triage("at a risk that needs more patients", full, calibration=own, risk=0.01)

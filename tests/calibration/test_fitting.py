@@ -123,12 +123,6 @@ def test_a_model_without_background_or_with_a_falling_curve():
             fit_on(drawn(truth_of), "spline")
 
 
-def test_a_stored_recalibration_is_written_as_it_was_read():
-    """Its JSON enters the identity of a run, so another field would make a rerun redo every case."""
-    stored = {"method": "platt", "slope": 0.5, "intercept": -1.0, "knots": []}
-    assert Recalibration.model_validate(stored).model_dump(mode="json") == stored
-
-
 @given(st.sampled_from(["temperature", "platt", "isotonic", "spline"]), st.integers(20, 3000))
 def test_a_recalibration_keeps_the_order_and_maps_back(method, size):
     fitted = recalibration.fit_recalibration(method, patients(lambda z: expit(z / 2), 1, size))

@@ -21,7 +21,7 @@ def make_cohort(folder, prefix, count, seed):
     distance = np.linalg.norm(np.indices(SHAPE).T - (4, 10, 10), axis=-1).T
     for number in range(count):
         case, sharpness = f"{prefix}{number:02d}", rng.choice([0.25, 3], p=[0.3, 0.7])
-        logits = sharpness * (3.5 - distance) - 0.2 * (distance > 5) * distance
+        logits = sharpness * (3 + number % 4 / 3 - distance) - 0.2 * (distance > 5) * distance
         members = [logits + 0.7 * fakes.noise(SHAPE, rng.integers(10**6)) for _ in range(4)]
         maps[case] = expit(members[:3])
         fakes.save(folder / f"labels/{case}.nii.gz", (members[3] > 0).astype(np.uint8))
@@ -99,7 +99,12 @@ def test_a_calibrated_result_has_the_same_estimates(root, triage, cli, tmp_path)
     columns = ["expected_dice", "dice_low", "volume_low_ml", "volume_high_ml", "lesions_low", "lesions_high"]
     cases = fakes.table(tmp_path / "applied/cases.csv").set_index("case")
     np.testing.assert_allclose(table.sort_index()[columns], cases[columns])
-    assert cases[columns].notna().all(axis=None) and table["shift_alarm"].isna().all() and "were not checked" in printed
+    assert cases[columns[4:]].isna().all(axis=None), "every reference has one lesion"
+    assert (
+        cases[columns[:4]].notna().all(axis=None)
+        and table["shift_alarm"].isna().all()
+        and "were not checked" in printed
+    )
 
     fakes.save(tmp_path / "applied/n05.nii.gz", np.ones(SHAPE, np.uint8))
     (tmp_path / "applied/members/n06.json").write_text("{")

@@ -86,7 +86,6 @@ def test_masks_and_lsu_are_those_of_the_raw_threshold(root, tmp_path):
 def test_bounds_are_claimed_only_for_the_same_ensemble(root, tmp_path, cli):
     rows = fakes.table(root / "applied/cases.csv")
     assert (rows["volume_low_ml"] < rows["volume_high_ml"]).all()
-    assert rows["lesions"].between(rows["lesions_low"], rows["lesions_high"]).all()
     np.testing.assert_allclose((rows["volume_low_ml"] + rows["volume_high_ml"]) / 2, rows["volume_ml"], rtol=0.05)
     assert (fakes.load(root / "applied/generous/lesion/c10.nii.gz") >= fakes.load(root / "applied/c10.nii.gz")).all()
     members = sorted((root / "new_members").iterdir())
@@ -98,6 +97,48 @@ def test_bounds_are_claimed_only_for_the_same_ensemble(root, tmp_path, cli):
     assert (
         "volume_low_ml" not in fakes.table(tmp_path / "other/cases.csv") and not (tmp_path / "other/generous").exists()
     )
+
+
+def test_the_splits_in_the_models_folder_show_what_the_cases_are(tmp_path, cli):
+    model, images = fakes.make_model(tmp_path / "model"), fakes.make_images(tmp_path / "in", "abc", shape=(8, 16, 16))
+    fit = [
+        "calibrate",
+        "-i",
+        tmp_path / "out",
+        "--reference",
+        tmp_path / "out",
+        "-o",
+        tmp_path / "c.json",
+        "--overwrite",
+    ]
+    for trained, rests_on in ((None, "unknown"), ("xy", "held_out"), ("ay", None)):
+        if trained:
+            splits = [{"train": [case], "val": [other]} for case, other in (trained, trained[::-1])]
+            (model / "splits_final.json").write_text(json.dumps(splits))
+        cli("predict", "-m", model, "-i", images, "-o", tmp_path / "out", "--disable_tta")
+        if rests_on is None:
+            assert "were trained on a" in cli(*fit, "--held-out", status=2)
+            continue
+        cli(*fit)
+        fitted = nnunet_unc.Calibration.read(tmp_path / "c.json")
+        assert fitted.rests_on == rests_on and bool(fitted.labels["lesion"].case_models) == (rests_on == "held_out")
+
+
+def test_an_empty_mask_gets_the_generous_mask_of_its_kind(root, tmp_path):
+    faint = np.full((3, *SHAPE), 0.001)
+    faint[:, 0, 0, :4] = 0.05, 0.2, 0.3, 0.45
+    found = faint.copy()
+    found[:, 5, 5, 5] = 0.99
+    members = fakes.make_members(tmp_path / "members", {"empty": faint, "found": found})
+    content = json.loads((root / "cal.json").read_text())
+    for threshold, voxels in ((0.125, 3), (None, None)):
+        content["labels"]["lesion"]["bounds"] |= {"generous_threshold": 0.375, "empty_generous_threshold": threshold}
+        (tmp_path / "c.json").write_text(json.dumps(content))
+        for lesions in (None, nnunet_unc.LesionOptions(min_lesion_voxels=2)):  # which empties the other mask too
+            out = tmp_path / f"{threshold}{bool(lesions)}"
+            nnunet_unc.combine(members, out, calibration=tmp_path / "c.json", lesions=lesions)
+            sizes = {path.name: fakes.load(path).sum() for path in (out / "generous/lesion").iterdir()}
+            assert (sizes["found.nii.gz"], sizes.get("empty.nii.gz")) == (2, voxels)
 
 
 def test_what_is_refused(root, tmp_path, cli):
@@ -117,7 +158,7 @@ def test_what_is_refused(root, tmp_path, cli):
 
     apply = ["apply", "-o", tmp_path / "out", "--calibration", tmp_path / "c.json", "-i"]
     for change, message in (
-        ({"format": 4}, "Upgrade"),
+        ({"format": 5}, "Upgrade"),
         ({"label_values": {"lesion": [2]}}, "is for the labels"),
         ({"labels": {}}, "is no calibration file"),
         ({"labels": {"lesion": {"threshold": 0.5, "recalibration": {"method": "platt", "slope": -1}}}}, "slope"),
@@ -161,6 +202,7 @@ def test_predict_with_a_calibration_equals_apply(labels, tmp_path, cli):
         0.5,
         "--method",
         "platt",
+        "--held-out",
     )
     assert "Its calibration" not in cli(*predict, tmp_path / "direct", "--calibration", tmp_path / "c.json")
     cli("apply", "-i", tmp_path / "raw", "-o", tmp_path / "applied", "--calibration", tmp_path / "c.json")
@@ -236,8 +278,13 @@ def test_the_output_announces_only_the_bounds_that_the_file_has(root, tmp_path, 
     assert "could not be checked" in printed and "bounds are left out" in printed and "bounds at" not in printed
     assert "left out: c9" in printed and "Fitted on 9 patients" in printed
     printed = cli(*fit, "--overwrite", "--held-out")
-    assert "could not be checked" not in printed and "The generous mask of lesion is left out" in printed
-    assert "conformal bounds at 0.9: intervals for non-empty masks\n" in printed
+    assert (
+        "could not be checked" not in printed
+        and "The generous mask for non-empty masks of lesion is left out" in printed
+    )
+    assert "a constant estimates it as well" in printed and "bounds at" not in printed
+    printed = cli(*fit, "--overwrite", "--held-out", "--reference", root / "truth", "--level", 0.8)
+    assert "conformal bounds at 0.8 for non-empty masks: the volume" in printed and "0.8 for empty" not in printed
 
 
 def out_of_fold_file(path, labels, recalibration, **changes):

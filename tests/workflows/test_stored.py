@@ -1,5 +1,6 @@
 """What earlier releases stored still opens. Never remake these files: add a folder for each new format."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -40,6 +41,17 @@ def test_result_folder_and_calibration(stored, tmp_path):
     assert len(fakes.table(stored / "result/lesions.csv")) > 3
 
 
+def test_a_rerun_with_a_stored_calibration_makes_no_case_again(stored, tmp_path):
+    nnunet_unc.apply(stored / "result", tmp_path, calibration=stored / "calibration.json")
+    as_stored = json.loads((stored / "calibration.json").read_text())
+    for path in (tmp_path / "run.json", *tmp_path.glob("members/*.json")):  # as the calibration's own release left them
+        fakes.edit_json(path, lambda record: record.update({"id" if "id" in record else "run": "earlier"}))
+    fakes.edit_json(tmp_path / "run.json", lambda run: run["settings"].update(calibration=as_stored))
+    written = (tmp_path / "s0.nii.gz").stat().st_mtime_ns
+    nnunet_unc.apply(stored / "result", tmp_path, calibration=stored / "calibration.json")
+    assert (tmp_path / "s0.nii.gz").stat().st_mtime_ns == written
+
+
 def test_triage(stored, tmp_path):
     nnunet_unc.triage(stored / "result", tmp_path, calibration=stored / "calibration.json", min_dice=0.5, risk=0.2)
     table = fakes.table(tmp_path / "triage.csv")
@@ -47,6 +59,8 @@ def test_triage(stored, tmp_path):
         assert table["verdict"].tolist() == ["review"] * 3
     else:
         expected = fakes.table(stored / "triage.csv")
+        if stored.name < "format4":  # their releases accepted by another rule
+            expected = expected.drop(columns=["reasons", "lowest_risk"])
         pd.testing.assert_frame_equal(table[list(expected)], expected)
 
 
