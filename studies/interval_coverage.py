@@ -1,36 +1,40 @@
-"""How often do the report's 95% intervals hold the truth?
+"""How often do the report's 95% intervals hold the truth, and how often are its tests right?
 
     python studies/interval_coverage.py [--repeats N]
     python studies/interval_coverage.py --runs RUN OTHER_RUN --reference DIR [--cases FILE] [--raters DIR ...]
 
 A population is many patients, each scored in two runs, and the truth is the report's value for all of them. Cohorts of
 10, 20 and 50 patients are drawn from it with replacement, and go through the report's own code. Without arguments the
-populations are simulated; with them, the population is the patients of two real runs.
+populations are simulated; with them, the population is the patients of two real runs. Repeat --runs and
+--reference to pool several splits.
 """
 
 import argparse
+import itertools
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from scipy.special import expit, ndtr, ndtri
 
-from nnunet_unc.calibration.reliability import Reliability
+from nnunet_unc.calibration.reliability import chance_errors
 from nnunet_unc.calibration.scoring import ProbabilityScore
 from nnunet_unc.evaluation.case import CaseScore, score_case
 from nnunet_unc.evaluation.cohort import CohortScore
 from nnunet_unc.evaluation.study import ReferenceFiles, ScoringOptions, Study
-from nnunet_unc.evaluation.voxels import VoxelScores, error_estimates
+from nnunet_unc.evaluation.voxels import VoxelScores, loss_estimate
 from nnunet_unc.io.cohort import Cohort
+from nnunet_unc.metrics import sign_flips
 from nnunet_unc.metrics.intervals import Jackknife
 from nnunet_unc.metrics.measure import Need
 from nnunet_unc.metrics.retention import Retention
 
 SIZES = (10, 20, 50)
 OPTIONS = ScoringOptions()
+TRUE_ECE = 0.11
 MIN_PRINTED = 0.25
 """Coverage is among the cohorts that got an interval. It is tabulated if at least this share did."""
 
@@ -178,52 +182,81 @@ def coverage(population, size, repeats, rng):
         for key, estimate in estimates(cohort).items():
             if key in truth and not math.isnan(estimate.low):
                 covered[key].append(estimate.low - 1e-12 <= truth[key] <= estimate.high + 1e-12)
-    rows = [(kind, name, size, len(hits), np.mean(hits)) for (kind, name, _), hits in covered.items()]
-    return pd.DataFrame(rows, columns=["kind", "measure", "patients", "printed", "coverage"])
+    rows = [(*key, size, len(hits), np.mean(hits)) for key, hits in covered.items()]
+    return pd.DataFrame(rows, columns=["kind", "measure", "where", "patients", "printed", "coverage"])
 
 
-def perfect_model_check(population, size, repeats, rng):
-    """Move each bin's probability to the population's true share, which calibrates the first run exactly.
+def decisions(population, size, repeats, rng):
+    """Return the shares of cohorts of `size` patients in which the tests reject, on the first run's candidates.
 
-    Returns:
-        Over cohorts of `size` patients: the mean MCE, the mean `mce_perfect`, and the shares of cohorts in which the
-        MCE exceeds `mce_perfect_high` and the ECE exceeds `ece_perfect_high`.
+    Each bin's probabilities are moved so that the population's gaps vanish, or grow or shrink to an ECE of 11%. For
+    equal runs, the same amount is taken off the second run's loss in each voxel.
     """
-    bins = Reliability.stack([sum(scan[0].voxels.regions["all"].bins for scan in patient) for patient in population])
-    true_shares = bins.positives.sum(axis=0) / bins.counts.sum(axis=0)
-    calibrated = Reliability(bins.counts, bins.counts * true_shares, bins.positives)
-    jackknife, rows = Jackknife(range(size)), []
-    for cohort in rng.integers(len(population), size=(repeats, size)):
-        samples = calibrated.apply(lambda values, cohort=cohort: jackknife.sums(values[cohort]))
-        errors = {name: estimate.value for name, estimate in error_estimates(samples).items()}
-        alarms = [errors[name] > errors[f"{name}_perfect_high"] for name in ("mce", "ece")]
-        rows.append([errors["mce"], errors["mce_perfect"], *alarms])
-    return np.nanmean(rows, axis=0)
+    region = next(name for name in population[0][0][0].voxels.regions if name.startswith("candidates"))
+    first, second = (
+        ProbabilityScore.stack([sum(scan[run].voxels.regions[region] for scan in patient) for patient in population])
+        for run in (0, 1)
+    )
+    whole = first.bins.apply(lambda values: values.sum(axis=0))
+    gaps = first.bins.counts * np.nan_to_num(whole.predicted - whole.observed)
+    calibrated = replace(first.bins, probability_sums=first.bins.probability_sums - gaps)
+    miscalibrated = replace(calibrated, probability_sums=calibrated.probability_sums + gaps * TRUE_ECE / whole.ece)
+    voxels = first.bins.counts.sum(axis=1)
+    equal_loss = second.log_loss - voxels * (second.log_loss - first.log_loss).sum() / voxels.sum()
+    jackknife = Jackknife(range(size))
+
+    def decide(cohort):
+        def sums(values):
+            return jackknife.sums(values[cohort])
+
+        samples = calibrated.apply(sums)
+        by_chance = chance_errors(samples)
+        before, after, equal = (
+            loss_estimate("nll", sums(loss) / sums(voxels), samples)
+            for loss in (first.log_loss, second.log_loss, equal_loss)
+        )
+        real_difference = after - before
+        no_difference = equal - before
+        return {
+            "calibrated: beyond chance": by_chance["ece"].p_value <= sign_flips.LEVEL,
+            "ECE of 11%: beyond chance": chance_errors(miscalibrated.apply(sums))["ece"].p_value <= sign_flips.LEVEL,
+            "equal loss: told apart": no_difference.low > 0 or no_difference.high < 0,
+            "the two runs: told apart": real_difference.low > 0 or real_difference.high < 0,
+            "calibrated: MCE": samples.apply(lambda values: values[0]).mce,
+            "calibrated: mce_perfect": by_chance["mce"].mean,
+        }
+
+    return pd.DataFrame(map(decide, rng.integers(len(population), size=(repeats, size)))).mean()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--runs", nargs=2, type=Path)
-    parser.add_argument("--reference", type=Path)
+    parser.add_argument("--runs", nargs=2, type=Path, action="append")
+    parser.add_argument("--reference", type=Path, action="append")
     parser.add_argument("--cases", type=Path)
     parser.add_argument("--raters", nargs="+", type=Path, default=[])
-    parser.add_argument("--repeats", type=int, default=400)
+    parser.add_argument("--repeats", type=int, default=400, help="cohorts of each size; the tests get 5 times as many")
     parser.add_argument("--sizes", nargs="+", type=int, default=SIZES)
-    arguments, rng = parser.parse_args(), np.random.default_rng(1)
+    parser.add_argument("--output", type=Path, help="a CSV file for the coverage of each single interval")
+    arguments = parser.parse_args()
+    rng = np.random.default_rng(1)
     if arguments.runs:
-        populations = [real_population(arguments.runs, arguments.reference, arguments.cases, arguments.raters)]
+        splits = zip(arguments.runs, arguments.reference, strict=True)
+        parts = [real_population(runs, reference, arguments.cases, arguments.raters) for runs, reference in splits]
+        populations = {"real": list(itertools.chain(*parts))}
     else:
-        populations = [simulated_population(scenario, 2000, rng) for scenario in SCENARIOS.values()]
-    rows = pd.concat(
-        coverage(population, size, arguments.repeats, rng) for population in populations for size in arguments.sizes
-    )
+        populations = {name: simulated_population(scenario, 2000, rng) for name, scenario in SCENARIOS.items()}
+    tables = []
+    for name, population in populations.items():
+        rates = {size: decisions(population, size, 5 * arguments.repeats, rng) for size in arguments.sizes}
+        print(f"{name}, {len(population)} patients", pd.DataFrame(rates).round(3).to_string(), sep="\n", flush=True)
+        tables += [coverage(population, size, arguments.repeats, rng).assign(population=name) for size in rates]
+    rows = pd.concat(tables)
     rows = rows[rows["printed"] >= MIN_PRINTED * arguments.repeats]
+    if arguments.output:
+        rows.to_csv(arguments.output, index=False)
     print("The lowest coverage of any population, run and region. A dash is an interval that is not printed.")
     print(rows.pivot_table("coverage", "measure", ["kind", "patients"], aggfunc="min").round(3).to_string(na_rep="-"))
-    print("A perfectly calibrated model: its MCE, mce_perfect, and how often MCE and ECE seem beyond chance.")
-    for size in (3, *arguments.sizes):
-        figures = perfect_model_check(populations[0], size, arguments.repeats, rng)
-        print(f"{size} patients:", *(f"{figure:.1%}" for figure in figures))
 
 
 if __name__ == "__main__":

@@ -1,19 +1,21 @@
 """The reliability histogram, the calibration errors that are read from it, and their size by chance alone.
 
-ECE, MCE and ACE are sizes of gaps, so noise raises them. The noise is simulated from a fixed seed.
+ECE, MCE and ACE are sizes of gaps, so noise raises them. How far is found by flipping the patients' signs.
 """
 
 import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import chdtri
 
 from nnunet_unc.errors import UserError
+from nnunet_unc.metrics import sign_flips
 from nnunet_unc.metrics.additive import Additive, ratio
+from nnunet_unc.metrics.intervals import ROUNDING
 
 CANDIDATE_FLOOR = 0.01
 """The region `candidates` is the voxels with at least this raw probability."""
+_CASE_DRAWS = 200
 
 
 @dataclass(frozen=True)
@@ -134,49 +136,51 @@ def reliability(
     return Reliability(counts, sums, positives)
 
 
-MIN_PATIENTS = 3
-"""With fewer, nothing can be said about how patients differ."""
-RARE_PATIENT_MARGIN = 1.5
-"""The factor on the simulated 95th percentile, since the given patients may lack the rare one with a huge error."""
-_COHORT_DRAWS = 1000
-_CASE_DRAWS = 200
+@dataclass(frozen=True)
+class ChanceError:
+    """A calibration error of a model that is calibrated over all patients, while single patients stray as they do here.
+
+    Attributes:
+        mean: its mean.
+        high: the critical value of the sign-flip test.
+        p_value: that of the cohort's own error.
+    """
+
+    mean: float = math.nan
+    high: float = math.nan
+    p_value: float = math.nan
 
 
-def _binomial_variance(histogram: Reliability) -> np.ndarray:
-    """Return the variance (bins,) of each bin's share of reference voxels, if all its voxels were independent."""
-    return np.nan_to_num(ratio(histogram.predicted * (1 - histogram.predicted), histogram.counts)).clip(0)
+def chance_errors(samples: Reliability) -> dict[str, ChanceError]:
+    """Test `ece`, `mce` and `ace` by flipping the signs of the patients' residuals. Too few patients give NaN.
 
-
-def perfect_cohort_errors(samples: Reliability) -> dict[str, tuple[float, float]]:
-    """Find the errors of a model that is calibrated over all patients, while single patients stray as they do here.
-
-    The bins' gaps get the jackknife's covariance, which holds the dependence between a patient's voxels, and at least
-    the variance that independent voxels would give.
+    A patient's residual in a bin is the sum of the probabilities minus the number of reference voxels.
 
     Args:
         samples: (samples, bins) the histogram of each sample of a `Jackknife`.
-
-    Returns:
-        For `ece`, `mce` and `ace`, the mean and a value that is seldom exceeded. Too few patients give NaN.
     """
     cohort = samples.apply(lambda values: values[0])
-    n_groups = len(samples.counts) - 1
-    n_informative = int(np.count_nonzero(samples.counts[1:].sum(axis=1) < cohort.counts.sum()))
-    if n_informative < MIN_PATIENTS:
-        return dict.fromkeys(("ece", "mce", "ace"), (math.nan, math.nan))
-    gaps = np.nan_to_num(samples.predicted - samples.observed)[1:]  # a bin that one patient fills is all noise
-    deviations = (gaps - gaps.mean(axis=0)) * math.sqrt(n_groups - 1) / math.sqrt(n_groups)
-    lacking = (_binomial_variance(cohort) - np.square(deviations).sum(axis=0)).clip(0)
+    has_voxels = (samples.counts[1:] < cohort.counts).any(axis=1)
+    patients = samples.apply(lambda values: values[0] - values[1:][has_voxels])
+    if len(patients.counts) < sign_flips.MIN_PATIENTS:
+        return dict.fromkeys(("ece", "mce", "ace"), ChanceError())
 
-    generator = np.random.default_rng(0)
-    noise = generator.standard_normal((_COHORT_DRAWS, n_groups)) @ deviations
-    noise += generator.standard_normal(noise.shape) * np.sqrt(lacking)
-    # The covariance is itself estimated, so the percentile comes from Student's distribution.
-    freedom = n_informative - 1
-    student = np.sqrt(freedom / chdtri(freedom, (np.arange(_COHORT_DRAWS) + 0.5) / _COHORT_DRAWS))
+    def flipped_errors(residuals: np.ndarray) -> dict[str, np.ndarray]:
+        sums = sign_flips.signs(len(residuals)) @ residuals
+        return calibration_errors(ratio(np.abs(sums), cohort.counts), cohort.counts)
+
+    residuals = patients.probability_sums - patients.positives
+    # The mean must not grow with the model's own error, so it takes centred residuals, corrected for leverage (HC2).
+    leverage = ratio(patients.counts, cohort.counts, otherwise=0)
+    centred = ratio(residuals - leverage * residuals.sum(axis=0), np.sqrt((1 - leverage).clip(0)))
+    typical = flipped_errors(np.where(leverage < 1, centred, residuals))
     return {
-        name: (float(errors.mean()), min(RARE_PATIENT_MARGIN * float(np.quantile(errors * student, 0.95)), 1))
-        for name, errors in calibration_errors(np.abs(noise), cohort.counts).items()
+        name: ChanceError(
+            mean=float(typical[name].mean()),
+            high=sign_flips.critical_value(errors),
+            p_value=float(np.mean(errors >= errors[0] - ROUNDING)),
+        )
+        for name, errors in flipped_errors(residuals).items()
     }
 
 

@@ -2,9 +2,11 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from enum import StrEnum
 
 import numpy as np
 
+from nnunet_unc.calibration.file import Calibration
 from nnunet_unc.evaluation.members import MemberScores, member_mask, score_members
 from nnunet_unc.evaluation.study import Reference, ReferenceFiles, ScoringOptions, Study, select, within
 from nnunet_unc.evaluation.voxels import VoxelScores, find_candidates, score_voxels, with_union
@@ -30,6 +32,15 @@ Columns = dict[str, np.ndarray]
 """A table as its columns by name. Thousands of small data frames would cost more than the scoring."""
 
 
+class Bound(StrEnum):
+    """The conformal bounds that a scan may have, each with its name in a sentence."""
+
+    VOLUME = "volume interval"
+    LESION_COUNT = "interval for the number of lesions"
+    DICE = "lower bound of Dice"
+    GENEROUS = "generous mask"
+
+
 @dataclass(frozen=True, kw_only=True)
 class CaseScore:
     """All that a report needs of one label in one case.
@@ -43,6 +54,8 @@ class CaseScore:
         lesions: the predicted lesions' columns of the report's lesions.csv.
         reference_lesions: each reference lesion's size and position, whether it is `missed` or `found`, and the
             `candidate` that overlaps it most.
+        bounds: those that it has.
+        is_in_sample: whether the model was trained on it, or the calibration fitted on it.
     """
 
     available: frozenset[Need]
@@ -52,10 +65,19 @@ class CaseScore:
     fold_dice: dict[str, float]
     lesions: Columns
     reference_lesions: Columns
+    bounds: frozenset[Bound] = frozenset()
+    is_in_sample: bool = False
 
 
 def score_label(
-    case: CaseResult, label: str, reference: Reference, voxels: VoxelScores, *, tolerance_mm: float, fold: str
+    case: CaseResult,
+    label: str,
+    reference: Reference,
+    voxels: VoxelScores,
+    *,
+    tolerance_mm: float,
+    fold: str,
+    calibration: Calibration | None,
 ) -> CaseScore:
     """Score one label of a case.
 
@@ -63,10 +85,10 @@ def score_label(
         voxels: the sums over its voxels, which are kept as they are.
         tolerance_mm: the tolerance of NSD.
         fold: the name under which the case's Dice counts, if it has only one checkpoint.
+        calibration: that of its run.
     """
     assessment = case.assessment(label)
     lesions, reference_lesions = _match_lesions(case, label, assessment, reference)
-    available = _available(case, label, assessment, reference)
     generous = case.boxed_map(GENEROUS, label) if case.has(GENEROUS, label) else None
     box = _box_of_masks(case, label, reference, generous)
     annotated = reference.annotated.within(box)
@@ -80,6 +102,8 @@ def score_label(
         reference_lesions=len(reference_lesions["voxels"]),
         generous=None if generous is None else within(generous.within(box) > 0, annotated),
     )
+    bounds = _bounds(comparison)
+    available = _available(case, label, assessment, reference, bounds)
     scores = dict(assessment.case)
     if Need.MEMBERS_PER_FOLD not in available:  # with one member a fold, all variance lies between folds
         scores["between_fold_share"] = math.nan
@@ -95,7 +119,8 @@ def score_label(
     scores["mean_entropy"] = assessment.mean_entropy
     if reference.raters:
         scores |= _compare_with_raters(case, label, reference)
-    members = score_members(case, label, reference) if case.members > 1 else None
+    votes = assessment.lesions.table.get("votes", ())
+    members = score_members(case, label, reference, votes, calibration) if case.members > 1 else None
     return CaseScore(
         available=available,
         scores=scores,
@@ -104,6 +129,7 @@ def score_label(
         fold_dice=members.fold_dice if members and case.checkpoints > 1 else {fold: scores["dice"]},
         lesions=lesions,
         reference_lesions=reference_lesions,
+        bounds=bounds,
     )
 
 
@@ -116,14 +142,25 @@ def _box_of_masks(case: CaseResult, label: str, reference: Reference, generous: 
     return slice(max(slices.start - 1, 0), min(slices.stop + 1, case.grid.shape[0])), *in_plane
 
 
-def _available(case: CaseResult, label: str, assessment: Assessment, reference: Reference) -> frozenset[Need]:
-    has_interval = any(name.startswith(("volume_low", "lesions_low")) for name in assessment.case)
+def _bounds(case: CaseComparison) -> frozenset[Bound]:
+    has = {
+        Bound.VOLUME: not np.isnan(case.volume_bounds()).any(),
+        Bound.LESION_COUNT: not np.isnan(case.lesion_bounds()).any(),
+        Bound.DICE: not math.isnan(case.result.get("dice_low", math.nan)),
+        Bound.GENEROUS: case.generous is not None,
+    }
+    return frozenset(bound for bound, is_given in has.items() if is_given)
+
+
+def _available(
+    case: CaseResult, label: str, assessment: Assessment, reference: Reference, bounds: frozenset[Bound]
+) -> frozenset[Need]:
     has = {
         Need.MASKS: True,
         Need.PROBABILITIES: case.has("probability", label),
         Need.MEMBERS: case.members > 1,
         Need.MEMBERS_PER_FOLD: 1 < len(set(case.fold_ids())) < case.members,
-        Need.BOUNDS: has_interval or case.has(GENEROUS, label),
+        Need.BOUNDS: bool(bounds),
         Need.P_REAL: "p_real" in assessment.lesions.table,
         Need.RATERS: bool(reference.raters),
     }
@@ -203,6 +240,11 @@ class RunCase:
     scores: dict[str, CaseScore] = field(default_factory=dict)
     pairs: dict[tuple[str, str], tuple[CaseScore, CaseScore]] = field(default_factory=dict)
 
+    @property
+    def is_in_sample(self) -> bool:
+        """Whether the model was trained on the case, or the calibration fitted on it."""
+        return self.calibrated_on or self.provenance == Provenance.TRAINED_ON
+
 
 @dataclass(frozen=True)
 class _ScoredLabel:
@@ -242,7 +284,7 @@ def score_case(files: ReferenceFiles, options: ScoringOptions, name: str) -> tup
             if run in opened and not failures[run]:
                 with record_failure(name, failures[run]):
                     case, reference = opened[run]
-                    scored[run] = _score(study.runs[run], case, label, reference, options)
+                    scored[run] = _score(study.runs[run], case, label, reference, options, results[run].is_in_sample)
                     results[run].scores[label] = scored[run].score
         for baseline, run in study.pairs(label):
             if baseline in scored and run in scored:
@@ -263,7 +305,9 @@ def _was_calibrated_on(study: Study, result: Result, case: CaseResult, reference
     return calibration.was_fitted_on(case.name, groups)
 
 
-def _score(result: Result, case: CaseResult, label: str, reference: Reference, options: ScoringOptions) -> _ScoredLabel:
+def _score(
+    result: Result, case: CaseResult, label: str, reference: Reference, options: ScoringOptions, is_in_sample: bool
+) -> _ScoredLabel:
     candidates = None
     voxels = VoxelScores()
     if case.has("probability", label):
@@ -272,8 +316,16 @@ def _score(result: Result, case: CaseResult, label: str, reference: Reference, o
     fold = case.fold_ids()[0]
     if is_validation_folder(result.mask_path(case.name).parent):
         fold = result.mask_path(case.name).parent.resolve().parent.name
-    score = score_label(case, label, reference, voxels, tolerance_mm=options.tolerance_mm, fold=fold)
-    return _ScoredLabel(case, reference, candidates, score)
+    score = score_label(
+        case,
+        label,
+        reference,
+        voxels,
+        tolerance_mm=options.tolerance_mm,
+        fold=fold,
+        calibration=result.run.settings.calibration,
+    )
+    return _ScoredLabel(case, reference, candidates, replace(score, is_in_sample=is_in_sample))
 
 
 def _paired(scored: _ScoredLabel, other: _ScoredLabel, label: str, options: ScoringOptions) -> CaseScore:

@@ -16,7 +16,7 @@ from nnunet_unc.evaluation.study import ScoringOptions
 from nnunet_unc.evaluation.voxels import ALL, CANDIDATES, REGIONS, UNION_OF, RegionCalibration
 from nnunet_unc.metrics.agreement import scan_detection_scores, volume_icc
 from nnunet_unc.metrics.detection import MISSED
-from nnunet_unc.metrics.intervals import Estimate, Jackknife, MedianEstimate, SkewedEstimate, quantile
+from nnunet_unc.metrics.intervals import ConservativeEstimate, Estimate, Jackknife, MedianEstimate, quantile
 from nnunet_unc.metrics.measure import Measure, Need, Scale, Summary
 from nnunet_unc.metrics.retention import Retention
 from nnunet_unc.metrics.table import MEASURES
@@ -37,6 +37,7 @@ class CohortScore:
     Attributes:
         n_patients: the number of patients behind the cases.
         available: what any of the cases has, and so which measures the run gets.
+        is_in_sample: whether the model was trained on any of the cases, or the calibration fitted on any.
         unit: that of its volumes: "ml", or "voxels" if any image has no units.
         calibration: the calibration in each region. Plain masks have none.
     """
@@ -51,6 +52,7 @@ class CohortScore:
         self._scores = list(cases.values())
         self.n_patients = len({patients[case] for case in cases})
         self.available = frozenset().union(*(case.available for case in self._scores))
+        self.is_in_sample = any(case.is_in_sample for case in self._scores)
         self._jackknife = Jackknife([patients[case] for case in cases])
         self._columns = {
             name: np.array([case.scores.get(name, math.nan) for case in self._scores], float)
@@ -60,7 +62,7 @@ class CohortScore:
         self._lesions = CohortLesions(self._scores, self._jackknife)
 
         regions = voxels.pool_regions([case.voxels for case in self._scores], self._jackknife)
-        self.calibration = {region: RegionCalibration(sums, options) for region, sums in regions.items()}
+        self.calibration = {region: RegionCalibration(sums, options, region) for region, sums in regions.items()}
         self._candidates = UNION_OF[CANDIDATES] if UNION_OF[CANDIDATES] in regions else CANDIDATES
         if regions:
             outside = voxels.reference_outside(regions[self._candidates], regions[ALL])
@@ -134,7 +136,7 @@ class CohortScore:
 
     @cached_property
     def members(self) -> dict[int, dict[str, Estimate]]:
-        """For each number of members: `dice`, and with probabilities `ace`, `mce` and `brier`. One member has none."""
+        """By number of members: `dice`, and unless it is calibrated or has only masks, `ace`, `mce` and `brier`."""
         return ensemble_sizes(self._scores, self._jackknife)
 
     @cached_property
@@ -179,6 +181,7 @@ class Comparison:
 
     Attributes:
         n_cases, n_patients: how many the two runs share.
+        is_in_sample: whether the run's model or calibration has seen any of them.
         unit: that of the volumes.
         metrics: the rows of comparison.csv, by region and name.
     """
@@ -200,11 +203,12 @@ class Comparison:
         after = CohortScore(run, label, {case: pair[1] for case, pair in pairs.items()}, patients, options)
         self.n_cases = len(pairs)
         self.n_patients = after.n_patients
+        self.is_in_sample = after.is_in_sample
         self.unit = after.unit
         self.metrics = {
             key: estimate - before.metrics[key]
             for key, estimate in after.metrics.items()
-            if key in before.metrics and isinstance(estimate, SkewedEstimate)  # not counts and quantiles
+            if key in before.metrics and isinstance(estimate, ConservativeEstimate)  # not counts and quantiles
         }
 
     def __call__(self, metric: str, region: str = ALL) -> Estimate:
@@ -235,7 +239,7 @@ def _summarise(measure: Measure, values: np.ndarray, jackknife: Jackknife) -> di
     if measure.summary == Summary.MEDIAN:
         return {name: MedianEstimate.of(values, jackknife)}
     if measure.summary == Summary.SHARE:
-        return {name: measure.estimate_share(jackknife.means(values), jackknife.sums(finite)), f"{name}_cases": n_cases}
+        return {name: measure.estimate(jackknife.means(values), jackknife.sums(finite)), f"{name}_cases": n_cases}
     estimates: dict[str, Estimate] = {name: measure.estimate(jackknife.means(values))}
     if measure.summary == Summary.DISTRIBUTION:
         defined = values[~np.isnan(values)]
@@ -272,6 +276,6 @@ def _scan_detection(cases: Mapping[str, np.ndarray], jackknife: Jackknife) -> di
     samples = [scan_detection_scores(predicted[kept], reference[kept]) for kept in jackknife.kept]
     scans = {"scan_sensitivity": reference > 0, "scan_specificity": reference == 0}
     return {
-        name: MEASURES[name].estimate_share(np.array([sample[name] for sample in samples]), jackknife.sums(counted))
+        name: MEASURES[name].estimate(np.array([sample[name] for sample in samples]), jackknife.sums(counted))
         for name, counted in scans.items()
     }

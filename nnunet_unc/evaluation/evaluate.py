@@ -11,6 +11,7 @@ from nnunet_unc.evaluation.cohort import CohortScore, Comparison
 from nnunet_unc.evaluation.notices import Notice
 from nnunet_unc.evaluation.study import ReferenceFiles, ScoringOptions, Study
 from nnunet_unc.io.cohort import Cohort
+from nnunet_unc.results.records import Provenance
 from nnunet_unc.runtime.runner import CaseRunner
 
 
@@ -40,6 +41,7 @@ class Evaluation:
         cohort: the cases' patients.
         options: how they were scored.
         cases: those that any run could score, each with the `scan_code` that it has in the first such run.
+        provenance: for each run, that of all its scored cases together.
         labels: the numbers of each label.
         notices: what a reader must know before trusting the numbers.
         failures: the cause for each case that some run could not score.
@@ -49,6 +51,7 @@ class Evaluation:
     cohort: Cohort
     options: ScoringOptions
     cases: Mapping[str, str]
+    provenance: Mapping[str, Provenance]
     labels: Sequence[LabelEvaluation]
     notices: Sequence[Notice]
     failures: Mapping[str, str]
@@ -81,6 +84,7 @@ def evaluate(files: ReferenceFiles, cohort: Cohort, options: ScoringOptions, run
         cohort=cohort,
         options=options,
         cases={case: next(iter(results.values())).scan for case, (results, _) in outcomes.items() if results},
+        provenance={run: Provenance.merge(case.provenance for case in cases.values()) for run, cases in scored.items()},
         labels=labels,
         notices=[
             *notices.about_folds([score for label in labels for score in label.scores]),

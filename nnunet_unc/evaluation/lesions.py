@@ -18,8 +18,15 @@ from nnunet_unc.metrics.detection import (
     froc_curve,
     matched_scores,
 )
-from nnunet_unc.metrics.intervals import Estimate, Jackknife
-from nnunet_unc.metrics.measure import Scale
+from nnunet_unc.metrics.intervals import (
+    MIN_PATIENTS,
+    VYSOCHANSKIJ_PETUNIN,
+    Estimate,
+    FrocEstimate,
+    Jackknife,
+    n_contributing,
+)
+from nnunet_unc.metrics.measure import UNIT_RANGE, Scale
 from nnunet_unc.metrics.retention import Retention
 from nnunet_unc.metrics.table import MEASURES
 
@@ -98,7 +105,7 @@ class CohortLesions:
             "lesion_f1": (n_predicted + n_reference) / 2,
         }
         estimates: dict[str, Estimate] = {
-            name: MEASURES[name].estimate_share(np.array([sample[name] for sample in samples]), counts)
+            name: MEASURES[name].estimate(np.array([sample[name] for sample in samples]), counts)
             for name, counts in trials.items()
         }
         estimates["lesions"] = Estimate.exact(n_predicted[0])
@@ -118,7 +125,7 @@ class CohortLesions:
         )
         trials = (self._n_predicted + self._n_reference) / 2
         return {
-            "lesion_f1_matched": MEASURES["lesion_f1_matched"].estimate_share(samples["lesion_f1_matched"], trials),
+            "lesion_f1_matched": MEASURES["lesion_f1_matched"].estimate(samples["lesion_f1_matched"], trials),
             "false_lesions_per_scan": MEASURES["false_lesions_per_scan"].estimate(samples["false_lesions_per_scan"]),
         }
 
@@ -136,13 +143,23 @@ class CohortLesions:
                 confidence[kept], matched[kept], n_reference=self._n_reference[row], n_scans=n_scans[row]
             )
             samples[row] = [curve.sensitivity_at(rate) for rate in FALSE_LESION_RATES]
-        measure = MEASURES["froc_sensitivity"]
-        sensitivities = [measure.estimate_share(at_rate, self._n_reference) for at_rate in samples.T]
+        patients = n_contributing(self._n_reference)
+
+        def estimate(values: np.ndarray) -> Estimate:
+            return FrocEstimate(
+                float(values[0]), values[1:], UNIT_RANGE, factor=VYSOCHANSKIJ_PETUNIN, patients=patients
+            )
+
+        # A point that rests on a handful of false lesions has no interval, like a value that rests on few patients.
+        sensitivities = {
+            rate: estimate(values) if rate * n_scans[0] >= MIN_PATIENTS else Estimate.exact(values[0])
+            for rate, values in zip(FALSE_LESION_RATES, samples.T, strict=True)
+        }
         return Froc(
             ranked_by=rankings[0],
             curve=froc_curve(confidence, matched, n_reference=self._n_reference[0], n_scans=n_scans[0]),
-            sensitivities=dict(zip(FALSE_LESION_RATES, sensitivities, strict=True)),
-            mean_sensitivity=measure.estimate_share(samples.mean(axis=1), self._n_reference),
+            sensitivities=sensitivities,
+            mean_sensitivity=estimate(samples.mean(axis=1)),
         )
 
     def p_real_scores(self) -> dict[str, Estimate]:

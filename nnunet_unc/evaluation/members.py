@@ -3,28 +3,36 @@
 `score_members` scores one case. `ensemble_sizes`, `fold_scores` and `failed_folds` pool such scores over a cohort.
 
 The members are read from members/, where probabilities are known to 0.005 and count as 0 below 0.05. That leaves
-the upper bins of a histogram nearly as they are.
+the upper bins of a histogram nearly as they are. They are raw, and a recalibration is fitted to the whole ensemble, so
+the subsets of a calibrated run have only their masks scored.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nnunet_unc.calibration.reliability import Reliability, calibration_errors, perfect_cohort_errors, reliability
+from nnunet_unc.calibration.file import Calibration
+from nnunet_unc.calibration.reliability import Reliability, reliability
 from nnunet_unc.evaluation.study import Reference
+from nnunet_unc.evaluation.voxels import error_estimates
 from nnunet_unc.lesions.masks import STEPS, lesions_of
 from nnunet_unc.lesions.runs import Runs, union_of
 from nnunet_unc.metrics.additive import ratio
 from nnunet_unc.metrics.agreement import dice
 from nnunet_unc.metrics.intervals import Estimate, Jackknife
-from nnunet_unc.metrics.measure import Need
 from nnunet_unc.metrics.raters import dice_matrix, pack_mask
 from nnunet_unc.metrics.table import MEASURES
 from nnunet_unc.results.case import CaseResult
-from nnunet_unc.uncertainty.fold_agreement import OutlyingFold, agreement_with_others, fold_dice, outlying_folds
+from nnunet_unc.uncertainty.fold_agreement import (
+    OutlyingFold,
+    agreement_with_others,
+    fold_dice,
+    has_majority_lesion,
+    outlying_folds,
+)
 from nnunet_unc.uncertainty.sparse_members import MemberReader
 
 if TYPE_CHECKING:
@@ -56,12 +64,16 @@ class MemberScores:
     """The scores of one label in a case that has several members.
 
     Attributes:
-        subsets: the score of each subset of the members.
+        subsets: the score of each subset of the members. There are none if the run's masks are not made from them.
+        has_raw_probability: whether the run's probability is that of its members, with no recalibration.
+        has_majority_lesion: whether most members find some lesion.
         fold_dice: for each fold, the mean Dice of its members against the reference.
         fold_agreement: (folds, folds) the mean Dice between those folds.
     """
 
     subsets: dict[Subset, SubsetScore]
+    has_raw_probability: bool
+    has_majority_lesion: bool
     fold_dice: dict[str, float]
     fold_agreement: np.ndarray
 
@@ -89,17 +101,27 @@ def _choose_subsets(folds: Sequence[str]) -> dict[Subset, list[int]]:
     return subsets
 
 
-def score_members(case: CaseResult, label: str, reference: Reference) -> MemberScores:
-    """Score the folds and the subsets of a case that has several members. One member is held at a time."""
+def score_members(
+    case: CaseResult, label: str, reference: Reference, votes: Iterable[float], calibration: Calibration | None
+) -> MemberScores:
+    """Score the folds and the subsets of a case that has several members. `votes` are those of its lesions."""
     with case.maps.open_members() as stored:
-        subsets = _score_subsets(case, stored, label, reference)
+        subsets = (
+            {} if calibration and calibration.needs_mean_logits else _score_subsets(case, stored, label, reference)
+        )
         member_dice, between_members = _score_single_members(case, stored, label, reference)
     folds = case.fold_ids()
     by_fold = {}
     for fold in dict.fromkeys(folds):
         defined = member_dice[np.equal(folds, fold) & ~np.isnan(member_dice)]
         by_fold[fold] = float(ratio(defined.sum(), len(defined)))
-    return MemberScores(subsets, by_fold, fold_dice(between_members, folds))
+    return MemberScores(
+        subsets=subsets,
+        has_raw_probability=case.has("probability", label) and calibration is None,
+        has_majority_lesion=has_majority_lesion(votes, case.members),
+        fold_dice=by_fold,
+        fold_agreement=fold_dice(between_members, folds),
+    )
 
 
 def _score_single_members(
@@ -170,7 +192,7 @@ def ensemble_sizes(cases: Sequence["CaseScore"], jackknife: Jackknife) -> dict[i
         n_defined = jackknife.sums(np.isfinite(subset_dice).sum(axis=0))
         mean_dice = ratio(dice_sums, n_defined)
         estimates[size] = {"dice": MEASURES["dice"].estimate(mean_dice)}
-        if Need.PROBABILITIES in cases[0].available:
+        if members[0].has_raw_probability:
             estimates[size] |= _mean_calibration(subsets, jackknife)
     return estimates
 
@@ -180,15 +202,8 @@ def _mean_calibration(subsets: Sequence[Sequence[SubsetScore]], jackknife: Jackk
     histograms = [Reliability.stack([case.histogram for case in subset]).apply(jackknife.sums) for subset in subsets]
     squared_errors = np.mean([[case.squared_error for case in subset] for subset in subsets], axis=0)
     brier = ratio(jackknife.sums(squared_errors), histograms[0].counts.sum(axis=1))
-    errors = [calibration_errors(histogram.gaps, histogram.counts) for histogram in histograms]
-    by_chance = [perfect_cohort_errors(histogram) for histogram in histograms]
-    return {
-        name: MEASURES[name].estimate(
-            np.mean([subset[name] for subset in errors], axis=0),
-            noise=float(np.mean([subset[name][0] for subset in by_chance])),
-        )
-        for name in ("ace", "mce")
-    } | {"brier": MEASURES["brier"].estimate(brier)}
+    errors = error_estimates(histograms)
+    return {"ace": errors["ace"], "mce": errors["mce"], "brier": MEASURES["brier"].estimate(brier)}
 
 
 def fold_scores(cases: Sequence["CaseScore"], jackknife: Jackknife) -> dict[str, dict[str, Estimate]]:
@@ -219,7 +234,12 @@ def _agreement_by_fold(members: MemberScores | None) -> dict[str, float]:
 
 
 def failed_folds(cases: Sequence["CaseScore"]) -> list[OutlyingFold]:
-    """Find the folds that disagree with the rest, among the cases that all folds predicted."""
+    """Find the folds that disagree with the rest and are not nearer to the references, where all folds predicted."""
     folds = list(dict.fromkeys(fold for case in cases for fold in case.fold_dice))
-    agreements = [case.members.fold_agreement for case in cases if case.members and list(case.fold_dice) == folds]
-    return outlying_folds(np.array(agreements), folds) if agreements else []
+    complete = [case.members for case in cases if case.members and list(case.fold_dice) == folds]
+    judged = [members for members in complete if members.has_majority_lesion]
+    if not judged:
+        return []
+    dice_sums = np.nansum([[members.fold_dice[fold] for fold in folds] for members in judged], axis=0)
+    outliers = outlying_folds(np.array([members.fold_agreement for members in judged]), folds)
+    return [outlier for outlier in outliers if dice_sums[folds.index(outlier.name)] <= dice_sums.mean()]

@@ -53,7 +53,7 @@ def about_runs(study: Study, scored: Mapping[str, Mapping[str, RunCase]]) -> Ite
         if seen := [name for name, case in cases.items() if case.provenance == Provenance.TRAINED_ON]:
             yield Notice(
                 f"{run}: {len(seen)} case(s) have the name of a training case of its members. If they are the same "
-                "scans, these scores are too good; predict them with --out-of-fold.",
+                f"scans, these scores are too good. {how_to_get_unseen_cases(study.runs[run])}",
                 seen,
                 serious=True,
             )
@@ -76,6 +76,16 @@ def about_runs(study: Study, scored: Mapping[str, Mapping[str, RunCase]]) -> Ite
             )
         for caveat in study.runs[run].run.caveats:
             yield Notice(f"{run}: {caveat}")
+
+
+def how_to_get_unseen_cases(result: Result) -> str:
+    """Say in one sentence how a run's model can be scored on cases that it has not seen."""
+    has_fold_all = any(member.fold == "all" for member in result.run.members)
+    if has_fold_all or any(folder.parent.name == "fold_all" for folder in result.input_folders):
+        return "A model of fold all has seen every training case, so use held-out patients."
+    if result.run.knows_checkpoints:
+        return "Use held-out patients, or give nnunet-unc predict --out-of-fold the cases that its folds held out."
+    return "Use held-out patients, or the fold_N/validation folders of a cross-validation."
 
 
 def _how_to_check(result: Result) -> str:

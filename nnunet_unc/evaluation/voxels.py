@@ -13,15 +13,15 @@ from nnunet_unc.calibration.reliability import (
     CANDIDATE_FLOOR,
     Reliability,
     calibration_errors,
+    chance_errors,
     perfect_case_mce,
-    perfect_cohort_errors,
 )
 from nnunet_unc.calibration.scoring import ProbabilityScore
 from nnunet_unc.evaluation.study import Reference, ScoringOptions, VoxelSet, select
 from nnunet_unc.io.images.grid import enclosing_box
 from nnunet_unc.metrics.additive import ratio
-from nnunet_unc.metrics.intervals import Estimate, Jackknife
-from nnunet_unc.metrics.measure import Scale
+from nnunet_unc.metrics.intervals import CHEBYSHEV, Estimate, GapEstimate, Jackknife, LossEstimate
+from nnunet_unc.metrics.measure import UNIT_RANGE, Scale
 from nnunet_unc.metrics.retention import Retention
 from nnunet_unc.metrics.table import MEASURES, error_predictors
 from nnunet_unc.results.case import CaseResult
@@ -145,6 +145,7 @@ class RegionCalibration:
 
     Args:
         samples: the region's sums, with a row for each sample of a `Jackknife`.
+        region: its name. Over the background, differences in loss are too skewed for the sign-flip test.
 
     Attributes:
         histogram: the cohort's bins, of equal width or of equal count.
@@ -152,33 +153,41 @@ class RegionCalibration:
         estimates: the measures of calibration, by name.
     """
 
-    def __init__(self, samples: ProbabilityScore, options: ScoringOptions) -> None:
+    def __init__(self, samples: ProbabilityScore, options: ScoringOptions, region: str = CANDIDATES) -> None:
         starts = options.bin_starts(samples.fine.apply(lambda values: values[0]))
         histograms = samples.histogram(starts)
         self.histogram = histograms.apply(lambda values: values[0])
-        self.shares = [
-            MEASURES["reference_share"].estimate_share(observed, counts)
-            for observed, counts in zip(histograms.observed.T, histograms.counts.T, strict=True)
-        ]
-        self.estimates = error_estimates(histograms)
-        for name, values in samples.metrics(starts).items():
-            if name not in self.estimates:
-                self.estimates[name] = MEASURES[name].estimate(values)
+        self.shares = [MEASURES["reference_share"].estimate(observed) for observed in histograms.observed.T]
+        self.estimates = error_estimates([histograms])
+        metrics = samples.metrics(starts)
+        self.estimates |= {
+            name: MEASURES[name].estimate(metrics[name]) for name in ("brier", "nll", "slope", "intercept")
+        }
+        if region not in (ALL, MASK):
+            self.estimates |= {name: loss_estimate(name, metrics[name], histograms) for name in ("brier", "nll")}
         self.estimates["mce_voxels"] = Estimate.exact(self.histogram.mce_voxels)
 
 
-def error_estimates(histograms: Reliability) -> dict[str, Estimate]:
-    """Estimate ECE, MCE and ACE, and what a perfect model would get, from each sample's histogram (samples, bins).
-
-    On average, noise moves each error by at most that of the perfect model, so the interval is wider by as much.
-    """
-    errors = calibration_errors(histograms.gaps, histograms.counts)
+def error_estimates(histograms: Sequence[Reliability]) -> dict[str, Estimate]:
+    """Estimate ECE, MCE and ACE, and what a perfect model would get, as means over histograms (samples, bins)."""
+    errors = [calibration_errors(histogram.gaps, histogram.counts) for histogram in histograms]
+    by_chance = [chance_errors(histogram) for histogram in histograms]
     estimates = dict[str, Estimate]()
-    for name, (mean, high) in perfect_cohort_errors(histograms).items():
-        estimates[name] = MEASURES[name].estimate(errors[name], noise=mean)
-        estimates[f"{name}_perfect"] = Estimate.exact(mean)
+    for name in errors[0]:
+        samples = np.mean([each[name] for each in errors], axis=0)
+        high = float(np.mean([each[name].high for each in by_chance]))
+        estimates[name] = GapEstimate(float(samples[0]), samples[1:], UNIT_RANGE, factor=CHEBYSHEV, noise=high)
+        estimates[f"{name}_perfect"] = Estimate.exact(np.mean([each[name].mean for each in by_chance]))
         estimates[f"{name}_perfect_high"] = Estimate.exact(high)
+    if len(histograms) == 1:
+        estimates["ece_p_value"] = Estimate.exact(by_chance[0]["ece"].p_value)
     return estimates
+
+
+def loss_estimate(name: str, samples: np.ndarray, histograms: Reliability) -> Estimate:
+    """Estimate `brier` or `nll`, from its value (samples,) on the voxels of each of the histograms (samples, bins)."""
+    voxels = histograms.counts.sum(axis=1)
+    return LossEstimate(float(samples[0]), samples[1:], MEASURES[name].limits, factor=CHEBYSHEV, voxels=voxels)
 
 
 def reference_outside(candidates: ProbabilityScore, everywhere: ProbabilityScore) -> Estimate:

@@ -101,6 +101,10 @@ class CaseComparison:
         low, high = (self.result.get(f"volume_{end}_{unit}", math.nan) / voxel for end in ("low", "high"))
         return low, high
 
+    def lesion_bounds(self) -> tuple[float, float]:
+        """Return the conformal interval of the number of lesions. An end that the result lacks is NaN."""
+        return self.result.get("lesions_low", math.nan), self.result.get("lesions_high", math.nan)
+
 
 def dice(case: CaseComparison) -> float:
     """Return the Dice, or NaN if both masks are empty."""
@@ -134,7 +138,7 @@ def hd95_voxels(case: CaseComparison) -> float:
     return math.nan if case.grid.physical else case.surfaces.hd95_mm
 
 
-def _covers(case: CaseComparison, low: float, high: float, truth: int) -> float:
+def _covers(case: CaseComparison, low: float, high: float, truth: float) -> float:
     """Return 1 if the truth lies within the bounds, else 0. Without both bounds and a whole reference it is NaN."""
     if math.isnan(low) or math.isnan(high) or case.annotated_voxels < math.prod(case.grid.shape):
         return math.nan
@@ -165,8 +169,12 @@ def volume_interval_width(case: CaseComparison) -> float:
 
 def lesion_count_coverage(case: CaseComparison) -> float:
     """Return 1 if the reference's number of lesions lies within its interval, and 0 if it does not."""
-    low, high = (case.result.get(name, math.nan) for name in ("lesions_low", "lesions_high"))
-    return _covers(case, low, high, case.reference_lesions)
+    return _covers(case, *case.lesion_bounds(), case.reference_lesions)
+
+
+def dice_low_coverage(case: CaseComparison) -> float:
+    """Return 1 if the Dice reaches its lower bound, and 0 if it does not. Two empty masks have a Dice of 1."""
+    return _covers(case, case.result.get("dice_low", math.nan), 1, np.nan_to_num(dice(case), nan=1))
 
 
 def generous_recall(case: CaseComparison) -> float:

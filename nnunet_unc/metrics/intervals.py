@@ -1,28 +1,35 @@
 """95% intervals over patients. One patient's voxels, lesions and scans are not independent of each other.
 
-Every interval comes from the jackknife: a number is computed again with each patient left out in turn. The classes
-differ in how they allow for skew and for limits. studies/interval_coverage.py measures how often each covers the truth.
+A number is computed again with each patient left out in turn: the jackknife. Its t interval covers too seldom where a
+cohort may lack the rare patient with a huge error, so each kind of measure has a more conservative one.
+studies/interval_coverage.py measures how often they cover the truth.
 """
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import SupportsFloat
 
 import numpy as np
-from scipy.special import betaincinv, ndtri, stdtr, stdtrit
+from scipy.special import betaincinv, expit, logit, ndtri, stdtr, stdtrit
 
+from nnunet_unc.metrics import sign_flips
 from nnunet_unc.metrics.additive import ratio
 
 MIN_PATIENTS = 10
 """With fewer, intervals cover far less than they claim, and are left empty."""
 MAX_GROUPS = 100
 """Beyond so many patients, they are left out a group at a time."""
-LIGHT_TAIL, MEDIUM_TAIL, HEAVY_TAIL = 16, 40, 120
-"""Tail weights that were set by simulation. The light one suits scores in which patients count alike. The heavy one
-suits those that a few large lesions dominate, such as volumes and sums over voxels."""
+ROUNDING = 1e-12
 _ALPHA = 0.025
 """The chance that the truth lies beyond one end."""
+CHEBYSHEV = math.sqrt(1 / (2 * _ALPHA))
+"""So many standard deviations hold 95% of any distribution: 4.47."""
+VYSOCHANSKIJ_PETUNIN = 2 / 3 * CHEBYSHEV
+"""So many hold 95% of any unimodal distribution: 2.98."""
+LOSS_LEVEL = 0.01
+"""The level of the sign-flip test of a difference in loss. Those are skewed, so at 5% it errs twice as often."""
 
 
 def patient_groups(patients: Sequence[str], groups: int = MAX_GROUPS) -> np.ndarray:
@@ -75,7 +82,7 @@ class Estimate:
     limits: tuple[float, float] = (-math.inf, math.inf)
 
     @staticmethod
-    def exact(value: float | np.integer) -> "Estimate":
+    def exact(value: SupportsFloat) -> "Estimate":
         """Wrap a number that has no interval, such as a count."""
         return Estimate(float(value), np.zeros(0))
 
@@ -128,61 +135,117 @@ class Estimate:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SkewedEstimate(Estimate):
-    """The t interval, widened for the rare patients who matter most, and whom a small cohort often lacks.
-
-    Each end moves out by as much as the most extreme patient moves the value that way. With n patients, its distance
-    from the value is then multiplied by sqrt(1 + tail / n).
+class ConservativeEstimate(Estimate):
+    """The value ± `factor` standard errors. With limits of 0 and 1 or infinity, that is on the logit or the log scale.
 
     Attributes:
-        tails: the weights of the lower and of the upper tail, from 0 to `HEAVY_TAIL`.
-        noise: a further allowance at both ends. A calibration error needs it, since it adds up gaps without their sign.
-        min_patients: with fewer patients who bear on the value, there is no interval.
+        factor: `CHEBYSHEV`, `VYSOCHANSKIJ_PETUNIN`, or NaN for no interval. A paired difference has the same, also
+            where a subclass finds its own ends in another way.
     """
 
-    tails: tuple[float, float] = (0, 0)
-    noise: float = 0
-    min_patients: float = MIN_PATIENTS
+    factor: float
 
     def __sub__(self, other: Estimate) -> Estimate:
-        if not isinstance(other, SkewedEstimate):
-            return Estimate.exact(self.value - other.value)
-        tail = max(*self.tails, *other.tails)  # Rare patients mostly enlarge a difference, but may also reverse it.
-        return SkewedEstimate(
-            self.value - other.value,
-            self.replicates - other.replicates,
-            tails=(tail, tail / 2) if self.value < other.value else (tail / 2, tail),
-            noise=self.noise + other.noise,
-            min_patients=max(self.min_patients, other.min_patients),
-        )
+        difference = Estimate.__sub__(self, other)
+        return ConservativeEstimate(difference.value, difference.replicates, factor=self.factor)
 
     def _ends(self) -> tuple[float, float]:
-        if self.n_informative < self.min_patients:
+        steps = np.array([-1, 1]) * self.factor * self.standard_error
+        if self.limits[0] != 0:
+            return tuple(self.value + steps)
+        if not 0 < self.value < self.limits[1]:
             return math.nan, math.nan
-        pulls = self.value - self.replicates
-        below = (self.margin - pulls.min(initial=0)) * math.sqrt(1 + self.tails[0] / self.n_informative)
-        above = (self.margin + pulls.max(initial=0)) * math.sqrt(1 + self.tails[1] / self.n_informative)
-        return self.value - below - self.noise, self.value + above + self.noise
+        if self.limits[1] == 1:
+            return tuple(expit(logit(self.value) + steps / (self.value * (1 - self.value))))
+        return tuple(self.value * np.exp(steps / self.value))
 
 
 @dataclass(frozen=True, kw_only=True)
-class ShareEstimate(SkewedEstimate):
-    """For a share of lesions or scans, which may be near 0 or 1. It takes in the interval of Korn and Graubard.
+class BoundedEstimate(ConservativeEstimate):
+    """A share, or a mean of scores with two limits, with Gaffke's interval (Learned-Miller and Thomas 2019).
+
+    Each end is a quantile of the Bayesian bootstrap with one more patient, who lies at that limit. It is taken from the
+    beta distribution with the same mean and variance. For one 0 or 1 a patient, that is Clopper and Pearson's interval.
 
     Attributes:
-        trials: the number of items that it is a share of.
-        patients: the number of groups of patients that have such items.
+        patients: the number of groups of patients that bear on the value.
     """
 
-    trials: float
     patients: int
 
     def _ends(self) -> tuple[float, float]:
-        if self.patients < self.min_patients or math.isnan(self.value):
+        if self.patients < MIN_PATIENTS:
             return math.nan, math.nan
-        low, high = share_interval(self.value, self.replicates, self.trials, self.patients)
-        skewed_low, skewed_high = super()._ends()
-        return np.fmin(low, skewed_low), np.fmax(high, skewed_high)
+        return self._end(0, _ALPHA), self._end(1, 1 - _ALPHA)
+
+    def _end(self, added: int, level: float) -> float:
+        n = self.patients
+        span = self.limits[1] - self.limits[0]
+        share = (self.value - self.limits[0]) / span
+        mean = (n * share + added) / (n + 1)
+        squares = n * (n - 1) * jackknife_variance(self.replicates) / span**2 + n / (n + 1) * (share - added) ** 2
+        variance = squares / ((n + 1) * (n + 2))
+        if variance < ROUNDING**2 or variance >= mean * (1 - mean):
+            return self.limits[added]
+        size = mean * (1 - mean) / variance - 1
+        return self.limits[0] + span * float(betaincinv(size * mean, size * (1 - mean), level))
+
+
+@dataclass(frozen=True, kw_only=True)
+class FrocEstimate(BoundedEstimate):
+    """A point of a curve with steps, whose variance the jackknife misses. So each patient is one trial at most."""
+
+    def _ends(self) -> tuple[float, float]:
+        if self.patients < MIN_PATIENTS:
+            return math.nan, math.nan
+        return share_interval(self.value, self.replicates, self.patients, self.patients)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GapEstimate(ConservativeEstimate):
+    """A calibration error ± the critical value of its sign-flip test. That of a difference is the sum of the two.
+
+    The error is a norm of the bins' gaps, so noise moves it by at most the norm of the noise. The upper end is at
+    least Chebyshev's, since the cohort may lack the patient with the largest errors.
+    """
+
+    noise: float
+
+    def __sub__(self, other: Estimate) -> Estimate:
+        difference = Estimate.__sub__(self, other)
+        noise = self.noise + other.noise if isinstance(other, GapEstimate) else math.nan
+        return GapEstimate(difference.value, difference.replicates, factor=self.factor, noise=noise)
+
+    def _ends(self) -> tuple[float, float]:
+        if self.n_informative < MIN_PATIENTS:
+            return math.nan, math.nan
+        return self.value - self.noise, self.value + np.maximum(self.noise, self.factor * self.standard_error)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossEstimate(ConservativeEstimate):
+    """A mean loss over candidates. A difference on the same voxels has the interval that inverts the sign-flip test.
+
+    Attributes:
+        voxels: (samples,) their number in each sample of the `Jackknife`.
+    """
+
+    voxels: np.ndarray
+
+    def __sub__(self, other: Estimate) -> Estimate:
+        difference = super().__sub__(other)
+        if not isinstance(other, LossEstimate) or not np.array_equal(self.voxels, other.voxels):
+            return difference
+        return _LossDifference(difference.value, difference.replicates, factor=self.factor, voxels=self.voxels)
+
+
+class _LossDifference(LossEstimate):
+    def _ends(self) -> tuple[float, float]:
+        counts = self.voxels[0] - self.voxels[1:]
+        if min(self.n_informative, n_contributing(self.voxels)) < MIN_PATIENTS:
+            return math.nan, math.nan
+        sums = self.value * self.voxels[0] - self.replicates * self.voxels[1:]
+        return sign_flips.ratio_interval(sums[counts > 0], counts[counts > 0], LOSS_LEVEL)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -201,7 +264,7 @@ class MedianEstimate(Estimate):
         known = ~np.isnan(values)
         median = quantile(values[known], 0.5)
         counts = jackknife.sums(known)
-        patients = int(np.count_nonzero(counts[1:] < counts[0]))
+        patients = n_contributing(counts)
         if patients < MIN_PATIENTS:
             return cls(median, np.zeros(0), ends=(math.nan, math.nan))
         below = np.select([values < median, values == median, known], [1, 0.5, 0], np.nan)
@@ -211,6 +274,11 @@ class MedianEstimate(Estimate):
 
     def _ends(self) -> tuple[float, float]:
         return self.ends
+
+
+def n_contributing(counts: np.ndarray) -> int:
+    """Count the groups of patients that have any items, from the number of items (samples,) in each sample."""
+    return int(np.count_nonzero(counts[1:] < counts[0]))
 
 
 def jackknife_variance(replicates: np.ndarray) -> float:

@@ -11,10 +11,15 @@ import numpy as np
 from nnunet_unc.io.images.grid import Grid
 from nnunet_unc.lesions.components import Components
 from nnunet_unc.metrics.case_scores import CaseComparison, MemberOverlaps
-from nnunet_unc.metrics.intervals import LIGHT_TAIL, MIN_PATIENTS, ShareEstimate, SkewedEstimate
+from nnunet_unc.metrics.intervals import (
+    CHEBYSHEV,
+    VYSOCHANSKIJ_PETUNIN,
+    BoundedEstimate,
+    ConservativeEstimate,
+    n_contributing,
+)
 from nnunet_unc.metrics.lesion_scores import MapKind, MapValues, MemberMatches
 
-Side = Literal["low", "high", "both"]
 UNIT_RANGE = (0.0, 1.0)
 NON_NEGATIVE = (0.0, math.inf)
 UNLIMITED = (-math.inf, math.inf)
@@ -77,6 +82,22 @@ class Summary(StrEnum):
     SHARE = auto()
 
 
+class Interval(StrEnum):
+    """The method of a measure's 95% interval.
+
+    Attributes:
+        BOUNDED: Gaffke's, for a score with two limits. Its paired difference is `UNIMODAL`.
+        UNIMODAL: by the inequality of Vysochanskij and Petunin.
+        HEAVY_TAILED: by Chebyshev's inequality, for a measure that a few patients can dominate.
+        NONE: there is none, since none was found to cover.
+    """
+
+    BOUNDED = auto()
+    UNIMODAL = auto()
+    HEAVY_TAILED = auto()
+    NONE = auto()
+
+
 @dataclass(frozen=True)
 class Measure:
     """One number that a result or a report gives.
@@ -93,9 +114,7 @@ class Measure:
         unit: "ml", "mm", "voxels" or none. A cohort gets the measures in ml and mm, or else those in voxels.
         style: how a page prints it: with two decimals, with three or more, in per cent, or as a whole number.
         summary: how a case score becomes the cohort's.
-        tail: how far its interval allows for rare patients; see `SkewedEstimate`.
-        tail_side: the side on which those lie. By default it is the worse side, or both if neither is worse.
-        min_patients: the fewest patients with whom its interval covers, or infinity if it gets none.
+        interval: the method of its interval.
         uncertainty_sign: the scales at which it is tried as a predictor of errors. Each has the sign that makes it grow
             with the uncertainty.
         from_members: the function that computes it for a result's cases.csv.
@@ -117,9 +136,7 @@ class Measure:
     unit: Literal["", "ml", "mm", "voxels"] = ""
     style: Literal["number", "fine", "percent", "count"] = "fine"
     summary: Summary = Summary.NONE
-    tail: float = LIGHT_TAIL
-    tail_side: Side | None = None
-    min_patients: float = MIN_PATIENTS
+    interval: Interval = Interval.BOUNDED
     uncertainty_sign: Mapping[Scale, int] = field(default_factory=dict, hash=False)
     from_members: Callable[[MemberOverlaps], float] | None = None
     from_reference: Callable[[CaseComparison], float] | None = None
@@ -128,35 +145,17 @@ class Measure:
     from_map: tuple[MapKind, Callable[[MapValues], np.ndarray]] | None = None
     in_review: bool = True
 
-    def estimate(self, samples: np.ndarray, noise: float = 0) -> SkewedEstimate:
+    def estimate(self, samples: np.ndarray, items: np.ndarray | None = None) -> ConservativeEstimate:
         """Give the measure its interval.
 
         Args:
             samples: (samples,) its value in each sample of a `Jackknife`.
-            noise: see `SkewedEstimate`.
+            items: (samples,) for a share, the number of items. With these, 0% and 100% have an interval too.
         """
-        side = self.tail_side or {Direction.HIGHER: "low", Direction.LOWER: "high"}.get(self.direction, "both")
-        return SkewedEstimate(
-            float(samples[0]),
-            samples[1:],
-            self.limits,
-            tails=self._tails(side),
-            noise=noise,
-            min_patients=self.min_patients,
-        )
-
-    def estimate_share(self, samples: np.ndarray, trials: np.ndarray) -> SkewedEstimate:
-        """Give a share its interval. `trials` (samples,) is the number of items that it is a share of."""
-        towards_the_middle = "low" if samples[0] > 0.5 else "high"
-        return ShareEstimate(
-            float(samples[0]),
-            samples[1:],
-            self.limits,
-            tails=self._tails(self.tail_side or towards_the_middle),
-            min_patients=self.min_patients,
-            trials=float(trials[0]),
-            patients=int(np.count_nonzero(trials[1:] < trials[0])),
-        )
-
-    def _tails(self, side: str) -> tuple[float, float]:
-        return {"low": (self.tail, 0), "high": (0, self.tail), "both": (self.tail, self.tail)}[side]
+        value = float(samples[0])
+        factor = {Interval.HEAVY_TAILED: CHEBYSHEV, Interval.NONE: math.nan}.get(self.interval, VYSOCHANSKIJ_PETUNIN)
+        estimate = ConservativeEstimate(value, samples[1:], self.limits, factor=factor)
+        if self.interval != Interval.BOUNDED or math.inf in self.limits:
+            return estimate
+        patients = estimate.n_informative if items is None else n_contributing(items)
+        return BoundedEstimate(value, samples[1:], self.limits, factor=factor, patients=patients)

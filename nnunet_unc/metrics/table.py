@@ -5,7 +5,6 @@ A new case score is a function in `case_scores.py` and a row here. A new lesion 
 """
 
 import difflib
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -13,18 +12,19 @@ from typing import Any
 
 from nnunet_unc.metrics import case_scores, lesion_scores
 from nnunet_unc.metrics.case_scores import CaseComparison
-from nnunet_unc.metrics.intervals import HEAVY_TAIL, LIGHT_TAIL, MEDIUM_TAIL
-from nnunet_unc.metrics.measure import NON_NEGATIVE, UNLIMITED, Direction, Measure, Need, Scale, Side, Summary
+from nnunet_unc.metrics.measure import NON_NEGATIVE, UNLIMITED, Direction, Interval, Measure, Need, Scale, Summary
 
 SIZE_BASELINES = {Scale.LESION: "voxels", Scale.CASE: "volume_voxels"}
 """The measure of size that every other predictor of errors is compared with."""
 
-_calibration = partial(Measure, scale=Scale.VOXEL, needs=Need.PROBABILITIES, direction=Direction.LOWER, tail=HEAVY_TAIL)
+_calibration = partial(
+    Measure, scale=Scale.VOXEL, needs=Need.PROBABILITIES, direction=Direction.LOWER, interval=Interval.HEAVY_TAILED
+)
 _detection = partial(Measure, scale=Scale.LESION, direction=Direction.HIGHER)
 _count = partial(Measure, limits=NON_NEGATIVE, style="count")
 _coverage = partial(Measure, needs=Need.BOUNDS, style="percent", summary=Summary.SHARE)
 _p_real = partial(Measure, scale=Scale.LESION, needs=Need.P_REAL)
-_raters = partial(Measure, needs=Need.RATERS, summary=Summary.MEAN, tail=MEDIUM_TAIL)
+_raters = partial(Measure, needs=Need.RATERS, summary=Summary.MEAN)
 
 
 def _volumes(
@@ -47,7 +47,7 @@ _hd95 = partial(
     limits=NON_NEGATIVE,
     style="number",
     summary=Summary.DISTRIBUTION,
-    tail=HEAVY_TAIL,
+    interval=Interval.HEAVY_TAILED,
 )
 
 _ROWS = (
@@ -62,7 +62,6 @@ _ROWS = (
         "mce",
         "MCE",
         "The largest gap, in any bin, between the probability and the share that is right.",
-        tail=MEDIUM_TAIL,
         style="percent",
     ),
     _calibration(
@@ -88,7 +87,6 @@ _ROWS = (
         "How steeply the true log-odds rise with the predicted ones; below 1 is overconfident.",
         direction=Direction.TARGET,
         target=1,
-        tail_side="low",
         limits=UNLIMITED,
         style="number",
     ),
@@ -105,6 +103,12 @@ _ROWS = (
         "Reference outside",
         "The share of the reference's voxels that are no candidates.",
         style="percent",
+    ),
+    _calibration(
+        "ece_p_value",
+        "p-value of the ECE",
+        "How often a perfectly calibrated model would have an ECE as large, by the sign-flip test over patients.",
+        direction=Direction.NONE,
     ),
     _count(
         "mce_voxels",
@@ -183,14 +187,14 @@ _ROWS = (
         case_scores.absolute_volume_difference,
         direction=Direction.LOWER,
         summary=Summary.DISTRIBUTION,
-        tail=HEAVY_TAIL,
+        interval=Interval.HEAVY_TAILED,
     ),
     *_volumes(
         "volume_difference",
         "Volume bias",
         "The predicted volume minus the reference's.",
         case_scores.volume_difference,
-        tail=MEDIUM_TAIL,
+        interval=Interval.HEAVY_TAILED,
         direction=Direction.TARGET,
         limits=UNLIMITED,
         summary=Summary.MEAN,
@@ -205,7 +209,7 @@ _ROWS = (
         "volume_icc",
         "Volume ICC",
         "The intraclass correlation of predicted and reference volumes, which a bias lowers too.",
-        min_patients=math.inf,
+        interval=Interval.NONE,
         direction=Direction.HIGHER,
         limits=(-1, 1),
     ),
@@ -238,13 +242,12 @@ _ROWS = (
         direction=Direction.LOWER,
         limits=NON_NEGATIVE,
         style="number",
+        interval=Interval.UNIMODAL,
     ),
     _detection(
         "froc_sensitivity",
         "FROC sensitivity",
         "The share of reference lesions with a partner, averaged over limits of 1/8 to 8 false lesions a scan.",
-        tail=MEDIUM_TAIL,
-        tail_side="both",
     ),
     Measure(
         "scan_sensitivity",
@@ -408,6 +411,12 @@ _ROWS = (
         "The share of scans whose number of reference lesions lies within its interval.",
         from_reference=case_scores.lesion_count_coverage,
     ),
+    _coverage(
+        "dice_low_coverage",
+        "Coverage of the Dice bound",
+        "The share of scans whose Dice is at least its lower bound.",
+        from_reference=case_scores.dice_low_coverage,
+    ),
     Measure(
         "generous_recall",
         "Recall of the generous mask",
@@ -450,6 +459,7 @@ _ROWS = (
         "The mean p_real minus the share that is real, which is the precision.",
         direction=Direction.TARGET,
         limits=(-1, 1),
+        interval=Interval.HEAVY_TAILED,
         style="percent",
     ),
     # Several raters. Here two empty masks have a Dice of 1.
@@ -472,6 +482,7 @@ _ROWS = (
         "Model minus raters",
         "The model's Dice with a rater, minus the Dice between two raters.",
         direction=Direction.HIGHER,
+        interval=Interval.UNIMODAL,
         limits=(-1, 1),
     ),
     _raters(
@@ -494,6 +505,7 @@ _ROWS = (
         "The NCC of the model's uncertainty minus that of the outline, in the cases that have both.",
         direction=Direction.HIGHER,
         limits=(-2, 2),
+        interval=Interval.UNIMODAL,
     ),
     # Rows of reliability.csv and folds.csv.
     Measure(
@@ -501,7 +513,7 @@ _ROWS = (
         "Share in the reference",
         "The share of a bin's voxels that have the label in the reference.",
         Scale.VOXEL,
-        tail=HEAVY_TAIL,
+        interval=Interval.HEAVY_TAILED,
         needs=Need.PROBABILITIES,
         style="percent",
     ),
@@ -566,15 +578,13 @@ def _perfect_model_rows(row: Measure) -> Iterator[Measure]:
     yield chance(
         name=f"{row.name}_perfect_high",
         title=f"{row.title} of a perfect model, at most",
-        definition=f"The {row.title} that a perfectly calibrated model would seldom exceed on so many patients.",
+        definition=f"The {row.title} that a perfectly calibrated model would exceed in one such cohort of twenty.",
     )
 
 
 def _retention_rows(scale: Scale) -> Iterator[Measure]:
     """Derive the area under each retention curve, and its paired difference from that of size."""
-    tail = {Scale.VOXEL: HEAVY_TAIL, Scale.LESION: LIGHT_TAIL, Scale.CASE: MEDIUM_TAIL}[scale]
-    tail_side: Side = "high" if scale == Scale.VOXEL else "both"
-    area = partial(Measure, scale=scale, direction=Direction.LOWER, tail=tail, tail_side=tail_side)
+    area = partial(Measure, scale=scale, direction=Direction.LOWER)
     yield area(f"retention_{scale}_ideal", "Ideal", "The area under the retention curve if the errors were known.")
     for row in error_predictors(scale):
         name = f"retention_{scale}_{row.name}"
@@ -591,6 +601,7 @@ def _retention_rows(scale: Scale) -> Iterator[Measure]:
                 f"The retention area of {row.title} minus that of size; below 0 it finds errors better than size does.",
                 needs=row.needs,
                 limits=(-1, 1),
+                interval=Interval.HEAVY_TAILED if scale == Scale.CASE else Interval.UNIMODAL,
             )
 
 
@@ -615,7 +626,7 @@ def _table() -> _Table:
             "The retention area of LSU minus that of mean entropy; below 0 LSU finds false lesions better.",
             Scale.LESION,
             Direction.LOWER,
-            tail_side="both",
+            interval=Interval.UNIMODAL,
             limits=(-1, 1),
             needs=Need.MEMBERS,
         )

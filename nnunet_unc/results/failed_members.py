@@ -6,7 +6,13 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from nnunet_unc.results.records import CaseRecord, MemberRecord, RunRecord
-from nnunet_unc.uncertainty.fold_agreement import MIN_FOLDS, OutlyingFold, fold_dice, outlying_folds
+from nnunet_unc.uncertainty.fold_agreement import (
+    MIN_FOLDS,
+    OutlyingFold,
+    fold_dice,
+    has_majority_lesion,
+    outlying_folds,
+)
 
 
 def comparison_groups(members: Sequence[MemberRecord]) -> list[str]:
@@ -39,7 +45,8 @@ class MemberCheck:
         """Take in some cases. Those that other members predicted, as out of fold, are judged apart."""
         for record in records:
             for label, triangle in record.group_dice.items():
-                if triangle:
+                votes = record.tables[label]["lesions"].get("votes", [])
+                if triangle and has_majority_lesion(filter(None, votes), len(record.inputs.members)):
                     self._triangles[tuple(record.inputs.members), label].append(triangle)
 
     def sentences(self) -> list[str]:

@@ -3,7 +3,7 @@
 A failed fold pulls the mean probability away from 0 and 1, and so can make an overconfident ensemble look calibrated.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -59,6 +59,14 @@ def agreement_with_others(dice: np.ndarray) -> np.ndarray:
     return (dice.sum(axis=-1) - dice.diagonal(axis1=-2, axis2=-1)) / (dice.shape[-1] - 1)
 
 
+def has_majority_lesion(votes: Iterable[float], n_members: int) -> bool:
+    """Say whether most members find some lesion of a case, given each lesion's votes. Only such cases judge a fold.
+
+    Empty masks agree perfectly, so elsewhere the one member that has learnt something would be the outlier.
+    """
+    return any(count > n_members / 2 for count in votes)
+
+
 def outlying_folds(dice: np.ndarray, folds: Sequence[str]) -> list[OutlyingFold]:
     """Find the folds that disagree with the rest far beyond the spread among the rest.
 
@@ -66,10 +74,10 @@ def outlying_folds(dice: np.ndarray, folds: Sequence[str]) -> list[OutlyingFold]
     distance among them, exceeds it by at least 0.1, and does so beyond chance over the cases. Then the rest are tried.
 
     Args:
-        dice: (cases, folds, folds) each case's `fold_dice`, for one label.
+        dice: (cases, folds, folds) each case's `fold_dice`, for one label, in the cases that `has_majority_lesion`.
         folds: the names of the folds.
     """
-    dice = dice[dice.min(axis=(1, 2)) < 1]  # a case on which all agree, such as an empty one, says nothing
+    dice = dice[dice.min(axis=(1, 2)) < 1]  # a case on which all agree says nothing
     if len(folds) < MIN_FOLDS or len(dice) < 2:
         return []
     agreements = agreement_with_others(dice)

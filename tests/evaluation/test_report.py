@@ -55,14 +55,6 @@ def stored(root, kind, case):
     return fakes.load(root / "out" / kind / "lesion" / f"{case}.nii.gz")
 
 
-def mean_with_interval(values, tails):
-    """The t interval, moved out by as much as the most extreme patient moves the mean, and stretched for its tails."""
-    low, high = scipy.stats.ttest_1samp(values, 0).confidence_interval()
-    pulls = (values - values.mean()) / (len(values) - 1)
-    reach = np.array([low + pulls.min(), high + pulls.max()]) - values.mean()
-    return [values.mean(), *(values.mean() + reach * np.sqrt(1 + np.array(tails) / len(values)))]
-
-
 def test_metrics_equal_a_direct_computation(study):
     root, members, truths = study
     p, y, single = (
@@ -80,14 +72,18 @@ def test_metrics_equal_a_direct_computation(study):
     def dice(maps):
         return 2 * ((maps > 0.5) & y).sum(axis=(1, 2, 3)) / ((maps > 0.5).sum(axis=(1, 2, 3)) + y.sum(axis=(1, 2, 3)))
 
-    np.testing.assert_allclose(ours.loc["all", "dice"], mean_with_interval(dice(p), (16, 0)))
+    weights = np.random.default_rng(0).dirichlet(np.ones(13), 20_000)
+    gaffke = [np.quantile(weights @ np.append(dice(p), end), level) for end, level in ((0, 0.025), (1, 0.975))]
+    assert ours.loc[("all", "dice"), "value"] == pytest.approx(dice(p).mean())
+    np.testing.assert_allclose(ours.loc["all", "dice"][1:], gaffke, atol=0.03)
     avd = np.abs((p > 0.5).sum(axis=(1, 2, 3)) - y.sum(axis=(1, 2, 3))) * 0.003
     described = ours.loc["all"].loc[["avd_ml", "avd_ml_sd", "avd_ml_median", "avd_ml_q1"], "value"]
     np.testing.assert_allclose(
         described, [avd.mean(), avd.std(ddof=1), np.median(avd), np.percentile(avd, 25)], rtol=1e-6
     )
     paired = metrics(root / "report", "m0", "comparison").loc["all", "dice"]
-    np.testing.assert_allclose(paired, mean_with_interval(dice(single) - dice(p), (16, 8)))
+    losses = dice(single) - dice(p)
+    np.testing.assert_allclose(paired, losses.mean() + np.array([0, -2.98, 2.98]) * scipy.stats.sem(losses), atol=1e-4)
 
     sizes = fakes.table(root / "report/members.csv").query("metric == 'dice'").set_index("members")["value"]
     brier = fakes.table(root / "report/members.csv").query("metric == 'brier' and members == 4")["value"].item()
@@ -435,6 +431,7 @@ def test_a_calibrated_copy_shares_its_candidates_and_has_its_promises_scored(stu
         "volume_coverage_empty_cases": 0,
         "volume_interval_width": np.median((high - low) * 0.003 / cases["volume_ml"]),
         "lesion_count_coverage": np.mean((cases["lesions_low"] <= counts) & (counts <= cases["lesions_high"])),
+        "dice_low_coverage": np.mean(fakes.table(tmp_path / "report/cases.csv")["dice"] >= cases["dice_low"] - 1e-6),
         "generous_recall": np.mean([mask[truths[case]].mean() for mask, case in zip(generous, CASES, strict=True)]),
         "generous_size": np.median(np.sum(generous, axis=(1, 2, 3)) / volumes),
         "p_real_auroc": roc_auc_score(is_real, lesions["p_real"]),
@@ -443,6 +440,22 @@ def test_a_calibrated_copy_shares_its_candidates_and_has_its_promises_scored(stu
     }
     assert ours["all"][list(expected)].to_dict() == pytest.approx(expected, abs=1e-5)
     assert 0.5 < expected["volume_coverage"] < 1
+
+    by_members = fakes.table(tmp_path / "report/members.csv")
+    assert set(by_members["metric"]) == {"dice"}, "the members' probabilities are raw"
+    assert by_members["value"].iloc[-1] == pytest.approx(ours["all", "dice"], abs=2e-3)
+
+
+@pytest.mark.parametrize("others", ["empty", "wrong"])
+def test_the_one_member_that_has_learnt_is_not_called_failed(others, study, tmp_path, cli, undrawn):
+    root, members, _ = study
+    maps = {case: members[case].copy() for case in CASES[:4]}
+    for of_case in maps.values():
+        of_case[:3] = 0.45 * of_case[:3] if others == "empty" else of_case[:3, ::-1, ::-1]
+    printed = cli("combine", "-i", *fakes.make_members(tmp_path, maps, affine=AFFINE), "-o", tmp_path / "out")
+    assert ("m3 disagrees" in printed) == (others == "wrong"), "without references, nothing tells who is right"
+    nnunet_unc.write_report(tmp_path / "out", root / "truth", tmp_path / "report")
+    assert not notices(undrawn[0], "disagrees with the others")
 
 
 def test_a_failed_fold_is_named(study, tmp_path, undrawn):

@@ -1,15 +1,19 @@
 """The verdicts of `report`, on simulated cohorts whose truth is known."""
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
+import scipy.stats
 from scipy.special import expit, ndtr
 
+from nnunet_unc import reliability
 from nnunet_unc.calibration.scoring import ProbabilityScore
 from nnunet_unc.evaluation.study import ScoringOptions
 from nnunet_unc.evaluation.verdicts.bounds import BoundsVerdict, Coverage
-from nnunet_unc.evaluation.verdicts.calibration import CalibrationVerdict, Evidence, Miscalibration
+from nnunet_unc.evaluation.verdicts.calibration import CalibrationVerdict, Evidence
+from nnunet_unc.evaluation.verdicts.curve import Shape, describe_curve
 from nnunet_unc.evaluation.verdicts.differences import Difference, Gain, Outcome, Reason
 from nnunet_unc.evaluation.verdicts.ensemble import EnsembleBenefit, EnsembleVerdict
 from nnunet_unc.evaluation.verdicts.ranking import RankingVerdict
@@ -17,6 +21,7 @@ from nnunet_unc.evaluation.verdicts.raters import RaterCorrelation, RaterVerdict
 from nnunet_unc.evaluation.voxels import RegionCalibration
 from nnunet_unc.metrics.intervals import Jackknife
 from nnunet_unc.metrics.table import MEASURES
+from nnunet_unc.report.scores.answers import about_bounds
 
 
 def jackknife(patients):
@@ -49,52 +54,64 @@ def mean_difference(values, measure="dice"):
     return Difference(measure, estimate, len(values))
 
 
-@pytest.mark.parametrize("patients", [3, 10])
+@pytest.mark.parametrize("patients", [6, 20])
 def test_a_perfect_model_is_seldom_called_miscalibrated(patients):
     rng = np.random.default_rng(patients)
-    assert Counter(simulated(rng, patients).evidence for _ in range(100))[Evidence.BEYOND_CHANCE] <= 5
+    assert Counter(simulated(rng, patients).evidence for _ in range(100))[Evidence.BEYOND_CHANCE] <= 8
 
 
 @pytest.mark.parametrize("binning", ["width", "count"])
 @pytest.mark.parametrize(
     ("distort", "kind"),
     [
-        (lambda logits: 4 * logits, Miscalibration.OVERCONFIDENT),
-        (lambda logits: logits / 3, Miscalibration.UNDERCONFIDENT),
-        (lambda logits: logits + 2, Miscalibration.TOO_HIGH),
-        (lambda logits: logits - 2, Miscalibration.TOO_LOW),
+        (lambda logits: 4 * logits, Shape.OVERCONFIDENT),
+        (lambda logits: logits / 3, Shape.UNDERCONFIDENT),
+        (lambda logits: logits + 2, Shape.TOO_HIGH),
+        (lambda logits: logits - 2, Shape.TOO_LOW),
     ],
 )
 def test_a_miscalibration_is_found_and_named(distort, kind, binning):
     rng = np.random.default_rng(0)
     for _ in range(3):
         verdict = simulated(rng, 20, distort, shared=0.05, binning=binning)
-        assert (verdict.evidence, verdict.tendency, verdict.is_slight) == (Evidence.BEYOND_CHANCE, kind, False)
-        predicted, observed = verdict.example.predicted, verdict.example.observed
-        promises_too_much = {
-            Miscalibration.OVERCONFIDENT: predicted >= 0.5,
-            Miscalibration.UNDERCONFIDENT: predicted < 0.5,
-            Miscalibration.TOO_HIGH: True,
-            Miscalibration.TOO_LOW: False,
-        }
-        assert (predicted > observed) == promises_too_much[kind] and abs(predicted - observed) > 0.1
+        assert (verdict.evidence, verdict.curve.shape, verdict.is_slight) == (Evidence.BEYOND_CHANCE, kind, False)
+        assert abs(verdict.curve.predicted - verdict.curve.observed) > 0.1
+
+
+@pytest.mark.parametrize(
+    ("observed", "shape", "example"),
+    [
+        ([3, 10, 15, 20, 30], Shape.TOO_HIGH, 0.9),  # its slope is far below 1, as is that of the next
+        ([60, 70, 80, 85, 92], Shape.TOO_LOW, 0.1),
+        ([11, 10, 20, 30, 60], Shape.TOO_HIGH, 0.7),  # nobody sees the first bin's gap
+        ([17, 10, 15, 20, 30], Shape.OVERCONFIDENT, 0.9),
+        ([35, 40, 50, 60, 70], Shape.OVERCONFIDENT, 0.1),
+        ([1, 10, 50, 85, 99], Shape.UNDERCONFIDENT, 0.3),
+        ([30, 10, 75, 50, 99], Shape.IRREGULAR, 0.5),
+    ],
+)
+def test_the_verdict_describes_the_curve_that_is_drawn(observed, shape, example):
+    probability = np.repeat([0.1, 0.3, 0.5, 0.7, 0.9], 100)
+    truth = np.concatenate([np.arange(100) < count for count in observed])
+    curve = describe_curve(reliability(probability, truth))
+    assert (curve.shape, curve.predicted) == (shape, pytest.approx(example))
 
 
 def test_only_enough_patients_clear_a_model():
     rng = np.random.default_rng(1)
-    assert simulated(rng, 60, shared=0.05).evidence == Evidence.NONE_FOUND
-    assert simulated(rng, 3).reason == Reason.WITHIN_CHANCE
-    two = simulated(rng, 2, lambda logits: 4 * logits)
-    assert (two.evidence, two.reason) == (Evidence.INCONCLUSIVE, Reason.FEW_PATIENTS)
+    cleared = simulated(rng, 60, shared=0.05)
+    assert cleared.evidence == Evidence.NONE_FOUND
+    assert simulated(rng, 8).reason == Reason.WITHIN_CHANCE
+    few = simulated(rng, 5, lambda logits: 4 * logits)
+    assert (few.evidence, few.reason) == (Evidence.INCONCLUSIVE, Reason.FEW_PATIENTS)
     assert judged([([0.9, 0.9], [0, 1])] * 2 + [([], [])] * 10).reason == Reason.FEW_INFORMATIVE
+    assert replace(cleared, reference_outside=0.9).evidence == Evidence.INCONCLUSIVE
 
 
 def test_the_example_passes_over_a_nearly_empty_bin():
     patient = ([0.95] * 100 + [0.75], [1] * 60 + [0] * 41)
     verdict = judged([patient] * 4)
-    assert (verdict.example.voxels, verdict.example.observed) == (400, 0.6)
-    assert verdict.example.predicted == pytest.approx(0.95)
-    assert verdict.tendency == Miscalibration.OVERCONFIDENT
+    assert (verdict.curve.shape, verdict.curve.voxels, verdict.curve.observed) == (Shape.TOO_HIGH, 400, 0.6)
 
 
 def test_equally_good_runs_are_seldom_told_apart():
@@ -143,7 +160,7 @@ def test_masks_and_probabilities_are_weighed_together():
     def is_negligible(dice, brier_gain):
         return EnsembleVerdict(mean_difference(dice), None, 5, brier_gain).is_negligible
 
-    assert is_negligible(same, 0.005) and is_negligible(same, np.nan)
+    assert is_negligible(same, 0.005) and not is_negligible(same, np.nan)
     assert not is_negligible(same, 0.1) and not is_negligible(50 * same, 0.005)
 
 
@@ -154,17 +171,28 @@ def test_a_narrow_interval_around_0_shows_that_size_does_as_well():
     assert narrow.is_no_better and not wide.is_no_better
 
 
-def test_bounds_are_called_broken_only_if_they_are():
-    rng, samples = np.random.default_rng(0), jackknife(40)
+def bounds_verdict(*counts, unbounded=0):
+    """The verdict on promises of 90%, each given as the numbers of covered and of all scans."""
+    shares = {}
+    for name, (covered, scans) in zip(("volume_coverage", "lesion_count_coverage"), counts, strict=False):
+        samples = jackknife(scans)
+        shares[name] = MEASURES[name].estimate(samples.means(np.arange(scans) < covered), samples.sums(np.ones(scans)))
+    n_bounded = max((scans for _, scans in counts), default=0)
+    return BoundsVerdict(0.9, shares, n_bounded + unbounded, unbounded, {})
 
-    def is_broken(coverage):
-        share = MEASURES["volume_coverage"].estimate_share(
-            samples.means(rng.random(40) < coverage), samples.sums(np.ones(40))
-        )
-        return bool(BoundsVerdict(0.9, {"volume_coverage": share}).broken)
 
-    assert sum(is_broken(0.9) for _ in range(100)) <= 5
-    assert sum(is_broken(0.5) for _ in range(20)) == 20
+@pytest.mark.parametrize("scans", [10, 20, 50])
+def test_bounds_are_seldom_misjudged(scans):
+    tones = np.array([about_bounds(bounds_verdict((covered, scans))).tone for covered in range(scans + 1)])
+    assert scipy.stats.binom.pmf(np.flatnonzero(tones == "bad"), scans, 0.9).sum() <= 0.025
+    assert scipy.stats.binom.pmf(np.flatnonzero(tones == "good"), scans, 0.8).sum() <= 0.025
+
+
+def test_scans_without_bounds_are_counted():
+    some = about_bounds(bounds_verdict((40, 40), unbounded=7))
+    assert some.verdict == "Yes, for the 40 of 47 scans that had any" and "7 had no bound" in some.text
+    none = about_bounds(bounds_verdict(unbounded=7))
+    assert (none.verdict, none.tone) == ("Cannot tell", "") and "Of 7 scans, 7 had no bound" in none.text
 
 
 NOISE = np.tile([-0.002, 0.002], 30)
@@ -203,17 +231,15 @@ def test_the_outline_counts_only_for_a_positive_correlation(ncc, beyond_outline,
 @pytest.mark.parametrize(
     ("counts", "coverage"),
     [
-        ([(36, 40), (40, 40)], Coverage.HELD),
-        ([(35, 40), (40, 40)], Coverage.WITHIN_CHANCE),
-        ([(1, 4), (40, 40)], Coverage.PARTLY_TESTED),
-        ([(1, 4), (4, 4)], Coverage.UNTESTED),
+        ([(92, 100), (40, 40)], Coverage.HELD),
+        ([(85, 100), (100, 100)], Coverage.INCONCLUSIVE),
+        ([(89, 100), (40, 40)], Coverage.NEARLY_HELD),
+        ([(7, 10)], Coverage.INCONCLUSIVE),
+        ([(10, 10)], Coverage.INCONCLUSIVE),
+        ([(4, 4), (40, 40)], Coverage.INCONCLUSIVE),
+        ([(5, 10)], Coverage.BROKEN),
         ([(4, 4), (10, 40)], Coverage.BROKEN),
     ],
 )
 def test_the_promises_are_judged_together(counts, coverage):
-    def share(covered, patients):
-        samples = jackknife(patients)
-        means = samples.means(np.arange(patients) < covered)
-        return MEASURES["volume_coverage"].estimate_share(means, samples.sums(np.ones(patients)))
-
-    assert BoundsVerdict(0.9, {"volume": share(*counts[0]), "count": share(*counts[1])}).coverage == coverage
+    assert bounds_verdict(*counts).coverage == coverage

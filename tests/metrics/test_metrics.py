@@ -18,7 +18,7 @@ from sklearn.calibration import calibration_curve
 from sklearn.metrics import brier_score_loss, log_loss, roc_auc_score
 
 from nnunet_unc import UserError, reliability
-from nnunet_unc.calibration.reliability import perfect_case_mce
+from nnunet_unc.calibration.reliability import Reliability, chance_errors, perfect_case_mce
 from nnunet_unc.calibration.scoring import (
     FINE_EDGES,
     ProbabilityScore,
@@ -26,6 +26,7 @@ from nnunet_unc.calibration.scoring import (
     equal_count_starts,
     logistic_fit,
 )
+from nnunet_unc.metrics import sign_flips
 from nnunet_unc.metrics.agreement import dice, normalised_dice
 from nnunet_unc.metrics.detection import detection_scores
 from nnunet_unc.metrics.intervals import Estimate, Jackknife, MedianEstimate, quantile
@@ -142,9 +143,9 @@ def test_the_interval_of_a_mean_is_the_t_interval():
 
 def test_shares_and_medians_of_independent_cases_get_the_exact_intervals():
     jackknife, covered = Jackknife(range(20)), MEASURES["volume_coverage"]
-    for successes in (0, 20):
+    for successes in (0, 1, 13, 20):
         values = np.arange(20) < successes
-        share = covered.estimate_share(jackknife.means(values), jackknife.sums(np.ones(20)))
+        share = covered.estimate(jackknife.means(values), jackknife.sums(np.ones(20)))
         assert (share.low, share.high) == pytest.approx(tuple(scipy.stats.binomtest(successes, 20).proportion_ci()))
     values = np.append(np.arange(14.0), [math.inf] * 6)
     median = MedianEstimate.of(values, jackknife)
@@ -152,6 +153,61 @@ def test_shares_and_medians_of_independent_cases_get_the_exact_intervals():
     twice = MedianEstimate.of(values.repeat(2), Jackknife(np.arange(20).repeat(2)))
     assert (twice.low, twice.high) == (median.low, median.high)
     assert [quantile(np.array([1, 2, math.inf]), level) for level in (0.25, 0.5, 0.75)] == [1.5, 2, math.inf]
+
+
+def test_a_bounded_mean_has_gaffkes_interval():
+    rng = np.random.default_rng(0)
+    values = rng.beta(8, 2, 15)
+    weights = rng.dirichlet(np.ones(16), 50_000)
+    expected = [np.quantile(weights @ np.append(values, end), level) for end, level in ((0, 0.025), (1, 0.975))]
+    estimate = MEASURES["dice"].estimate(Jackknife(range(15)).means(values))
+    assert [estimate.low, estimate.high] == pytest.approx(expected, abs=0.02)
+    means = weights @ np.append(values, 0)
+    a, b, *_ = scipy.stats.beta.fit(means, floc=0, fscale=1, method="MM")
+    assert estimate.low == pytest.approx(scipy.stats.beta.ppf(0.025, a, b), abs=0.002)
+
+
+def test_conservative_intervals_are_those_that_the_page_prints():
+    values = np.random.default_rng(0).lognormal(0, 1, 15)
+    samples = Jackknife(range(15)).means(values)
+    steps = np.array([-1, 1]) * scipy.stats.sem(values)
+    expected = {
+        "volume_difference_ml": values.mean() + 4.47 * steps,
+        "avd_ml": np.exp(np.log(values.mean()) + 4.47 * steps / values.mean()),
+        "false_lesions_per_scan": np.exp(np.log(values.mean()) + 2.98 * steps / values.mean()),
+        "volume_icc": [np.nan, np.nan],
+    }
+    for name, ends in expected.items():
+        estimate = MEASURES[name].estimate(samples)
+        np.testing.assert_allclose([estimate.low, estimate.high], ends, atol=0.01)
+
+
+def permutation_p_value(statistic, patients):
+    """SciPy's exact test, in which `statistic` gets a sign for each patient."""
+    test = scipy.stats.permutation_test(
+        [np.ones(patients)], statistic, permutation_type="samples", alternative="greater", n_resamples=np.inf
+    )
+    return test.pvalue
+
+
+@pytest.mark.parametrize("shift", [0, 0.3, 2])
+def test_the_test_of_the_ece_equals_scipys_permutation_test(shift):
+    patients = [reliability(*simulated(seed, 50 * seed, 1, shift)) for seed in range(9)]  # the first has no voxel
+    residuals = np.array([each.probability_sums - each.positives for each in patients[1:]])
+    expected = permutation_p_value(lambda signs: np.abs(signs @ residuals).sum(), 8)
+    chance = chance_errors(Reliability.stack(patients).apply(Jackknife(range(9)).sums))["ece"]
+    assert chance.p_value == pytest.approx(expected)
+    assert (sum(patients).ece > chance.high + 1e-12) == (expected <= 0.05)
+
+
+def test_the_interval_of_a_difference_in_loss_holds_what_scipy_does_not_reject():
+    rng = np.random.default_rng(0)
+    voxels = rng.integers(10, 1000, 10)
+    losses = voxels * rng.normal(0.1, 0.1, 10)
+    low, high = sign_flips.ratio_interval(losses, voxels, 0.01)
+    for value, is_inside in ((low - 1e-6, False), (low + 1e-6, True), (high - 1e-6, True), (high + 1e-6, False)):
+        residuals = losses - value * voxels
+        assert (permutation_p_value(lambda signs, r=residuals: abs(signs @ r), 10) > 0.01) == is_inside
 
 
 @pytest.fixture(scope="module")
@@ -179,11 +235,14 @@ def test_skewed_means_are_covered():
     assert np.mean([each.low <= truth <= each.high for each in estimates]) > 0.92
 
 
-def test_the_mce_of_a_perfect_model_allows_for_dependent_voxels(coverage_study):
+def test_the_tests_allow_for_dependent_voxels(coverage_study):
     rng = np.random.default_rng(0)
     population = coverage_study.simulated_population(coverage_study.SCENARIOS["calibrated, many lesions"], 200, rng)
-    mce, expected, *alarms = coverage_study.perfect_model_check(population, 10, 200, rng)
-    assert mce > 0.08 and expected == pytest.approx(mce, rel=0.2) and max(alarms) <= 0.05
+    rates = coverage_study.decisions(population, 20, 150, rng)
+    assert rates["calibrated: MCE"] > 0.05
+    assert rates["calibrated: mce_perfect"] == pytest.approx(rates["calibrated: MCE"], rel=0.2)
+    assert max(rates["calibrated: beyond chance"], rates["equal loss: told apart"]) <= 0.1
+    assert rates["ECE of 11%: beyond chance"] > 0.5
 
 
 def test_the_mce_of_a_perfect_case():

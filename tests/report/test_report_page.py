@@ -72,7 +72,8 @@ def test_the_page(study, open_page):
     )
     assert page.evaluate("[...document.querySelectorAll('nav a')].every(a => document.querySelector(a.hash))")
     assert page.locator("nav a").count() == page.locator("section").count() + 1
-    assert "the mean of the probabilities of 4 nnU-Net" in page.inner_text("#methods")
+    for words in ("the mean of the probabilities of 4 nnU-Net", "sign-flip", "Gaffke", "Woodruff", "± 4.47 SE"):
+        assert words in page.inner_text("#methods")
     assert (root / "report" / "calibration_lesion.pdf").read_bytes().startswith(b"%PDF")
 
     glance = table_rows(page, "#glance")
@@ -103,9 +104,9 @@ def test_every_number_is_in_the_row_of_its_measure(study, open_page):
     for name, value in metrics[["metric", "value"]].itertuples(index=False):
         if name == "mce_voxels" or name.endswith(("_cases", "_infinite")):  # noted only where they matter
             continue
-        measure = MEASURES[re.sub("_(sd|q1|q3|median|perfect|perfect_high|minus_size)$", "", name)]
+        measure = MEASURES[re.sub("_(sd|q1|q3|median|perfect|perfect_high|p_value|minus_size)$", "", name)]
         in_rows = " ".join(row for row in rows if re.match(rf"(\w+: )?{re.escape(measure.title)}", row))
-        expected = 100 * value if measure.style == "percent" else value
+        expected = 100 * value if MEASURES[name].style == "percent" and measure.style == "percent" else value
         shown = re.findall(r"(-?\d+(?:\.(\d+))?)", in_rows)
         assert any(float(number) == round(expected, len(decimals)) for number, decimals in shown if decimals) or (
             measure.style == "count" and f" {value:.0f} " in in_rows
@@ -174,12 +175,15 @@ def test_the_verdict_quotes_a_real_bin_and_a_command_that_runs(study, tmp_path, 
     program, *arguments = shlex.split(page.inner_text("#summary pre"))
     assert program == "nnunet-unc" and run.name in arguments and "PATH_TO/cases.csv" in arguments
     assert "Replace each PATH_TO" in page.inner_text("#summary")
+    assert "add --held-out" in page.inner_text("#summary") and "--held-out" not in arguments
     cli(*(argument.replace("PATH_TO", str(root)) for argument in arguments), "--held-out")
     nnunet_unc.apply(run, tmp_path / "calibrated", calibration="calibration.json")
     page = open_page(nnunet_unc.write_report([run, tmp_path / "calibrated"], root / "truth", tmp_path / "both"))
     calibrated = answers(page, 1)
     assert "etter probabilities" in calibrated[f"Is it better than {run.name}?"]
     assert "They promise 90%" in calibrated["Did its bounds hold?"]
+    assert page.locator("#summary > li").nth(1).locator(".good").count() == 0, "it was fitted on these cases"
+    assert "-o calibration_2.json" in page.inner_text("#summary pre"), "calibrate would refuse the first name"
     assert "fitted on 12 of these cases" in page.inner_text(".notice")
     assert "Its calibration was fitted on 12 patients" in page.inner_text("#methods")
 
@@ -190,9 +194,61 @@ def test_equal_runs_and_few_patients_get_their_true_reasons(tmp_path, open_page,
     second = answers(open_page(nnunet_unc.write_report(runs, runs[0], tmp_path / "report")), 1)
     assert second["Is it better than one?"].startswith("Cannot tell.")
     assert "Dice is the same" in second["Is it better than one?"]
-    assert "takes 3 patients, and this rests on 2 patients" in second["Can its probabilities be believed?"]
+    assert "takes 6 patients, and this rests on 2 patients" in second["Can its probabilities be believed?"]
     assert "None of its lesions is false" in second["Does uncertainty find false lesions better than size does?"]
-    assert "--out-of-fold" in second["What to do next?"]
+    assert "validation folders" in second["What to do next?"]
+
+
+def page_text(*arguments):
+    return " ".join(nnunet_unc.write_report(*arguments).read_text("utf-8").split())
+
+
+def test_a_model_that_finds_nothing_is_told_just_that(study, tmp_path, open_page, undrawn):
+    root, members, _ = study
+    run = fakes.make_stock_folder(tmp_path / "run", {case: 0.3 * members[case][0] for case in CASES}, affine=AFFINE)
+    told = answers(open_page(nnunet_unc.write_report(run, root / "truth", tmp_path / "report")))
+    assert list(told) == ["Can its probabilities be believed?", "What to do next?", "How good are its masks?"]
+    assert told["Can its probabilities be believed?"].startswith("No, it finds nothing. All its masks are empty")
+    assert "nnunet-unc calibrate" not in told["What to do next?"]
+
+
+def test_calibrating_is_not_advised_where_it_would_be_refused(study, tmp_path, cli, undrawn):
+    root, members, _ = study
+    maps = {case: members[case][0] for case in CASES[:6]}
+    fakes.describe(tmp_path / "model")
+    trained_on = fakes.make_stock_folder(tmp_path / "model/fold_all/validation", maps, affine=AFFINE)
+    page = page_text(trained_on, root / "truth", tmp_path / "report")
+    assert "can neither judge nor calibrate it" in page and "<pre>" not in page and "--out-of-fold" not in page
+
+    damaged = fakes.make_stock_folder(tmp_path / "damaged", maps, affine=AFFINE)
+    (damaged / "003.npz").write_bytes(b"")
+    cli("report", "-i", damaged, "--reference", root / "truth", "-o", tmp_path / "second", status=1)
+    page = (tmp_path / "second/report.html").read_text("utf-8")
+    assert "Mend or remove the cases" in page and "<pre>" not in page
+
+
+def test_any_bound_may_be_missing(study, tmp_path, undrawn):
+    root = study[0]
+    nnunet_unc.calibrate(root / "out", root / "truth", tmp_path / "fit.json", level=0.7, held_out=True)
+    nnunet_unc.apply(root / "out", tmp_path / "fitted", calibration=tmp_path / "fit.json")
+
+    def remove_bounds(case, *prefixes):
+        def change(record):
+            columns = record["tables"]["lesion"]["cases"]
+            columns.update({name: [None] for name in columns if name.startswith(prefixes)})
+            if "generous" in prefixes:
+                record["files"] = [name for name in record["files"] if not name.startswith("generous")]
+
+        fakes.edit_json(tmp_path / f"fitted/members/{case}.json", change)
+
+    remove_bounds("000", "volume_low", "volume_high", "lesions_low", "lesions_high", "dice_low", "generous")
+    remove_bounds("001", "volume_high")
+    for case in CASES:
+        remove_bounds(case, "lesions_low", "lesions_high")
+    page = page_text(tmp_path / "fitted", root / "truth", tmp_path / "report")
+    assert "Of 12 scans, 1 had no bound" in page
+    assert "Of the 11 scans with bounds, 1 had no volume interval; 11 had no interval for the number of lesions" in page
+    assert "The Brier score of their mean" not in page and "report on the raw result" in page
 
 
 def test_a_failed_fold_qualifies_the_verdict(tmp_path, undrawn):

@@ -2,7 +2,7 @@
 
 from nnunet_unc.evaluation.verdicts.advice import advise
 from nnunet_unc.evaluation.verdicts.bounds import judge_bounds
-from nnunet_unc.evaluation.verdicts.calibration import has_sparse_mce_bin, judge_calibration
+from nnunet_unc.evaluation.verdicts.calibration import finds_nothing, has_sparse_mce_bin, judge_calibration
 from nnunet_unc.evaluation.verdicts.differences import has_intervals, judge_comparison, judge_difference
 from nnunet_unc.evaluation.verdicts.ensemble import judge_ensemble
 from nnunet_unc.evaluation.verdicts.labels import worst_calibrated, worst_first
@@ -11,6 +11,7 @@ from nnunet_unc.evaluation.verdicts.raters import judge_raters
 
 __all__ = [
     "advise",
+    "finds_nothing",
     "has_intervals",
     "has_sparse_mce_bin",
     "has_uncertainty",

@@ -1,4 +1,4 @@
-"""Whether the conformal bounds of a calibration covered as often as they promise."""
+"""Whether the conformal bounds of a calibration covered as large a share of scans as they promise."""
 
 import math
 from collections.abc import Mapping
@@ -6,11 +6,17 @@ from dataclasses import dataclass
 from enum import StrEnum, auto
 
 from nnunet_unc.calibration.file import Calibration
+from nnunet_unc.evaluation.case import Bound
 from nnunet_unc.evaluation.cohort import CohortScore
-from nnunet_unc.evaluation.verdicts.differences import ROUNDING
-from nnunet_unc.metrics.intervals import Estimate
+from nnunet_unc.metrics.intervals import ROUNDING, Estimate
 
-_PROMISES = ("volume_coverage_empty", "volume_coverage_nonempty", "lesion_count_coverage", "generous_recall")
+_PROMISES = (
+    "volume_coverage_empty",
+    "volume_coverage_nonempty",
+    "lesion_count_coverage",
+    "dice_low_coverage",
+    "generous_recall",
+)
 
 
 class Coverage(StrEnum):
@@ -18,16 +24,14 @@ class Coverage(StrEnum):
 
     Attributes:
         BROKEN: some share is below the level beyond chance.
-        UNTESTED: no share has an interval.
-        PARTLY_TESTED: none is broken, but some have no interval.
-        WITHIN_CHANCE: some share is below the level, but its interval reaches it.
-        HELD: every share reaches the level.
+        INCONCLUSIVE: none is, but some bound may fail twice as often as it promises, or there is no share to judge.
+        NEARLY_HELD: that is ruled out for every bound, and some share is below the level.
+        HELD: that is ruled out for every bound, and every share reaches the level.
     """
 
     BROKEN = auto()
-    UNTESTED = auto()
-    PARTLY_TESTED = auto()
-    WITHIN_CHANCE = auto()
+    INCONCLUSIVE = auto()
+    NEARLY_HELD = auto()
     HELD = auto()
 
 
@@ -37,11 +41,17 @@ class BoundsVerdict:
 
     Attributes:
         level: the share that they promise.
-        shares: the share that was found for each promise that any case bears on, by the name of its measure.
+        shares: the share that was found for each promise that any scan bears on, by the name of its measure.
+        n_scans: the number of scans in the cohort.
+        n_unbounded: how many of them have no bound at all.
+        n_lacking: for each bound, how many of the others lack it.
     """
 
     level: float
     shares: Mapping[str, Estimate]
+    n_scans: int
+    n_unbounded: int
+    n_lacking: Mapping[Bound, int]
 
     @property
     def broken(self) -> list[str]:
@@ -49,25 +59,31 @@ class BoundsVerdict:
         return [name for name, share in self.shares.items() if share.high < self.level]
 
     @property
-    def untested(self) -> list[str]:
-        """The promises on which too few patients bear for an interval."""
-        return [name for name, share in self.shares.items() if math.isnan(share.high)]
+    def unconfirmed(self) -> list[str]:
+        """The promises that have no interval, or whose interval allows twice the promised rate of failures."""
+        lowest = 1 - 2 * (1 - self.level)
+        return [name for name, share in self.shares.items() if not share.low > lowest]
 
     @property
     def coverage(self) -> Coverage:
         """The conclusion over all promises."""
         if self.broken:
             return Coverage.BROKEN
-        if len(self.untested) == len(self.shares):
-            return Coverage.UNTESTED
-        if self.untested:
-            return Coverage.PARTLY_TESTED
+        if self.unconfirmed or not self.shares:
+            return Coverage.INCONCLUSIVE
         falls_short = any(share.value < self.level - ROUNDING for share in self.shares.values())
-        return Coverage.WITHIN_CHANCE if falls_short else Coverage.HELD
+        return Coverage.NEARLY_HELD if falls_short else Coverage.HELD
 
 
 def judge_bounds(score: CohortScore, calibration: Calibration | None) -> BoundsVerdict | None:
-    """Judge the bounds that a run got from its `calibration`. A run without bounds gets None."""
-    bounds = calibration.labels[score.label].bounds if calibration else None
-    shares = {name: score(name) for name in _PROMISES if not math.isnan(score(name).value)}
-    return BoundsVerdict(bounds.level, shares) if bounds and shares else None
+    """Judge the bounds that a run got from its `calibration`. If that promises nothing, the result is None."""
+    if calibration is None or calibration.level is None:
+        return None
+    bounded = [case.bounds for case in score.cases.values() if case.bounds]
+    return BoundsVerdict(
+        level=calibration.level,
+        shares={name: score(name) for name in _PROMISES if not math.isnan(score(name).value)},
+        n_scans=len(score.cases),
+        n_unbounded=len(score.cases) - len(bounded),
+        n_lacking={bound: sum(bound not in bounds for bounds in bounded) for bound in Bound},
+    )

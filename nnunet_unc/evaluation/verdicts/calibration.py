@@ -1,55 +1,31 @@
-"""Whether a run's probabilities are miscalibrated beyond chance, and in which way."""
+"""Whether a run's probabilities are miscalibrated beyond chance."""
 
 import math
 from dataclasses import dataclass
 from enum import StrEnum, auto
 from typing import Self
 
-import numpy as np
-from scipy.special import logit
-
-from nnunet_unc.calibration import reliability
 from nnunet_unc.evaluation.cohort import CohortScore
-from nnunet_unc.evaluation.verdicts.differences import ROUNDING, Reason
+from nnunet_unc.evaluation.verdicts.curve import FEW_VOXELS, SMALL_GAP, Curve, describe_curve
+from nnunet_unc.evaluation.verdicts.differences import Reason
 from nnunet_unc.evaluation.voxels import CANDIDATES, RegionCalibration
+from nnunet_unc.metrics import sign_flips
+from nnunet_unc.metrics.intervals import Estimate
 
-_FEW_VOXELS = 100
-"""A share of so few voxels is uncertain by about 0.1, even if they were independent."""
-_SMALL_GAP = 0.05
-_LARGE_ACE = 0.15
+_LARGE_GAP = 0.1
 _NOTABLE_SHARE_OUTSIDE = 0.05
-
-
-class Miscalibration(StrEnum):
-    """How probabilities are wrong: too near 0 and 1, too near the middle, or on one side of the truth throughout."""
-
-    OVERCONFIDENT = auto()
-    UNDERCONFIDENT = auto()
-    TOO_HIGH = auto()
-    TOO_LOW = auto()
-
-
-@dataclass(frozen=True)
-class ExampleBin:
-    """A bin that shows how probabilities are wrong: its voxels, their mean probability, and their reference share."""
-
-    voxels: int
-    predicted: float
-    observed: float
 
 
 class Evidence(StrEnum):
     """How strongly the patients speak for a miscalibration.
 
     Attributes:
-        BEYOND_CHANCE: a perfect model would show as much in about one cohort of twenty, or fewer.
-        PROBABLE: a perfect model would seldom show as much, unless the cohort lacks a rare, extreme patient.
-        INCONCLUSIVE: a perfect model might show as much, and so might one that is far off.
-        NONE_FOUND: a perfect model might show as much, and a large error would have shown.
+        BEYOND_CHANCE: the sign-flip test of the ECE rejects a calibrated model.
+        INCONCLUSIVE: it does not, but the model may still be far off.
+        NONE_FOUND: it does not, and the intervals of the ECE and the ACE rule out a large gap.
     """
 
     BEYOND_CHANCE = auto()
-    PROBABLE = auto()
     INCONCLUSIVE = auto()
     NONE_FOUND = auto()
 
@@ -60,20 +36,17 @@ class CalibrationVerdict:
 
     Attributes:
         ece, ace: the gap between probability and reference, averaged over voxels and over bins.
-        chance_ece, chance_ace: what a perfect model would seldom exceed, or NaN with too few patients.
-        tendency: how the probabilities seem to be wrong, whether or not that is beyond chance.
-        example: the bin with the largest gap of that kind.
+        p_value: that of the ECE, or NaN with too few patients.
+        curve: how the probabilities seem to be wrong, whether or not that is beyond chance.
         n_patients: the number of patients in the cohort.
         reference_outside: the share of the reference's voxels that lie outside the region, or NaN.
         has_failed_fold: whether a fold has failed, which blurs the probabilities and can hide overconfidence.
     """
 
-    ece: float
-    chance_ece: float
-    ace: float
-    chance_ace: float
-    tendency: Miscalibration
-    example: ExampleBin
+    ece: Estimate
+    ace: Estimate
+    p_value: float
+    curve: Curve
     n_patients: int
     reference_outside: float
     has_failed_fold: bool
@@ -82,53 +55,48 @@ class CalibrationVerdict:
     def of(cls, calibration: RegionCalibration, n_patients: int, *, has_failed_fold: bool = False) -> Self:
         """Judge the calibration of a region that has voxels."""
         estimates = calibration.estimates
-        tendency = _tendency(calibration)
         return cls(
-            ece=estimates["ece"].value,
-            chance_ece=estimates["ece_perfect_high"].value,
-            ace=estimates["ace"].value,
-            chance_ace=estimates["ace_perfect_high"].value,
-            tendency=tendency,
-            example=_example_bin(calibration, tendency),
+            ece=estimates["ece"],
+            ace=estimates["ace"],
+            p_value=estimates["ece_p_value"].value,
+            curve=describe_curve(calibration.histogram),
             n_patients=n_patients,
             reference_outside=estimates["reference_outside"].value if "reference_outside" in estimates else math.nan,
             has_failed_fold=has_failed_fold,
         )
 
     @property
-    def evidence(self) -> Evidence:
-        """The outcome of the test, which is on the ECE. The ACE only keeps full bins from hiding the others."""
-        if self.ece > self.chance_ece + ROUNDING:
-            return Evidence.BEYOND_CHANCE
-        is_near = self.ece > self.chance_ece / reliability.RARE_PATIENT_MARGIN + ROUNDING
-        if is_near or self.ace > self.chance_ace + ROUNDING:
-            return Evidence.PROBABLE
-        return Evidence.NONE_FOUND if self.chance_ace <= _LARGE_ACE else Evidence.INCONCLUSIVE
+    def is_miscalibrated(self) -> bool:
+        """Whether the test rejects a calibrated model."""
+        return self.p_value <= sign_flips.LEVEL
 
     @property
-    def is_miscalibrated(self) -> bool:
-        """Whether a miscalibration is at least probable."""
-        return self.evidence in (Evidence.BEYOND_CHANCE, Evidence.PROBABLE)
+    def evidence(self) -> Evidence:
+        """The conclusion. The ACE keeps a few full bins from clearing the others."""
+        if self.is_miscalibrated:
+            return Evidence.BEYOND_CHANCE
+        return (
+            Evidence.NONE_FOUND if self._rules_out(_LARGE_GAP, self.ece.high, self.ace.high) else Evidence.INCONCLUSIVE
+        )
 
     @property
     def is_slight(self) -> bool:
         """Whether the gaps are too small to matter for most uses."""
-        return max(self.ece, self.ace) < _SMALL_GAP
+        return self._rules_out(SMALL_GAP, self.ece.value, self.ace.value)
+
+    def _rules_out(self, limit: float, *gaps: float) -> bool:
+        """Say whether the gaps are below a limit. That counts only if the region holds most of the reference."""
+        return all(gap < limit for gap in gaps) and not self.reference_outside > 0.5
 
     @property
     def is_serious(self) -> bool:
         """Whether the probabilities should not be relied on."""
-        return self.has_failed_fold or (self.evidence == Evidence.BEYOND_CHANCE and not self.is_slight)
+        return self.has_failed_fold or (self.is_miscalibrated and not self.is_slight)
 
     @property
     def is_suspect(self) -> bool:
         """Whether the gaps are large enough to matter, though the cohort cannot tell them from chance."""
         return self.evidence == Evidence.INCONCLUSIVE and not self.is_slight
-
-    @property
-    def has_high_ace(self) -> bool:
-        """Whether the ACE is above what a perfect model would seldom exceed."""
-        return self.ace > self.chance_ace
 
     @property
     def omits_much_reference(self) -> bool:
@@ -140,46 +108,19 @@ class CalibrationVerdict:
         """Why the evidence is inconclusive, or None if it is not."""
         if self.evidence != Evidence.INCONCLUSIVE:
             return None
-        if not math.isnan(self.chance_ece):
+        if not math.isnan(self.p_value):
             return Reason.WITHIN_CHANCE
-        return Reason.FEW_PATIENTS if self.n_patients < reliability.MIN_PATIENTS else Reason.FEW_INFORMATIVE
+        return Reason.FEW_PATIENTS if self.n_patients < sign_flips.MIN_PATIENTS else Reason.FEW_INFORMATIVE
 
 
-def _excess(calibration: RegionCalibration, kind: Miscalibration) -> np.ndarray:
-    """Return each bin's gap (bins,), signed to be positive for this kind of error. Empty bins get NaN."""
-    histogram = calibration.histogram
-    too_high = histogram.predicted - histogram.observed
-    too_extreme = np.where(histogram.predicted >= 0.5, too_high, -too_high)
-    return {
-        Miscalibration.OVERCONFIDENT: too_extreme,
-        Miscalibration.UNDERCONFIDENT: -too_extreme,
-        Miscalibration.TOO_HIGH: too_high,
-        Miscalibration.TOO_LOW: -too_high,
-    }[kind]
-
-
-def _tendency(calibration: RegionCalibration) -> Miscalibration:
-    """Name the error by the fitted curve: too high or too low if it is so at both 1% and 99%, and else by its slope."""
-    slope, intercept = (calibration.estimates[name].value for name in ("slope", "intercept"))
-    if math.isnan(slope):  # there are too few distinct probabilities for a fit
-        return max(Miscalibration, key=lambda kind: np.nanmean(_excess(calibration, kind)))
-    if abs(intercept) > abs(slope - 1) * logit(0.99):
-        return Miscalibration.TOO_LOW if intercept > 0 else Miscalibration.TOO_HIGH
-    return Miscalibration.OVERCONFIDENT if slope < 1 else Miscalibration.UNDERCONFIDENT
-
-
-def _example_bin(calibration: RegionCalibration, tendency: Miscalibration) -> ExampleBin:
-    """Choose the bin that shows the tendency most. A nearly empty bin is taken only if no other shows it."""
-    histogram = calibration.histogram
-    excess = _excess(calibration, tendency)
-    telling = (histogram.counts >= _FEW_VOXELS) & (excess > 0)
-    index = np.nanargmax(np.where(telling, excess, np.nan) if telling.any() else excess)
-    return ExampleBin(int(histogram.counts[index]), float(histogram.predicted[index]), float(histogram.observed[index]))
+def finds_nothing(score: CohortScore) -> bool:
+    """Say whether the references hold the label, and no mask touches it. Nothing else is then worth judging."""
+    return score("reference_lesions").value > 0 and score("dice").value == 0
 
 
 def judge_calibration(score: CohortScore) -> CalibrationVerdict | None:
-    """Judge a run's probabilities among its candidates. Without probabilities or candidates the result is None."""
-    if math.isnan(score("ece", CANDIDATES).value):
+    """Judge a run's probabilities among its candidates. If it has none, or finds nothing, the result is None."""
+    if finds_nothing(score) or math.isnan(score("ece", CANDIDATES).value):
         return None
     return CalibrationVerdict.of(
         score.calibration[CANDIDATES], score.n_patients, has_failed_fold=bool(score.failed_folds)
@@ -188,4 +129,4 @@ def judge_calibration(score: CohortScore) -> CalibrationVerdict | None:
 
 def has_sparse_mce_bin(score: CohortScore, region: str) -> bool:
     """Say whether a run's MCE in a region comes from a nearly empty bin."""
-    return 0 < score("mce_voxels", region).value < _FEW_VOXELS
+    return 0 < score("mce_voxels", region).value < FEW_VOXELS

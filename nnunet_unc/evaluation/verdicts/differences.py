@@ -6,11 +6,9 @@ from enum import StrEnum, auto
 
 from nnunet_unc.evaluation.cohort import CohortScore, Comparison
 from nnunet_unc.evaluation.voxels import ALL, CANDIDATES, UNION_OF
-from nnunet_unc.metrics.intervals import MIN_PATIENTS, Estimate, SkewedEstimate
+from nnunet_unc.metrics.intervals import MIN_PATIENTS, ROUNDING, Estimate
 from nnunet_unc.metrics.measure import Direction
 from nnunet_unc.metrics.table import MEASURES
-
-ROUNDING = 1e-12
 
 
 class Outcome(StrEnum):
@@ -55,11 +53,6 @@ class Difference:
     n_patients: int
 
     @property
-    def min_patients(self) -> float:
-        """The fewest patients with whom it gets an interval."""
-        return self.estimate.min_patients if isinstance(self.estimate, SkewedEstimate) else MIN_PATIENTS
-
-    @property
     def outcome(self) -> Outcome:
         """Whether it is better or worse than 0, beyond chance."""
         is_above = self.estimate.low > 0
@@ -84,7 +77,7 @@ class Difference:
             return Reason.WITHIN_CHANCE
         if abs(self.estimate.value) < ROUNDING and not self.estimate.n_informative:
             return Reason.IDENTICAL
-        return Reason.FEW_PATIENTS if self.n_patients < self.min_patients else Reason.FEW_INFORMATIVE
+        return Reason.FEW_PATIENTS if self.n_patients < MIN_PATIENTS else Reason.FEW_INFORMATIVE
 
 
 def has_intervals(n_patients: int) -> bool:

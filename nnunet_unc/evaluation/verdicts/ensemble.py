@@ -21,7 +21,7 @@ class EnsembleBenefit(StrEnum):
         BETTER, WORSE: its masks, its probabilities or both are so beyond chance.
         MIXED: the one is better, and the other worse.
         NEGLIGIBLE: one member does about as well, so the others add only their uncertainty.
-        NONE_FOR_MASKS: a worthwhile gain in Dice is ruled out, and that in the Brier score cannot be told.
+        NONE_FOR_MASKS: a worthwhile gain in Dice is ruled out, and that in the Brier score is not.
     """
 
     BETTER = auto()
@@ -52,7 +52,7 @@ class EnsembleVerdict(Gain):
     @property
     def is_negligible(self) -> bool:
         """Whether one member does about as well. Averaging always lowers the Brier score, so its size counts."""
-        return self.has_same_masks and (math.isnan(self.brier_gain) or self.brier_gain < _SMALL_BRIER_GAIN)
+        return self.has_same_masks and self.brier_gain < _SMALL_BRIER_GAIN
 
     @property
     def lowers_brier(self) -> bool:
@@ -74,7 +74,7 @@ class EnsembleVerdict(Gain):
 
 
 def judge_ensemble(score: CohortScore) -> EnsembleVerdict | None:
-    """Judge what the ensemble gains over one of its members. A run in which some case has only one gets None."""
+    """Judge what the ensemble gains over one of its members. A run without scores by members gets None."""
     n_members = max(score.members, default=1)
     if n_members == 1:
         return None

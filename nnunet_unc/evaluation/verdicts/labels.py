@@ -7,7 +7,7 @@ import numpy as np
 
 from nnunet_unc.evaluation.cohort import CohortScore
 from nnunet_unc.evaluation.evaluate import LabelEvaluation
-from nnunet_unc.evaluation.verdicts.calibration import judge_calibration
+from nnunet_unc.evaluation.verdicts.calibration import finds_nothing, judge_calibration
 
 
 def worst_first(labels: Sequence[LabelEvaluation]) -> list[LabelEvaluation]:
@@ -16,12 +16,14 @@ def worst_first(labels: Sequence[LabelEvaluation]) -> list[LabelEvaluation]:
 
 
 def worst_calibrated(scores: Sequence[CohortScore]) -> str | None:
-    """Name the miscalibrated label with the largest ECE among one run's scores.
+    """Name the first label of which a run finds nothing, or else its miscalibrated label with the largest ECE.
 
     If none is miscalibrated, that is the first label. If no label can be judged, the result is None.
     """
+    if missed := [score.label for score in scores if finds_nothing(score)]:
+        return missed[0]
     judged = {score.label: verdict for score in scores if (verdict := judge_calibration(score))}
     if not judged:
         return None
-    errors = {label: verdict.ece for label, verdict in judged.items() if verdict.is_miscalibrated}
+    errors = {label: verdict.ece.value for label, verdict in judged.items() if verdict.is_miscalibrated}
     return max(errors, key=errors.__getitem__, default=scores[0].label)

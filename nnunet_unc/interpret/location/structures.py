@@ -8,7 +8,7 @@ from nnunet_unc.interpret.location.atlas import Atlas
 from nnunet_unc.interpret.location.points import apply_affine, values_at
 from nnunet_unc.io.images.grid import Grid
 from nnunet_unc.lesions.components import Components
-from nnunet_unc.metrics.intervals import SkewedEstimate, patient_groups
+from nnunet_unc.metrics.intervals import Estimate, patient_groups
 
 PREFIX = "location_"
 OUTSIDE = "(none)"
@@ -68,6 +68,11 @@ def by_structure(lesions: pd.DataFrame, target: str) -> pd.DataFrame:
         values = table[target]
         groups = patient_groups(list(table["patient"]))
         replicates = np.array([values[groups != group].mean() for group in np.unique(groups)])
-        mean = SkewedEstimate(values.mean(), replicates, limits=describe_target(target).limits)
-        rows.append((structure, len(table), table["patient"].nunique(), mean.value, mean.low, mean.high))
+        mean = values.mean()
+        # Each end of the t interval moves out by as much as the most extreme patient moves the mean that way.
+        margin = Estimate(mean, replicates).margin
+        pulls = mean - replicates
+        ends = [mean - (margin - pulls.min(initial=0)), mean + (margin + pulls.max(initial=0))]
+        low, high = np.clip(ends, *describe_target(target).limits)
+        rows.append((structure, len(table), table["patient"].nunique(), mean, low, high))
     return pd.DataFrame(rows, columns=["structure", "lesions", "patients", "mean", "low", "high"])

@@ -5,31 +5,37 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from nnunet_unc.calibration import reliability
 from nnunet_unc.evaluation import verdicts
 from nnunet_unc.evaluation.cohort import CohortScore, Comparison
 from nnunet_unc.evaluation.evaluate import LabelEvaluation
 from nnunet_unc.evaluation.verdicts.bounds import BoundsVerdict, Coverage
-from nnunet_unc.evaluation.verdicts.calibration import CalibrationVerdict, Evidence, Miscalibration
+from nnunet_unc.evaluation.verdicts.calibration import CalibrationVerdict, Evidence
+from nnunet_unc.evaluation.verdicts.curve import Shape
 from nnunet_unc.evaluation.verdicts.differences import Difference, Gain, Outcome, Reason
 from nnunet_unc.evaluation.verdicts.ensemble import EnsembleBenefit
 from nnunet_unc.evaluation.verdicts.ranking import RankingObstacle
 from nnunet_unc.evaluation.verdicts.raters import RaterCorrelation, RaterVerdict
+from nnunet_unc.metrics import sign_flips
+from nnunet_unc.metrics.intervals import MIN_PATIENTS
 from nnunet_unc.metrics.measure import Need, Scale
 from nnunet_unc.metrics.table import MEASURES
 from nnunet_unc.report.figures import short_names
-from nnunet_unc.report.formats import counted, fine, number, percent, printed
+from nnunet_unc.report.formats import counted, fine, percent, printed
 from nnunet_unc.results.records import RunRecord
 
 Tone = Literal["good", "bad", ""]
 TONES: dict[Outcome, Tone] = {Outcome.BETTER: "good", Outcome.WORSE: "bad"}
 CANNOT_TELL = "Cannot tell"
-_MISCALIBRATIONS = {
-    Miscalibration.OVERCONFIDENT: ("overconfident", "Its probabilities lie too near 0% and 100%."),
-    Miscalibration.UNDERCONFIDENT: ("underconfident", "It is right more often than its probabilities say."),
-    Miscalibration.TOO_HIGH: ("too high", "Its probabilities promise more than the reference holds."),
-    Miscalibration.TOO_LOW: ("too low", "The reference holds more than its probabilities promise."),
+_SHAPES = {
+    Shape.TOO_HIGH: ("too high", "Its curve lies below the diagonal: it promises more than the reference holds."),
+    Shape.TOO_LOW: ("too low", "Its curve lies above the diagonal: the reference holds more than it promises."),
+    Shape.OVERCONFIDENT: ("overconfident", "Its low probabilities are too low, and its high ones too high."),
+    Shape.UNDERCONFIDENT: ("underconfident", "Its low probabilities are too high, and its high ones too low."),
+    Shape.IRREGULAR: ("miscalibrated", "Its curve crosses the diagonal more than once."),
 }
+_RAW_MEMBERS = (
+    "Its calibration holds only for all members together, so report on the raw result to judge their probabilities."
+)
 _RANKING_OBSTACLES = {
     RankingObstacle.NO_PREDICTION: "It predicts nothing, so there is nothing to rank.",
     RankingObstacle.NO_FALSE_LESION: "None of its lesions is false, so there is no error to find.",
@@ -55,9 +61,8 @@ _RATER_HEADLINES: dict[RaterCorrelation, tuple[str, Tone]] = {
 }
 _COVERAGE_HEADLINES: dict[Coverage, tuple[str, Tone]] = {
     Coverage.BROKEN: ("No", "bad"),
-    Coverage.UNTESTED: (CANNOT_TELL, ""),
-    Coverage.PARTLY_TESTED: ("Yes, as far as can be tested", "good"),
-    Coverage.WITHIN_CHANCE: ("Yes, within chance", "good"),
+    Coverage.INCONCLUSIVE: (CANNOT_TELL, ""),
+    Coverage.NEARLY_HELD: ("Nearly, and within chance", ""),
     Coverage.HELD: ("Yes", "good"),
 }
 
@@ -89,6 +94,8 @@ def answers(score: CohortScore, run: RunRecord, label: LabelEvaluation) -> Itera
     for comparison in label.comparisons:
         if comparison.run == score.run:
             yield about_comparison(comparison, names[comparison.baseline])
+    if verdicts.finds_nothing(score):
+        return
     if verdicts.has_uncertainty(score):
         yield about_ranking(score, Scale.LESION)
         yield about_ranking(score, Scale.CASE)
@@ -96,7 +103,14 @@ def answers(score: CohortScore, run: RunRecord, label: LabelEvaluation) -> Itera
     if raters := verdicts.judge_raters(score):
         yield about_raters(raters, score)
     if bounds := verdicts.judge_bounds(score, run.settings.calibration):
-        yield about_bounds(bounds)
+        yield _if_unseen(about_bounds(bounds), score)
+
+
+def _if_unseen(answer: Answer, source: CohortScore | Comparison) -> Answer:
+    """Let good news stand only if neither the model nor the calibration has seen the cases."""
+    if answer.tone == "good" and source.is_in_sample:
+        return replace(answer, verdict=f"{answer.verdict}, but on cases that it was fitted on", tone="")
+    return answer
 
 
 def _sentences(*parts: str) -> str:
@@ -114,10 +128,9 @@ def _quote_difference(difference: Difference) -> str:
 def _caveat(difference: Difference) -> str:
     """Return the clause, with its comma, that says why a difference which has a value cannot be told from 0."""
     patients = counted(difference.n_patients, "patient")
-    needed = number(difference.min_patients, 0)
     clauses: dict[Reason | None, str] = {
         Reason.WITHIN_CHANCE: ", which may be chance",
-        Reason.FEW_PATIENTS: f", but a test takes {needed} patients, and this rests on {patients}",
+        Reason.FEW_PATIENTS: f", but a test takes {MIN_PATIENTS} patients, and this rests on {patients}",
         Reason.FEW_INFORMATIVE: f", but too few of the {patients} bear on it for a test",
     }
     return clauses.get(difference.reason, "")
@@ -136,14 +149,19 @@ def _change(subject: str, difference: Difference) -> str:
 def about_calibration(score: CohortScore, run: RunRecord) -> Answer:
     """Say whether a run's probabilities are calibrated, with one bin as an example."""
     question = "Can its probabilities be believed?"
+    if verdicts.finds_nothing(score):
+        masks = "None of its masks touches the reference" if score("lesions").value else "All its masks are empty"
+        text = f"{masks}, though the references hold {counted(score('reference_lesions').value, 'lesion')}."
+        return Answer(question, "No, it finds nothing", text, "bad")
     verdict = verdicts.judge_calibration(score)
     if verdict is None:
         return Answer(question, CANNOT_TELL, _why_no_probabilities(score, run))
     headline = _calibration_headline(verdict)
-    kind, meaning = _MISCALIBRATIONS[verdict.tendency]
+    curve = verdict.curve
+    kind, meaning = _SHAPES[curve.shape]
     example = (
-        f"For example, of {counted(verdict.example.voxels, 'voxel')} that it gave {percent(verdict.example.predicted)} "
-        f"on average, {percent(verdict.example.observed)} were {score.label}."
+        f"For example, of {counted(curve.voxels, 'voxel')} that it gave {percent(curve.predicted)} on average, "
+        f"{percent(curve.observed)} were {score.label}."
     )
     sentences = [_against_chance(verdict, run)]
     if verdict.is_miscalibrated:
@@ -158,7 +176,7 @@ def about_calibration(score: CohortScore, run: RunRecord) -> Answer:
         sentences.append(
             "A failed fold blurs the probabilities, which can hide overconfidence, so do not rely on this."
         )
-    return Answer(question, headline, " ".join(sentences), _calibration_tone(verdict), ["ece"])
+    return _if_unseen(Answer(question, headline, " ".join(sentences), _calibration_tone(verdict), ["ece"]), score)
 
 
 def _why_no_probabilities(score: CohortScore, run: RunRecord) -> str:
@@ -169,12 +187,11 @@ def _why_no_probabilities(score: CohortScore, run: RunRecord) -> str:
 
 
 def _calibration_headline(verdict: CalibrationVerdict) -> str:
-    kind = _MISCALIBRATIONS[verdict.tendency][0]
+    kind = _SHAPES[verdict.curve.shape][0]
     if verdict.is_slight:
         kind = f"slightly {kind}"
     return {
         Evidence.BEYOND_CHANCE: f"{kind.capitalize()}, beyond chance",
-        Evidence.PROBABLE: f"Probably {kind}",
         Evidence.INCONCLUSIVE: CANNOT_TELL,
         Evidence.NONE_FOUND: "No miscalibration found",
     }[verdict.evidence]
@@ -187,27 +204,18 @@ def _calibration_tone(verdict: CalibrationVerdict) -> Tone:
 
 
 def _against_chance(verdict: CalibrationVerdict, run: RunRecord) -> str:
-    """Set the average gap beside that of a perfect model, or say why that is not possible."""
+    """Give the average gap and its test, or say why there is no test."""
     when = " before calibration" if run.settings.calibration else ""
-    gap = f"Over the voxels that it gave 1% or more{when}, the average gap (ECE) is {percent(verdict.ece)}"
+    ece = printed(verdict.ece, MEASURES["ece"])
+    gap = f"Over the voxels that it gave 1% or more{when}, the average gap (ECE) is {ece}"
     patients = counted(verdict.n_patients, "patient")
-    chance = percent(verdict.chance_ece)
-    needed = f"telling that from chance takes {reliability.MIN_PATIENTS} patients"
+    needed = f"telling that from chance takes {sign_flips.MIN_PATIENTS} patients"
     if verdict.reason == Reason.FEW_PATIENTS:
         return f"{gap}, but {needed}, and this rests on {patients}."
     if verdict.reason == Reason.FEW_INFORMATIVE:
         return f"{gap}, but {needed} with such voxels, and fewer of the {patients} have any."
-    if verdict.evidence == Evidence.BEYOND_CHANCE:
-        return f"{gap}; on {patients}, a perfect model would seldom exceed {chance}."
-    by_chance = f"{gap}, and on {patients} even a perfect model may reach {chance} by chance."
-    if verdict.is_miscalibrated and verdict.has_high_ace:
-        return (
-            f"{by_chance} But if every bin of probability counts alike, the gap is {percent(verdict.ace)}, where a "
-            f"perfect model's would seldom exceed {percent(verdict.chance_ace)}."
-        )
-    if verdict.is_miscalibrated:
-        return f"{by_chance} The gap is near that limit, so chance is unlikely but not ruled out."
-    return by_chance
+    judgement = "That is beyond chance" if verdict.is_miscalibrated else "That may be chance"
+    return f"{gap}. {judgement} (p = {fine(verdict.p_value)} by the sign-flip test over {patients})."
 
 
 def about_masks(score: CohortScore) -> Answer:
@@ -237,7 +245,8 @@ def about_comparison(comparison: Comparison, baseline: str) -> Answer:
         text += " " + _change("The log loss of the probabilities", gain.probabilities)
         terms.append("nll")
     verdict = _gain_in_words(gain).capitalize() or CANNOT_TELL
-    return Answer(f"Is it better than {baseline}?", verdict, text, TONES.get(gain.outcome, ""), terms)
+    answer = Answer(f"Is it better than {baseline}?", verdict, text, TONES.get(gain.outcome, ""), terms)
+    return _if_unseen(answer, comparison)
 
 
 def _gain_in_words(gain: Gain) -> str:
@@ -276,7 +285,7 @@ def about_ranking(score: CohortScore, scale: Scale) -> Answer:
     undecided = "No, size does about as well" if verdict.is_no_better else CANNOT_TELL
     headline = verdicts_in_words.get(difference.outcome, undecided)
     terms = ["entropy", predictor.name] if predictor.name == "mean_entropy" else [predictor.name]
-    return Answer(question, headline, text, TONES.get(difference.outcome, ""), terms)
+    return _if_unseen(Answer(question, headline, text, TONES.get(difference.outcome, ""), terms), score)
 
 
 def _in_sentence(title: str) -> str:
@@ -289,20 +298,25 @@ def about_ensemble(score: CohortScore, run: RunRecord) -> Answer:
     question = "Is the ensemble worth its cost?"
     verdict = verdicts.judge_ensemble(score)
     if verdict is None:
-        return Answer(question, CANNOT_TELL, _why_one_member(run))
+        return Answer(question, CANNOT_TELL, _why_no_subsets(score, run))
     text = f"From one member to all {verdict.n_members}, {_change('Dice', verdict.masks)}"
     terms = ["dice"]
     if verdict.probabilities:
         terms.append("brier")
-        subject = f"The Brier score of their mean {'raw ' if run.settings.calibration else ''}probability"
-        text += " " + _change(subject, verdict.probabilities)
+        text += " " + _change("The Brier score of their mean probability", verdict.probabilities)
         if verdict.lowers_brier:
             text += f" That is {percent(verdict.brier_gain)} of one member's error."
+    if run.settings.calibration:
+        text += f" Those masks are cut at its own threshold. {_RAW_MEMBERS}"
+    if run.settings.reviewed:
+        text += " This is before the reader's corrections."
     headline, tone = _ENSEMBLE_HEADLINES[verdict.benefit]
-    return Answer(question, headline.format(gain=_gain_in_words(verdict)), text, tone, terms)
+    return _if_unseen(Answer(question, headline.format(gain=_gain_in_words(verdict)), text, tone, terms), score)
 
 
-def _why_one_member(run: RunRecord) -> str:
+def _why_no_subsets(score: CohortScore, run: RunRecord) -> str:
+    if all(case.members for case in score.cases.values()):
+        return f"Its masks come from the mean of the members' logits, which is not stored for fewer. {_RAW_MEMBERS}"
     if run.settings.out_of_fold:
         return "Out of fold, a case has only the members that never saw it, and here that is one."
     if run.command == "stock":
@@ -335,21 +349,32 @@ def about_raters(verdict: RaterVerdict, score: CohortScore) -> Answer:
     text = correlation if dice.reason == Reason.UNDEFINED else f"{correlation} {agreement}"
     question = "Does its doubt follow the raters' disagreement?"
     headline, tone = _RATER_HEADLINES[verdict.correlation]
-    return Answer(question, headline, text, tone, ["ncc"])
+    return _if_unseen(Answer(question, headline, text, tone, ["ncc"]), score)
 
 
 def about_bounds(verdict: BoundsVerdict) -> Answer:
-    """Say whether the conformal bounds held as often as they promise."""
-    sentences = []
+    """Say whether the conformal bounds held as often as they promise, and how many scans had none."""
+    sentences = [f"They promise {100 * verdict.level:g}%."]
     for name, share in verdict.shares.items():
         sentence = f"{MEASURES[name].title}: {printed(share, MEASURES[name])}"
         if name in verdict.broken:
             sentence += ", too low beyond chance"
-        elif name in verdict.untested:
-            sentence += ", on too few patients for a test"
+        elif name in verdict.unconfirmed:
+            sentence += ", which these patients are too few to confirm"
         sentences.append(f"{sentence}.")
-    text = _sentences(f"They promise {100 * verdict.level:g}%.", *sentences)
     if verdict.broken:
-        text += " Bounds hold only for patients like those of the calibration."
+        sentences.append("Bounds hold only for patients like those of the calibration.")
     headline, tone = _COVERAGE_HEADLINES[verdict.coverage]
-    return Answer("Did its bounds hold?", headline, text, tone, list(verdict.shares))
+    n_bounded = verdict.n_scans - verdict.n_unbounded
+    if verdict.n_unbounded:
+        sentences.append(
+            f"Of {counted(verdict.n_scans, 'scan')}, {verdict.n_unbounded:,} had no bound, as after an alarm or an "
+            "edit, and are not judged."
+        )
+        if verdict.shares:
+            headline += f", for the {n_bounded:,} of {counted(verdict.n_scans, 'scan')} that had any"
+    if lacking := [f"{count:,} had no {bound}" for bound, count in verdict.n_lacking.items() if count]:
+        sentences.append(f"Of the {counted(n_bounded, 'scan')} with bounds, {'; '.join(lacking)}.")
+    if n_bounded and not verdict.shares:
+        sentences.append("No scan with a bound has a reference that can test it.")
+    return Answer("Did its bounds hold?", headline, " ".join(sentences), tone, list(verdict.shares))

@@ -8,19 +8,19 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from nnunet_unc.calibration.reliability import RARE_PATIENT_MARGIN
 from nnunet_unc.evaluation import verdicts
 from nnunet_unc.evaluation.cohort import CohortScore
 from nnunet_unc.evaluation.evaluate import Evaluation, LabelEvaluation
 from nnunet_unc.io.files import PLACEHOLDER
-from nnunet_unc.metrics.intervals import MAX_GROUPS, MIN_PATIENTS
+from nnunet_unc.metrics import sign_flips
+from nnunet_unc.metrics.intervals import CHEBYSHEV, LOSS_LEVEL, MAX_GROUPS, MIN_PATIENTS, VYSOCHANSKIJ_PETUNIN
 from nnunet_unc.metrics.measure import Measure
 from nnunet_unc.metrics.table import MEASURES
 from nnunet_unc.report import figures
 from nnunet_unc.report.pages import render_page
 from nnunet_unc.report.scores.answers import Answer, answers
 from nnunet_unc.report.scores.examples import ExampleRow, example_rows
-from nnunet_unc.report.scores.next_steps import next_step
+from nnunet_unc.report.scores.next_steps import next_steps
 from nnunet_unc.report.scores.overview import calibration_tally, overview_tables, runs_side_by_side
 from nnunet_unc.report.scores.page_tables import LabelTables, Table, Topic
 from nnunet_unc.report.scores.plots import RunPlots
@@ -94,7 +94,7 @@ def page_files(
         today=date.today(),
         note=note,
         summary=summary,
-        next_steps={run: next_step(runs[run], scores[run], reference=reference, cases=cases) for run in runs},
+        next_steps=next_steps(evaluation, scores, reference=reference, cases=cases),
         overview=overview,
         glance=runs_side_by_side(summary) if len(runs) > 1 and not overview else [],
         parts=parts,
@@ -104,7 +104,11 @@ def page_files(
         define_in_tables=_Glossary(),
         has_intervals=verdicts.has_intervals(evaluation.n_patients),
         min_patients=MIN_PATIENTS,
-        chance_margin=RARE_PATIENT_MARGIN,
+        test_level=sign_flips.LEVEL,
+        max_flips=sign_flips.MAX_FLIPS,
+        loss_level=LOSS_LEVEL,
+        chebyshev=CHEBYSHEV,
+        unimodal=VYSOCHANSKIJ_PETUNIN,
         max_groups=MAX_GROUPS,
     )
     return files

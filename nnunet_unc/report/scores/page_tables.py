@@ -20,7 +20,7 @@ from nnunet_unc.report.scores.answers import TONES, Tone
 
 _MAX_COLUMNS = 6
 """So many columns fit on A4 beside the first. A wider table is split."""
-_IN_NOTES = ("_sd", "_q1", "_q3", "_cases", "_infinite", "_perfect", "_perfect_high", "mce_voxels")
+_IN_NOTES = ("_sd", "_q1", "_q3", "_cases", "_infinite", "_perfect", "_perfect_high", "_p_value", "mce_voxels")
 """Measures with these endings have no row. They are noted in the cell of the measure that they describe."""
 
 
@@ -156,6 +156,8 @@ def _annotated_cell(score: CohortScore, name: str, region: str) -> Cell | None:
         notes.append(f"{'leaves out' if name == base else 'includes'} {related('_infinite')} infinite")
     if has("_perfect"):
         notes.append(f"perfect model: {related('_perfect')}, seldom over {related('_perfect_high')}")
+    if has("_p_value"):
+        notes.append(f"p = {related('_p_value')}")
     if name == "mce" and verdicts.has_sparse_mce_bin(score, region):
         notes.append(f"from a nearly empty bin, of {counted(score('mce_voxels', region).value, 'voxel')}")
     return replace(cell, note="; ".join(notes))
