@@ -10,12 +10,15 @@ For a new patient who is exchangeable with those of the calibration, about 5% of
 That is an average over calibration sets too. Calibrations up to format 3 fitted on one half of their patients, and
 scored the other.
 
+Training images may stand in for further patients. They can differ from the calibration's in ways too slight to detect.
+So the p-value is then at least the share of the calibration's own scans that score as high.
+
 Only means, standard deviations, correlations and counts are kept: no row of a scan or of a patient.
 """
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Self
 
@@ -28,7 +31,7 @@ from nnunet_unc.io.json_model import Part
 FALSE_ALARM_RATE = 0.05
 """The rate of false alarms for a scan, and also for a cohort."""
 MIN_PATIENTS = 30
-"""With fewer, more than one calibration in twenty has a false alarm rate above 10%."""
+"""With fewer, the false alarm rate differs too much from one calibration to the next."""
 _FOLDS = 30
 
 _MAX_ROBUST_Z = 10
@@ -133,6 +136,7 @@ class ShiftAlarm(Part):
         held_out_patients: The number of patients whom the counts below describe. Each was scored by a fit to others.
         score_histogram: For each step of the score, the number of held-out patients there. A patient is shared evenly
             among their scans.
+        own_score_histogram: The same without the training images, if the alarm has learnt from any.
         trait_counts: For each trait that the test of a cohort compares, the number of held-out patients who have it.
     """
 
@@ -140,6 +144,7 @@ class ShiftAlarm(Part):
     aspects: Annotated[tuple[AspectModel, ...], Field(min_length=1)]
     held_out_patients: PositiveInt
     score_histogram: dict[int, PositiveFloat]
+    own_score_histogram: Annotated[dict[int, PositiveFloat], Field(min_length=1)] | None = None
     trait_counts: tuple[NonNegativeInt, ...]
 
     @model_validator(mode="after")
@@ -202,18 +207,22 @@ class ShiftAlarm(Part):
 
     def _p_value(self, score: float) -> float:
         """Return the conformal p-value of a score."""
-        step = _step(score)
-        as_high = math.fsum(count for other, count in self.score_histogram.items() if other >= step)
-        return (1 + as_high) / (self.held_out_patients + 1)
+        p_value = (1 + _count_from(self.score_histogram, score)) / (self.held_out_patients + 1)
+        if own := self.own_score_histogram:
+            return max(p_value, _count_from(own, score) / math.fsum(own.values()))
+        return p_value
 
 
-def fit_shift_alarm(images: Sequence[ImageFeatures | None], patients: Sequence[str]) -> ShiftAlarm | None:
+def fit_shift_alarm(
+    images: Sequence[ImageFeatures | None], patients: Sequence[str], training: Sequence[ImageFeatures] = ()
+) -> ShiftAlarm | None:
     """Fit the alarm on the cases of a calibration. Their order does not matter.
 
     Args:
         images: The features of each case, or None for a case that has none. If they are not all of one version and one
             set of names, only the commonest kind is used.
         patients: The patient of each case.
+        training: The features of training images, each of which counts as one more patient.
 
     Returns:
         The alarm, or None if fewer than `MIN_PATIENTS` patients have features.
@@ -221,26 +230,24 @@ def fit_shift_alarm(images: Sequence[ImageFeatures | None], patients: Sequence[s
     cases = [(patient, image) for patient, image in zip(patients, images, strict=True) if image is not None]
     kinds = Counter(sorted(_kind(image) for _, image in cases))
     commonest = max(kinds, key=kinds.__getitem__, default=None)
-    scans = _by_patient([(patient, image) for patient, image in cases if _kind(image) == commonest])
+    own = _by_patient([(patient, image) for patient, image in cases if _kind(image) == commonest])
+    scans = own + [[image] for image in training if _kind(image) == commonest]
     if len(scans) < MIN_PATIENTS:
         return None
-    histogram: defaultdict[int, float] = defaultdict(float)
     drawn = _draw_one_each(scans)
     trait_counts = []
+    scores = [np.zeros(0)] * len(scans)
     for fold in range(_FOLDS):
-        held_out = scans[fold::_FOLDS]
         others = [image for index, images in enumerate(scans) if index % _FOLDS != fold for image in images]
         aspects = fit_aspects(others)
         trait_counts.append(_count_traits(aspects, drawn[fold::_FOLDS]))
-        for patient_scans in held_out:
-            for score in aspect_distances(aspects, patient_scans).max(axis=1):
-                histogram[_step(score)] += 1 / len(patient_scans)
+        scores[fold::_FOLDS] = [aspect_distances(aspects, images).max(axis=1) for images in scans[fold::_FOLDS]]
     return ShiftAlarm(
         feature_version=scans[0][0].version,
         aspects=fit_aspects([image for images in scans for image in images]),
         held_out_patients=len(scans),
-        # Rounding up keeps the p-values on the high side.
-        score_histogram={step: math.ceil(round(100 * histogram[step], 6)) / 100 for step in sorted(histogram)},
+        score_histogram=_histogram(scores),
+        own_score_histogram=_histogram(scores[: len(own)]) if len(own) < len(scans) else None,
         trait_counts=np.sum(trait_counts, axis=0).tolist(),
     )
 
@@ -248,15 +255,14 @@ def fit_shift_alarm(images: Sequence[ImageFeatures | None], patients: Sequence[s
 def fit_with_training_images(
     images: Sequence[ImageFeatures | None], patients: Sequence[str], training: Sequence[ImageFeatures]
 ) -> ShiftAlarm | None:
-    """Fit the alarm on the cases of a calibration together with training images, each of which counts as a patient.
+    """Fit the alarm on the cases of a calibration together with training images, if those are like them.
 
     Returns:
         The alarm, or None if the training images are too few, or the test of a cohort tells the calibration from them.
     """
-    names = [f"\0{number}" for number in range(len(training))]  # no patient has such a name
-    of_training = fit_shift_alarm(training, names)
+    of_training = fit_shift_alarm(training, [str(number) for number in range(len(training))])
     shift = of_training and of_training.judge_cohort(images, patients)
-    return fit_shift_alarm([*images, *training], [*patients, *names]) if shift and not shift.alarm else None
+    return fit_shift_alarm(images, patients, training) if shift and not shift.alarm else None
 
 
 def fit_aspects(images: Sequence[ImageFeatures]) -> tuple[AspectModel, ...]:
@@ -281,6 +287,20 @@ def aspect_distances(aspects: Sequence[AspectModel], images: Sequence[ImageFeatu
 def _step(score: float) -> int:
     """Round a score to its step in the histogram. Scores that tie count against an alarm, so this loses no validity."""
     return math.floor(min(score, _MAX_SCORE) * _STEPS_PER_UNIT)
+
+
+def _histogram(scores: Sequence[np.ndarray]) -> dict[int, float]:
+    """Count patients by step, from the scores (scans,) of each. Rounding up keeps the p-values on the high side."""
+    counts: defaultdict[int, float] = defaultdict(float)
+    for patient_scores in scores:
+        for score in patient_scores:
+            counts[_step(score)] += 1 / len(patient_scores)
+    return {step: math.ceil(round(100 * counts[step], 6)) / 100 for step in sorted(counts)}
+
+
+def _count_from(histogram: Mapping[int, float], score: float) -> float:
+    """Count the patients whose scores are at least as high as this one."""
+    return math.fsum(count for step, count in histogram.items() if step >= _step(score))
 
 
 def _count_traits(aspects: Sequence[AspectModel], images: Sequence[ImageFeatures]) -> np.ndarray:

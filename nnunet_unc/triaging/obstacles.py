@@ -82,16 +82,24 @@ def stratum_obstacle(
         return None
     lowest = evidence.lowest_risk(above=limit.risk)
     supported = "no risk below 1" if math.isnan(lowest) else f"no risk below {lowest:g}"
-    reason = f"For scans {scans}, the calibration's {evidence.patients} patient(s) support {supported}."
+    patients = "1 patient supports" if evidence.patients == 1 else f"{evidence.patients} patients support"
+    reason = f"For scans {scans}, the calibration's {patients} {supported}."
+    return Obstacle(reason, _remedy(evidence, limit, is_all_empty=len(stratum) == len(labels)))
+
+
+def _remedy(evidence: ThresholdTests, limit: Limit, *, is_all_empty: bool) -> str:
+    """Say what would give a stratum a threshold. An empty mask has a Dice of 0 or 1, whatever `min_dice` is."""
     needed = evidence.patients_needed(limit.risk)
-    if needed is None:
-        remedy = (
-            f"More patients are unlikely to reach {limit.risk:g}, since even its most confident masks often have a "
-            f"Dice below {limit.min_dice:g}. Allow a higher --risk, or ask for a lower --min-dice."
+    if needed is not None:
+        more = needed - evidence.patients
+        return (
+            f"A risk of {limit.risk:g} would take about {more} more patient{'s' * (more > 1)} with such scans, if "
+            "their masks are as good. Calibrate on more patients, or allow a higher --risk."
         )
-    else:
-        remedy = (
-            f"A risk of {limit.risk:g} would take about {needed - evidence.patients} more such patient(s), if their "
-            "masks are as good. Calibrate on more patients, or allow a higher --risk."
-        )
-    return Obstacle(reason, remedy)
+    unlikely = f"More patients are unlikely to reach {limit.risk:g}, since even its most confident"
+    if is_all_empty:
+        return f"{unlikely} empty masks often miss something. Review these scans, or allow a higher --risk."
+    return (
+        f"{unlikely} masks often have a Dice below {limit.min_dice:g}. Allow a higher --risk, or ask for a lower "
+        "--min-dice."
+    )

@@ -115,7 +115,7 @@ def test_healthy_scans_hide_neither_bad_masks_nor_misses():
     assert rule.judge({"a": signals(0.995, 0)}).verdict == "accept"
     assert "The expected Dice is 0." in rule.judge({"a": signals(0.6, 0)}).reasons
     assert (
-        "with a non-empty mask, the calibration's 80 patient(s) support no" in rule.judge({"a": signals(0.99)}).reasons
+        "with a non-empty mask, the calibration's 80 patients support no" in rule.judge({"a": signals(0.99)}).reasons
     )
 
 

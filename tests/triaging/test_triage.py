@@ -122,7 +122,7 @@ def test_nothing_is_accepted_where_no_guarantee_holds(root, triage, cli, tmp_pat
     assert unknown.rests_on == "unknown" and unknown.level is None
     for flags, result, reason in (
         ([], root / "new/out", "There is no calibration"),
-        ([*fitted, "--risk", 0.02], root / "new/out", "more such patient(s)"),
+        ([*fitted, "--risk", 0.02], root / "new/out", "with such scans, if their masks"),
         (fitted, tmp_path / "strict", "were not made as those of the calibration"),
         (fitted, root / "new/m0", "another ensemble"),
         (["--calibration", tmp_path / "unknown.json"], root / "new/out", "again with --held-out"),
@@ -183,7 +183,7 @@ def test_the_labels_of_a_scan_share_its_verdict(tmp_path, cli):
     verdicts = table.pivot(index="case", columns="label", values="verdict")
     assert verdicts["liver"].tolist() == verdicts["tumour"].tolist() == ["review", *["accept"] * 3] * 6
     assert "Dice of tumour is" in table["reasons"][0]
-    assert "more such patient(s)" in cli(
+    assert "with such scans, if their masks" in cli(
         "triage",
         "-i",
         stock,
