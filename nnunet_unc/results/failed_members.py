@@ -45,8 +45,7 @@ class MemberCheck:
         """Take in some cases. Those that other members predicted, as out of fold, are judged apart."""
         for record in records:
             for label, triangle in record.group_dice.items():
-                votes = record.tables[label]["lesions"].get("votes", [])
-                if triangle and has_majority_lesion(filter(None, votes), len(record.inputs.members)):
+                if triangle and has_majority_lesion(record.votes(label), len(record.inputs.members)):
                     self._triangles[tuple(record.inputs.members), label].append(triangle)
 
     def sentences(self) -> list[str]:

@@ -315,7 +315,7 @@ class CaseRecord(_Record):
     signals: dict[str, CaseSignals] = {}
     """For each label that has a probability map, what `triage` judges its mask by."""
     group_dice: dict[str, list[float]] = {}
-    """For each label, how well the folds agree with each other, as `member_check.group_dice` gives it."""
+    """For each label, how well the folds agree with each other, as `failed_members.group_dice` gives it."""
     scan: ScanRecord | None = None
     """What `predict` saw of the image. Stock folders and format 1 have none."""
     seconds: dict[str, float] = {}
@@ -345,6 +345,11 @@ class CaseRecord(_Record):
         """Return the case's row of cases.csv for one label, with its volume in voxels too."""
         voxels = sum(size or 0 for size in self.tables[label]["lesions"]["voxels"])
         return self.scores(label) | {"volume_voxels": voxels}
+
+    def votes(self, label: str) -> list[float]:
+        """Return the number of members that find each lesion of one label, where that is stored."""
+        lesions = self.tables[label]["lesions"] if label in self.tables else {}
+        return [count for count in lesions.get("votes", []) if count is not None]
 
     def scores(self, label: str) -> dict[str, float]:
         """Return the case's row of cases.csv for one label, by column."""
