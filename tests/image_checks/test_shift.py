@@ -184,6 +184,20 @@ def test_the_false_rate_of_scans_is_five_percent():
     assert results[0].false_alarm_rate == 2 / 41 and 0.03 < np.mean(rates) < 0.06
 
 
+def test_training_images_that_differ_slightly_do_not_raise_the_false_rate():
+    rng = np.random.default_rng(0)
+    rates = []
+    for _ in range(40):
+        own, patients = cohort(rng, 25, spread=0.9)
+        training = cohort(rng, 75)[0]
+        new = cohort(rng, 60, spread=0.9)[0]
+        with_own = fit_shift_alarm(own, patients, training)
+        pooled = with_own.model_copy(update={"own_score_histogram": None})
+        rates.append([np.mean([alarm.judge_scan(image).alarm for image in new]) for alarm in (with_own, pooled)])
+    with_own_rate, pooled_rate = np.mean(rates, axis=0)
+    assert with_own_rate < 0.07 < pooled_rate
+
+
 def test_a_large_ordinary_cohort_passes_and_a_shifted_one_does_not():
     rng = np.random.default_rng(0)
     ordinary, shifted = cohort(rng, 600), cohort(rng, 40, shift=1.5)

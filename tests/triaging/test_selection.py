@@ -149,6 +149,13 @@ def test_it_says_the_lowest_risk_and_the_patients_that_are_lacking():
     assert "More patients are unlikely" in obstacle([0.9, 0.6] * 40)[1].remedy
 
 
+def test_a_lower_dice_is_not_advised_for_empty_masks():
+    rule = AcceptanceRule({"a": fitted(np.linspace(0.8, 0.9, 80), [1, 0] * 40, [0] * 80)}, Limit(0.7, 0.1, 0.9))
+    rule.judge({"a": signals(0.95, 0)})
+    (obstacle,) = rule.obstacles.values()
+    assert "empty masks often miss" in obstacle.remedy and "--min-dice" not in obstacle.remedy
+
+
 def test_an_earlier_format_assumes_the_worst_of_what_it_lacks():
     model = fitted(np.linspace(0.8, 0.9, 60), [0.9, 1] * 30).model_copy(update={"keys": (), "scans_per_patient": 2})
     rule = AcceptanceRule({"a": model}, LIMIT)
