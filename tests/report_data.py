@@ -4,6 +4,7 @@ import fakes
 import numpy as np
 
 import nnunet_unc
+from nnunet_unc.calibration import mask_fitting
 
 AFFINE = fakes.oblique((1, 1.5, 2))
 CASES = [f"{number:03d}" for number in range(12)]
@@ -21,3 +22,8 @@ def make_study(root):
     fakes.make_images(root / "images", CASES, shape=(10, 24, 22), affine=AFFINE)
     nnunet_unc.combine(fakes.make_members(root, members, affine=AFFINE), root / "out")
     return members, truths
+
+
+def keep_every_bound(monkeypatch):
+    """The cases are so alike that `calibrate` would leave their bounds out, as no better than a constant."""
+    monkeypatch.setattr(mask_fitting, "without_uninformative", lambda limits, *_: limits)

@@ -11,7 +11,7 @@ import pytest
 import scipy.ndimage
 import scipy.stats
 import surface_distance
-from report_data import AFFINE, CASES, make_study
+from report_data import AFFINE, CASES, keep_every_bound, make_study
 from scipy.special import expit, logit
 from sklearn.calibration import calibration_curve
 from sklearn.metrics import brier_score_loss, roc_auc_score
@@ -409,8 +409,9 @@ def test_several_raters(study, tmp_path, cli, undrawn):
     assert notices(undrawn[0], "lack the mask of some rater")[0].cases == CASES[2:]
 
 
-def test_a_calibrated_copy_shares_its_candidates_and_has_its_promises_scored(study, tmp_path, undrawn):
+def test_a_calibrated_copy_shares_its_candidates_and_has_its_promises_scored(study, tmp_path, undrawn, monkeypatch):
     root, _, truths = study
+    keep_every_bound(monkeypatch)
     nnunet_unc.calibrate(root / "out", root / "truth", tmp_path / "fit.json", method="platt", level=0.7, held_out=True)
     nnunet_unc.apply(root / "out", tmp_path / "fitted", calibration=tmp_path / "fit.json")
     nnunet_unc.write_report(tmp_path / "fitted", root / "truth", tmp_path / "report")

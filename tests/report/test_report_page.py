@@ -11,7 +11,7 @@ import pypdf
 import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
-from report_data import AFFINE, CASES, make_study
+from report_data import AFFINE, CASES, keep_every_bound, make_study
 
 import nnunet_unc
 from nnunet_unc.metrics.intervals import Estimate
@@ -227,8 +227,9 @@ def test_calibrating_is_not_advised_where_it_would_be_refused(study, tmp_path, c
     assert "Mend or remove the cases" in page and "<pre>" not in page
 
 
-def test_any_bound_may_be_missing(study, tmp_path, undrawn):
+def test_any_bound_may_be_missing(study, tmp_path, undrawn, monkeypatch):
     root = study[0]
+    keep_every_bound(monkeypatch)
     nnunet_unc.calibrate(root / "out", root / "truth", tmp_path / "fit.json", level=0.7, held_out=True)
     nnunet_unc.apply(root / "out", tmp_path / "fitted", calibration=tmp_path / "fit.json")
 
