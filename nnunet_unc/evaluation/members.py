@@ -64,7 +64,7 @@ class MemberScores:
     """The scores of one label in a case that has several members.
 
     Attributes:
-        subsets: the score of each subset of the members. There are none if the run's masks are not made from them.
+        subsets: the score of each subset of the members.
         has_raw_probability: whether the run's probability is that of its members, with no recalibration.
         has_majority_lesion: whether most members find some lesion.
         fold_dice: for each fold, the mean Dice of its members against the reference.
@@ -106,9 +106,7 @@ def score_members(
 ) -> MemberScores:
     """Score the folds and the subsets of a case that has several members. `votes` are those of its lesions."""
     with case.maps.open_members() as stored:
-        subsets = (
-            {} if calibration and calibration.needs_mean_logits else _score_subsets(case, stored, label, reference)
-        )
+        subsets = _score_subsets(case, stored, label, reference)
         member_dice, between_members = _score_single_members(case, stored, label, reference)
     folds = case.fold_ids()
     by_fold = {}

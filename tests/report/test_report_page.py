@@ -252,6 +252,20 @@ def test_any_bound_may_be_missing(study, tmp_path, undrawn, monkeypatch):
     assert "The Brier score of their mean" not in page and "report on the raw result" in page
 
 
+def test_an_out_of_fold_calibration_leaves_the_masks_as_they_are(study, tmp_path, open_page, undrawn):
+    root = study[0]
+    nnunet_unc.calibrate(root / "out", root / "truth", tmp_path / "fit.json", method="platt")
+    fakes.edit_json(tmp_path / "fit.json", lambda fit: fit.update(out_of_fold=True, rests_on="out_of_fold"))
+    nnunet_unc.apply(root / "out", tmp_path / "fitted", calibration=tmp_path / "fit.json")
+    page = open_page(nnunet_unc.write_report([root / "out", tmp_path / "fitted"], root / "truth", tmp_path / "report"))
+    assert "Dice is the same" in answers(page, 1)["Is it better than out?"]
+    assert "From one member to all 4, Dice changes" in answers(page, 1)["Is the ensemble worth its cost?"]
+    methods = page.inner_text("#methods")
+    assert re.search(
+        r"applied to the mean of the members' logits\. Masks were cut at a raw probability of [\d.]+\. ", methods
+    )
+
+
 def test_a_failed_fold_qualifies_the_verdict(tmp_path, undrawn):
     maps = {f"c{seed}": fakes.blobs(5, (6, 12, 12), seed, offset=-2) for seed in range(8)}
     truth = fakes.make_stock_folder(tmp_path / "truth", {case: members[0] for case, members in maps.items()})

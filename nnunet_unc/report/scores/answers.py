@@ -33,9 +33,6 @@ _SHAPES = {
     Shape.UNDERCONFIDENT: ("underconfident", "Its low probabilities are too high, and its high ones too low."),
     Shape.IRREGULAR: ("miscalibrated", "Its curve crosses the diagonal more than once."),
 }
-_RAW_MEMBERS = (
-    "Its calibration holds only for all members together, so report on the raw result to judge their probabilities."
-)
 _RANKING_OBSTACLES = {
     RankingObstacle.NO_PREDICTION: "It predicts nothing, so there is nothing to rank.",
     RankingObstacle.NO_FALSE_LESION: "None of its lesions is false, so there is no error to find.",
@@ -298,7 +295,7 @@ def about_ensemble(score: CohortScore, run: RunRecord) -> Answer:
     question = "Is the ensemble worth its cost?"
     verdict = verdicts.judge_ensemble(score)
     if verdict is None:
-        return Answer(question, CANNOT_TELL, _why_no_subsets(score, run))
+        return Answer(question, CANNOT_TELL, _why_no_subsets(run))
     text = f"From one member to all {verdict.n_members}, {_change('Dice', verdict.masks)}"
     terms = ["dice"]
     if verdict.probabilities:
@@ -307,16 +304,17 @@ def about_ensemble(score: CohortScore, run: RunRecord) -> Answer:
         if verdict.lowers_brier:
             text += f" That is {percent(verdict.brier_gain)} of one member's error."
     if run.settings.calibration:
-        text += f" Those masks are cut at its own threshold. {_RAW_MEMBERS}"
+        text += (
+            " Those masks are cut at its own threshold. Its calibration holds only for all members together, so report "
+            "on the raw result to judge their probabilities."
+        )
     if run.settings.reviewed:
         text += " This is before the reader's corrections."
     headline, tone = _ENSEMBLE_HEADLINES[verdict.benefit]
     return _if_unseen(Answer(question, headline.format(gain=_gain_in_words(verdict)), text, tone, terms), score)
 
 
-def _why_no_subsets(score: CohortScore, run: RunRecord) -> str:
-    if all(case.members for case in score.cases.values()):
-        return f"Its masks come from the mean of the members' logits, which is not stored for fewer. {_RAW_MEMBERS}"
+def _why_no_subsets(run: RunRecord) -> str:
     if run.settings.out_of_fold:
         return "Out of fold, a case has only the members that never saw it, and here that is one."
     if run.command == "stock":
