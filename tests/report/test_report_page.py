@@ -306,6 +306,24 @@ def test_many_labels_open_on_one_table(tmp_path, open_page, cli, undrawn):
     assert [path.name for path in (tmp_path / "chosen").glob("calibration_*.png")] == ["calibration_organ2.png"]
 
 
+def test_one_cleared_label_does_not_make_all_green(tmp_path, open_page, undrawn):
+    rng = np.random.default_rng(0)
+    maps = {}
+    for case in CASES:
+        liver = rng.uniform(0.02, 0.98, (8, 40, 40))
+        tumour = np.zeros_like(liver)
+        reference = (rng.random(liver.shape) < liver).astype(np.uint8)
+        if case == CASES[0]:
+            liver[0, 0], tumour[0, 0], reference[0, 0] = 0, 0.7, 2
+        maps[case] = [1 - liver - tumour, liver, tumour]
+        fakes.save(tmp_path / f"truth/{case}.nii.gz", reference)
+    run = fakes.make_stock_folder(tmp_path / "run", maps, fakes.CLASSES)
+    page = open_page(nnunet_unc.write_report(run, tmp_path / "truth", tmp_path / "report"))
+    tally = page.locator("#summary strong").first
+    assert tally.inner_text() == "No miscalibration found for 1 label; cannot tell for 1 label."
+    assert not tally.get_attribute("class")
+
+
 def test_long_names_stay_within_a_figure():
     names = [f"Dataset501_MSFlair/{LONG}/{'x' * length}" for length in (1, 2, 150)]
     assert list(figures.short_names(names).values()) == ["…x", "…xx", "…" + "x" * 150]

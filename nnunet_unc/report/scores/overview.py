@@ -13,7 +13,7 @@ from nnunet_unc.metrics.table import MEASURES
 from nnunet_unc.report.figures import short_names
 from nnunet_unc.report.formats import counted
 from nnunet_unc.report.scores import answers
-from nnunet_unc.report.scores.answers import Answer
+from nnunet_unc.report.scores.answers import Answer, Tone
 from nnunet_unc.report.scores.page_tables import Cell, Heading, Row, Table, fitted_tables, measure_heading, score_cell
 from nnunet_unc.results.result import Result
 
@@ -63,11 +63,16 @@ def runs_side_by_side(by_run: Mapping[str, Sequence[Answer]]) -> list[Table]:
 
 
 def calibration_tally(scores: Sequence[CohortScore], result: Result) -> Answer:
-    """Count one run's verdicts on calibration over its labels, and quote the label that is furthest off."""
+    """Count one run's verdicts on calibration over its labels, and quote the label that is furthest off.
+
+    It is bad if any label is, and good only if all are.
+    """
     by_label = {score.label: answers.about_calibration(score, result.run) for score in scores}
     counts = Counter(answer.verdict for answer in by_label.values())
     tally = "; ".join(f"{verdict.lower()} for {counted(count, 'label')}" for verdict, count in counts.most_common())
     worst = verdicts.worst_calibrated(scores)
     answer = by_label[scores[0].label if worst is None else worst]
     text = answer.text if worst is None else f"Take the label {worst}. {answer.text}"
-    return replace(answer, verdict=tally.capitalize(), text=text)
+    tones = {each.tone for each in by_label.values()}
+    tone: Tone = "bad" if "bad" in tones else "good" if tones == {"good"} else ""
+    return replace(answer, verdict=tally.capitalize(), text=text, tone=tone)
