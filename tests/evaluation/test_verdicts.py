@@ -213,6 +213,11 @@ def test_the_benefit_of_an_ensemble(dice, brier, brier_gain, benefit):
     assert EnsembleVerdict(mean_difference(dice), mean_difference(brier, "brier"), 5, brier_gain).benefit == benefit
 
 
+def test_a_negligible_gain_in_dice_alone_is_not_worth_an_ensemble():
+    calibrated = EnsembleVerdict(mean_difference(NOISE + 0.005), None, 5, np.nan)
+    assert (calibrated.masks.outcome, calibrated.benefit) == (Outcome.BETTER, EnsembleBenefit.NONE_FOR_MASKS)
+
+
 @pytest.mark.parametrize(
     ("ncc", "beyond_outline", "correlation"),
     [

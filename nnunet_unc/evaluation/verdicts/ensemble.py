@@ -66,11 +66,12 @@ class EnsembleVerdict(Gain):
             return EnsembleBenefit.WORSE
         if self.is_negligible:
             return EnsembleBenefit.NEGLIGIBLE
-        if self.outcome == Outcome.BETTER:
-            return EnsembleBenefit.BETTER
         if self.outcome == Outcome.DIFFERENT:
             return EnsembleBenefit.MIXED
-        return EnsembleBenefit.NONE_FOR_MASKS if self.has_same_masks else EnsembleBenefit.CANNOT_TELL
+        has_better_probabilities = self.probabilities is not None and self.probabilities.outcome == Outcome.BETTER
+        if self.has_same_masks and not has_better_probabilities:
+            return EnsembleBenefit.NONE_FOR_MASKS
+        return EnsembleBenefit.BETTER if self.outcome == Outcome.BETTER else EnsembleBenefit.CANNOT_TELL
 
 
 def judge_ensemble(score: CohortScore) -> EnsembleVerdict | None:
