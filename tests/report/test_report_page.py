@@ -183,6 +183,8 @@ def test_the_verdict_quotes_a_real_bin_and_a_command_that_runs(study, tmp_path, 
     assert "etter probabilities" in calibrated[f"Is it better than {run.name}?"]
     assert "They promise 90%" in calibrated["Did its bounds hold?"]
     assert page.locator("#summary > li").nth(1).locator(".good").count() == 0, "it was fitted on these cases"
+    marks = page.locator("#label1-differences td strong")
+    assert "better" in marks.all_inner_texts() and not marks.and_(page.locator(".good")).count()
     assert "-o calibration_2.json" in page.inner_text("#summary pre"), "calibrate would refuse the first name"
     assert "fitted on 12 of these cases" in page.inner_text(".notice")
     assert "Its calibration was fitted on 12 patients" in page.inner_text("#methods")

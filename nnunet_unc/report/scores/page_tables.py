@@ -170,7 +170,8 @@ def _difference_cell(source: CohortScore | Comparison, name: str, region: str = 
     text = printed(source(name, region), MEASURES[name], difference=True)
     outcome = verdicts.judge_difference(source, name, region).outcome
     mark = "" if outcome == Outcome.CANNOT_TELL else str(outcome)
-    return Cell(text.value, text.interval, mark=mark, tone=TONES.get(outcome, ""))
+    is_flattered = outcome == Outcome.BETTER and source.is_in_sample
+    return Cell(text.value, text.interval, mark=mark, tone="" if is_flattered else TONES.get(outcome, ""))
 
 
 class LabelTables:
