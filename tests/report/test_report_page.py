@@ -185,9 +185,12 @@ def test_the_verdict_quotes_a_real_bin_and_a_command_that_runs(study, tmp_path, 
     assert page.locator("#summary > li").nth(1).locator(".good").count() == 0, "it was fitted on these cases"
     marks = page.locator("#label1-differences td strong")
     assert "better" in marks.all_inner_texts() and not marks.and_(page.locator(".good")).count()
-    assert "-o calibration_2.json" in page.inner_text("#summary pre"), "calibrate would refuse the first name"
+    assert not page.locator("#summary pre").count(), "the raw run has its calibration"
     assert "fitted on 12 of these cases" in page.inner_text(".notice")
     assert "Its calibration was fitted on 12 patients" in page.inner_text("#methods")
+    again = page_text(run, root / "truth", tmp_path / "again")
+    assert "-o calibration_2.json" in again, "calibrate would refuse the first name"
+    assert "If these are your final test patients" in again
 
 
 def test_equal_runs_and_few_patients_get_their_true_reasons(tmp_path, open_page, undrawn):
@@ -211,7 +214,7 @@ def test_a_model_that_finds_nothing_is_told_just_that(study, tmp_path, open_page
     told = answers(open_page(nnunet_unc.write_report(run, root / "truth", tmp_path / "report")))
     assert list(told) == ["Can its probabilities be believed?", "What to do next?", "How good are its masks?"]
     assert told["Can its probabilities be believed?"].startswith("No, it finds nothing. All its masks are empty")
-    assert "nnunet-unc calibrate" not in told["What to do next?"]
+    assert "calibrat" not in told["What to do next?"]
 
 
 def test_calibrating_is_not_advised_where_it_would_be_refused(study, tmp_path, cli, undrawn):

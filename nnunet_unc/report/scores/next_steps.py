@@ -16,7 +16,7 @@ from nnunet_unc.results.records import Provenance
 
 _TEXTS = {
     Advice.CHECK_MODEL: "Check that its training has finished, and that the images have the channels and the "
-    "intensities of its training images. A calibration cannot mend this.",
+    "intensities of its training images.",
     Advice.USE_UNSEEN_CASES: "Its training cases can neither judge nor calibrate it. {unseen_cases}",
     Advice.DROP_FAILED_FOLDS: "Leave out {failed_folds} or train it again, and then report again.",
     Advice.SAVE_PROBABILITIES: "To have the probabilities judged, predict with --save_probabilities. For validation "
@@ -50,19 +50,22 @@ class NextStep:
 def next_steps(
     evaluation: Evaluation, scores: Mapping[str, Sequence[CohortScore]], *, reference: Path, cases: Path | None
 ) -> dict[str, NextStep]:
-    """Word the advice on each run that needs any.
+    """Word the advice on each run that needs any. One whose calibrated copy is in the report needs no second fit.
 
     Args:
         scores: each run's scores for each label.
         reference, cases: the folder of references and the table of cases that the report was given.
     """
     file_names = _unused_file_names()
+    records = [result.run for result in evaluation.study.runs.values()]
+    calibrated = {record.ensemble_id for record in records if record.settings.calibration}
     steps = {}
     for run, result in evaluation.study.runs.items():
         provenance = evaluation.provenance[run]
         has_failures = not evaluation.failures.keys().isdisjoint(result.cases)
         advice = verdicts.advise(result, scores[run], provenance, has_failures=has_failures)
-        if advice is None:
+        has_command = advice in (Advice.CALIBRATE, Advice.ADD_PATIENTS_OR_CALIBRATE)
+        if advice is None or (has_command and result.run.ensemble_id in calibrated):
             continue
         unseen_cases = how_to_get_unseen_cases(result)
         add_patients = "To know, report on more patients."
@@ -73,12 +76,14 @@ def next_steps(
             _TEXTS[advice].format(unseen_cases=unseen_cases, add_patients=add_patients, failed_folds=failed_folds)
         ]
         commands = []
-        if advice in (Advice.CALIBRATE, Advice.ADD_PATIENTS_OR_CALIBRATE):
+        if has_command:
             output = next(file_names)
             commands.append(_calibrate_command(result.folder, reference, cases, output))
             if provenance == Provenance.UNKNOWN:
                 sentences.append(_UNKNOWN_PROVENANCE)
             sentences.append(f"Then give --calibration {output} to predict or apply, and judge it on other patients.")
+            if provenance != Provenance.OUT_OF_FOLD:
+                sentences.append("If these are your final test patients, fit it on others.")
         steps[run] = NextStep(" ".join(sentences), commands)
     return steps
 
