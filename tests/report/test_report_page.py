@@ -252,7 +252,7 @@ def test_any_bound_may_be_missing(study, tmp_path, undrawn, monkeypatch):
     for case in CASES:
         remove_bounds(case, "lesions_low", "lesions_high")
     page = page_text(tmp_path / "fitted", root / "truth", tmp_path / "report")
-    assert "Of 12 scans, 1 had no bound" in page
+    assert "Of 12 scans, 1 had no bound to judge: the calibration has none for such a mask" in page
     assert "Of the 11 scans with bounds, 1 had no volume interval; 11 had no interval for the number of lesions" in page
     assert "The Brier score of their mean" not in page and "report on the raw result" in page
 
@@ -327,6 +327,7 @@ def test_one_cleared_label_does_not_make_all_green(tmp_path, open_page, undrawn)
     tally = page.locator("#summary strong").first
     assert tally.inner_text() == "No miscalibration found for 1 label; cannot tell for 1 label."
     assert not tally.get_attribute("class")
+    assert "and an ECE or ACE of 10% is ruled out" in page.inner_text("#summary")
 
 
 def test_long_names_stay_within_a_figure():

@@ -12,7 +12,8 @@ from nnunet_unc.evaluation.voxels import CANDIDATES, RegionCalibration
 from nnunet_unc.metrics import sign_flips
 from nnunet_unc.metrics.intervals import Estimate
 
-_LARGE_GAP = 0.1
+LARGE_GAP = 0.1
+"""A model is cleared only if the intervals of its ECE and its ACE lie below this."""
 _NOTABLE_SHARE_OUTSIDE = 0.05
 
 
@@ -76,7 +77,7 @@ class CalibrationVerdict:
         if self.is_miscalibrated:
             return Evidence.BEYOND_CHANCE
         return (
-            Evidence.NONE_FOUND if self._rules_out(_LARGE_GAP, self.ece.high, self.ace.high) else Evidence.INCONCLUSIVE
+            Evidence.NONE_FOUND if self._rules_out(LARGE_GAP, self.ece.high, self.ace.high) else Evidence.INCONCLUSIVE
         )
 
     @property

@@ -9,7 +9,7 @@ from nnunet_unc.evaluation import verdicts
 from nnunet_unc.evaluation.cohort import CohortScore, Comparison
 from nnunet_unc.evaluation.evaluate import LabelEvaluation
 from nnunet_unc.evaluation.verdicts.bounds import BoundsVerdict, Coverage
-from nnunet_unc.evaluation.verdicts.calibration import CalibrationVerdict, Evidence
+from nnunet_unc.evaluation.verdicts.calibration import LARGE_GAP, CalibrationVerdict, Evidence
 from nnunet_unc.evaluation.verdicts.curve import Shape
 from nnunet_unc.evaluation.verdicts.differences import Difference, Gain, Outcome, Reason
 from nnunet_unc.evaluation.verdicts.ensemble import EnsembleBenefit
@@ -212,7 +212,14 @@ def _against_chance(verdict: CalibrationVerdict, run: RunRecord) -> str:
     if verdict.reason == Reason.FEW_INFORMATIVE:
         return f"{gap}, but {needed} with such voxels, and fewer of the {patients} have any."
     judgement = "That is beyond chance" if verdict.is_miscalibrated else "That may be chance"
-    return f"{gap}. {judgement} (p = {fine(verdict.p_value)} by the sign-flip test over {patients})."
+    test = f"{gap}. {judgement} (p = {fine(verdict.p_value)} by the sign-flip test over {patients})"
+    large_gap = f"an ECE or ACE of {LARGE_GAP:.0%}"
+    endings = {
+        Evidence.BEYOND_CHANCE: "",
+        Evidence.INCONCLUSIVE: f", but {large_gap} is not ruled out",
+        Evidence.NONE_FOUND: f", and {large_gap} is ruled out",
+    }
+    return f"{test}{endings[verdict.evidence]}."
 
 
 def about_masks(score: CohortScore) -> Answer:
@@ -366,8 +373,8 @@ def about_bounds(verdict: BoundsVerdict) -> Answer:
     n_bounded = verdict.n_scans - verdict.n_unbounded
     if verdict.n_unbounded:
         sentences.append(
-            f"Of {counted(verdict.n_scans, 'scan')}, {verdict.n_unbounded:,} had no bound, as after an alarm or an "
-            "edit, and are not judged."
+            f"Of {counted(verdict.n_scans, 'scan')}, {verdict.n_unbounded:,} had no bound to judge: the calibration "
+            "has none for such a mask or run, or an alarm or an edit voided it."
         )
         if verdict.shares:
             headline += f", for the {n_bounded:,} of {counted(verdict.n_scans, 'scan')} that had any"
