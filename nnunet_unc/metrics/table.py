@@ -577,8 +577,8 @@ def _perfect_model_rows(row: Measure) -> Iterator[Measure]:
     )
     yield chance(
         name=f"{row.name}_perfect_high",
-        title=f"{row.title} of a perfect model, at most",
-        definition=f"The {row.title} that a perfectly calibrated model would exceed in one such cohort of twenty.",
+        title=f"Critical value of the {row.title}",
+        definition=f"The {row.title} above which the sign-flip test over patients has a p-value of at most 0.05.",
     )
 
 

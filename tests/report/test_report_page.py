@@ -196,7 +196,9 @@ def test_the_verdict_quotes_a_real_bin_and_a_command_that_runs(study, tmp_path, 
 def test_equal_runs_and_few_patients_get_their_true_reasons(tmp_path, open_page, undrawn):
     maps = {case: fakes.blobs(seed=seed)[0] for seed, case in enumerate("ab")}
     runs = [fakes.make_stock_folder(tmp_path / name, maps) for name in ("one", "two")]
-    second = answers(open_page(nnunet_unc.write_report(runs, runs[0], tmp_path / "report")), 1)
+    page = open_page(nnunet_unc.write_report(runs, runs[0], tmp_path / "report"))
+    assert "was tested" not in page.inner_text("#methods")
+    second = answers(page, 1)
     assert second["Is it better than one?"].startswith("Cannot tell.")
     assert "Dice is the same" in second["Is it better than one?"]
     assert "takes 6 patients, and this rests on 2 patients" in second["Can its probabilities be believed?"]
@@ -230,6 +232,14 @@ def test_calibrating_is_not_advised_where_it_would_be_refused(study, tmp_path, c
     cli("report", "-i", damaged, "--reference", root / "truth", "-o", tmp_path / "second", status=1)
     page = (tmp_path / "second/report.html").read_text("utf-8")
     assert "Mend or remove the cases" in page and "<pre>" not in page
+
+
+def test_the_methods_name_a_test_that_has_no_intervals_beside_it(study, tmp_path, undrawn):
+    root, members, _ = study
+    run = fakes.make_stock_folder(tmp_path / "run", {case: members[case][0] for case in CASES[:6]}, affine=AFFINE)
+    page = page_text(run, root / "truth", tmp_path / "report")
+    assert "Calibration was tested" in page and "p-values too small" in page and "Gaffke" not in page
+    assert "an ECE or ACE of 10% is ruled out" not in page and "critical value: " in page
 
 
 def test_any_bound_may_be_missing(study, tmp_path, undrawn, monkeypatch):

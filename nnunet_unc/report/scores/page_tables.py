@@ -155,7 +155,7 @@ def _annotated_cell(score: CohortScore, name: str, region: str) -> Cell | None:
     if has("_infinite") and score(f"{base}_infinite", region).value:
         notes.append(f"{'leaves out' if name == base else 'includes'} {related('_infinite')} infinite")
     if has("_perfect"):
-        notes.append(f"perfect model: {related('_perfect')}, seldom over {related('_perfect_high')}")
+        notes.append(f"perfect model: {related('_perfect')}; critical value: {related('_perfect_high')}")
     if has("_p_value"):
         notes.append(f"p = {related('_p_value')}")
     if name == "mce" and verdicts.has_sparse_mce_bin(score, region):

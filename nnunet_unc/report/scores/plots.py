@@ -162,7 +162,7 @@ class RunPlots:
                     estimates = [of_size[name] for of_size in score.members.values()]
                     self._plot_with_band(axes, score, list(score.members), estimates)
             measure = MEASURES[name]
-            axes.set(xscale="log", xlabel="Members", title=f"{measure.title} ({measure.direction} is better)")
+            axes.set(xscale="log", xlabel="Members", title=f"{measure.title}\n({measure.direction} is better)")
             axes.set_xticks(ticks, [str(tick) for tick in ticks])
             axes.minorticks_off()
             if measure.style == "percent":
