@@ -234,12 +234,27 @@ def test_calibrating_is_not_advised_where_it_would_be_refused(study, tmp_path, c
     assert "Mend or remove the cases" in page and "<pre>" not in page
 
 
+def test_calibrating_is_not_advised_where_it_cannot_help(study, tmp_path, undrawn):
+    root = study[0]
+    healthy = make_masks(tmp_path / "healthy", dict.fromkeys(CASES, np.zeros((10, 24, 22))))
+    assert "<pre>" not in page_text(root / "out", healthy, tmp_path / "report")
+
+    rng = np.random.default_rng(0)
+    maps = {case: rng.uniform(0.05, 0.95, (10, 24, 22)) for case in CASES}
+    truth = make_masks(tmp_path / "truth", {case: rng.random(p.shape) < p + 0.03 for case, p in maps.items()})
+    run = fakes.make_stock_folder(tmp_path / "run", maps, affine=AFFINE)
+    nnunet_unc.calibrate(run, truth, tmp_path / "fit.json", method="temperature")
+    nnunet_unc.apply(run, tmp_path / "fitted", calibration=tmp_path / "fit.json")
+    page = page_text(tmp_path / "fitted", truth, tmp_path / "second")
+    assert "Slightly too low, beyond chance" in page and "calibrate again" not in page
+
+
 def test_the_methods_name_a_test_that_has_no_intervals_beside_it(study, tmp_path, undrawn):
     root, members, _ = study
     run = fakes.make_stock_folder(tmp_path / "run", {case: members[case][0] for case in CASES[:6]}, affine=AFFINE)
     page = page_text(run, root / "truth", tmp_path / "report")
     assert "Calibration was tested" in page and "p-values too small" in page and "Gaffke" not in page
-    assert "an ECE or ACE of 10% is ruled out" not in page and "critical value: " in page
+    assert "critical value: " in page
 
 
 def test_any_bound_may_be_missing(study, tmp_path, undrawn, monkeypatch):

@@ -21,9 +21,9 @@ class Advice(StrEnum):
         SAVE_ALL_LABELS: it lacks the probability of some label, which a calibration takes.
         MEND_CASES: a calibration may help, but some cases could not be scored, which `calibrate` refuses.
         CALIBRATE: it is miscalibrated.
-        CALIBRATE_AGAIN: it is miscalibrated in spite of a calibration.
+        CALIBRATE_AGAIN: it is more than slightly miscalibrated in spite of a calibration.
         TEST_CALIBRATION: it has a calibration, and the cohort cannot tell whether that is good, or it was fitted on it.
-        ADD_PATIENTS: the cohort cannot tell, and is too small to fit a calibration on.
+        ADD_PATIENTS: the cohort is too small to tell or to fit a calibration on, or no reference holds any label.
         ADD_PATIENTS_OR_CALIBRATE: the cohort cannot tell, but is large enough to try a fit.
     """
 
@@ -66,12 +66,13 @@ def advise(
         return None
     if result.probability_labels != list(result.dataset.labels.names):
         return Advice.SAVE_ALL_LABELS
-    is_miscalibrated = any(verdict.is_miscalibrated for verdict in judged)
     if settings.calibration:
-        return Advice.CALIBRATE_AGAIN if is_miscalibrated else Advice.TEST_CALIBRATION
+        return Advice.CALIBRATE_AGAIN if any(verdict.is_serious for verdict in judged) else Advice.TEST_CALIBRATION
+    if not present:
+        return Advice.ADD_PATIENTS
     if has_failures:
         return Advice.MEND_CASES
-    if is_miscalibrated:
+    if any(verdict.is_miscalibrated for verdict in judged):
         return Advice.CALIBRATE
     can_fit = scores[0].n_patients >= paired_test.MIN_PATIENTS
     return Advice.ADD_PATIENTS_OR_CALIBRATE if can_fit else Advice.ADD_PATIENTS
