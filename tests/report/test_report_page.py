@@ -11,7 +11,7 @@ import pypdf
 import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
-from report_data import AFFINE, CASES, make_study
+from report_data import AFFINE, CASES, keep_every_bound, make_study
 
 import nnunet_unc
 from nnunet_unc.metrics.intervals import Estimate
@@ -183,15 +183,22 @@ def test_the_verdict_quotes_a_real_bin_and_a_command_that_runs(study, tmp_path, 
     assert "etter probabilities" in calibrated[f"Is it better than {run.name}?"]
     assert "They promise 90%" in calibrated["Did its bounds hold?"]
     assert page.locator("#summary > li").nth(1).locator(".good").count() == 0, "it was fitted on these cases"
-    assert "-o calibration_2.json" in page.inner_text("#summary pre"), "calibrate would refuse the first name"
+    marks = page.locator("#label1-differences td strong")
+    assert "better" in marks.all_inner_texts() and not marks.and_(page.locator(".good")).count()
+    assert not page.locator("#summary pre").count(), "the raw run has its calibration"
     assert "fitted on 12 of these cases" in page.inner_text(".notice")
     assert "Its calibration was fitted on 12 patients" in page.inner_text("#methods")
+    again = page_text(run, root / "truth", tmp_path / "again")
+    assert "-o calibration_2.json" in again, "calibrate would refuse the first name"
+    assert "If these are your final test patients" in again
 
 
 def test_equal_runs_and_few_patients_get_their_true_reasons(tmp_path, open_page, undrawn):
     maps = {case: fakes.blobs(seed=seed)[0] for seed, case in enumerate("ab")}
     runs = [fakes.make_stock_folder(tmp_path / name, maps) for name in ("one", "two")]
-    second = answers(open_page(nnunet_unc.write_report(runs, runs[0], tmp_path / "report")), 1)
+    page = open_page(nnunet_unc.write_report(runs, runs[0], tmp_path / "report"))
+    assert "was tested" not in page.inner_text("#methods")
+    second = answers(page, 1)
     assert second["Is it better than one?"].startswith("Cannot tell.")
     assert "Dice is the same" in second["Is it better than one?"]
     assert "takes 6 patients, and this rests on 2 patients" in second["Can its probabilities be believed?"]
@@ -209,7 +216,7 @@ def test_a_model_that_finds_nothing_is_told_just_that(study, tmp_path, open_page
     told = answers(open_page(nnunet_unc.write_report(run, root / "truth", tmp_path / "report")))
     assert list(told) == ["Can its probabilities be believed?", "What to do next?", "How good are its masks?"]
     assert told["Can its probabilities be believed?"].startswith("No, it finds nothing. All its masks are empty")
-    assert "nnunet-unc calibrate" not in told["What to do next?"]
+    assert "calibrat" not in told["What to do next?"]
 
 
 def test_calibrating_is_not_advised_where_it_would_be_refused(study, tmp_path, cli, undrawn):
@@ -227,8 +234,32 @@ def test_calibrating_is_not_advised_where_it_would_be_refused(study, tmp_path, c
     assert "Mend or remove the cases" in page and "<pre>" not in page
 
 
-def test_any_bound_may_be_missing(study, tmp_path, undrawn):
+def test_calibrating_is_not_advised_where_it_cannot_help(study, tmp_path, undrawn):
     root = study[0]
+    healthy = make_masks(tmp_path / "healthy", dict.fromkeys(CASES, np.zeros((10, 24, 22))))
+    assert "<pre>" not in page_text(root / "out", healthy, tmp_path / "report")
+
+    rng = np.random.default_rng(0)
+    maps = {case: rng.uniform(0.05, 0.95, (10, 24, 22)) for case in CASES}
+    truth = make_masks(tmp_path / "truth", {case: rng.random(p.shape) < p + 0.03 for case, p in maps.items()})
+    run = fakes.make_stock_folder(tmp_path / "run", maps, affine=AFFINE)
+    nnunet_unc.calibrate(run, truth, tmp_path / "fit.json", method="temperature")
+    nnunet_unc.apply(run, tmp_path / "fitted", calibration=tmp_path / "fit.json")
+    page = page_text(tmp_path / "fitted", truth, tmp_path / "second")
+    assert "Slightly too low, beyond chance" in page and "calibrate again" not in page
+
+
+def test_the_methods_name_a_test_that_has_no_intervals_beside_it(study, tmp_path, undrawn):
+    root, members, _ = study
+    run = fakes.make_stock_folder(tmp_path / "run", {case: members[case][0] for case in CASES[:6]}, affine=AFFINE)
+    page = page_text(run, root / "truth", tmp_path / "report")
+    assert "Calibration was tested" in page and "p-values too small" in page and "Gaffke" not in page
+    assert "critical value: " in page
+
+
+def test_any_bound_may_be_missing(study, tmp_path, undrawn, monkeypatch):
+    root = study[0]
+    keep_every_bound(monkeypatch)
     nnunet_unc.calibrate(root / "out", root / "truth", tmp_path / "fit.json", level=0.7, held_out=True)
     nnunet_unc.apply(root / "out", tmp_path / "fitted", calibration=tmp_path / "fit.json")
 
@@ -246,9 +277,23 @@ def test_any_bound_may_be_missing(study, tmp_path, undrawn):
     for case in CASES:
         remove_bounds(case, "lesions_low", "lesions_high")
     page = page_text(tmp_path / "fitted", root / "truth", tmp_path / "report")
-    assert "Of 12 scans, 1 had no bound" in page
+    assert "Of 12 scans, 1 had no bound to judge: the calibration has none for such a mask" in page
     assert "Of the 11 scans with bounds, 1 had no volume interval; 11 had no interval for the number of lesions" in page
     assert "The Brier score of their mean" not in page and "report on the raw result" in page
+
+
+def test_an_out_of_fold_calibration_leaves_the_masks_as_they_are(study, tmp_path, open_page, undrawn):
+    root = study[0]
+    nnunet_unc.calibrate(root / "out", root / "truth", tmp_path / "fit.json", method="platt")
+    fakes.edit_json(tmp_path / "fit.json", lambda fit: fit.update(out_of_fold=True, rests_on="out_of_fold"))
+    nnunet_unc.apply(root / "out", tmp_path / "fitted", calibration=tmp_path / "fit.json")
+    page = open_page(nnunet_unc.write_report([root / "out", tmp_path / "fitted"], root / "truth", tmp_path / "report"))
+    assert "Dice is the same" in answers(page, 1)["Is it better than out?"]
+    assert "From one member to all 4, Dice changes" in answers(page, 1)["Is the ensemble worth its cost?"]
+    methods = page.inner_text("#methods")
+    assert re.search(
+        r"applied to the mean of the members' logits\. Masks were cut at a raw probability of [\d.]+\. ", methods
+    )
 
 
 def test_a_failed_fold_qualifies_the_verdict(tmp_path, undrawn):
@@ -289,6 +334,25 @@ def test_many_labels_open_on_one_table(tmp_path, open_page, cli, undrawn):
     assert "Choose --detail from: organ1," in cli(*command, "liver", status=2)
     cli(*command, "organ2")
     assert [path.name for path in (tmp_path / "chosen").glob("calibration_*.png")] == ["calibration_organ2.png"]
+
+
+def test_one_cleared_label_does_not_make_all_green(tmp_path, open_page, undrawn):
+    rng = np.random.default_rng(0)
+    maps = {}
+    for case in CASES:
+        liver = rng.uniform(0.02, 0.98, (8, 40, 40))
+        tumour = np.zeros_like(liver)
+        reference = (rng.random(liver.shape) < liver).astype(np.uint8)
+        if case == CASES[0]:
+            liver[0, 0], tumour[0, 0], reference[0, 0] = 0, 0.7, 2
+        maps[case] = [1 - liver - tumour, liver, tumour]
+        fakes.save(tmp_path / f"truth/{case}.nii.gz", reference)
+    run = fakes.make_stock_folder(tmp_path / "run", maps, fakes.CLASSES)
+    page = open_page(nnunet_unc.write_report(run, tmp_path / "truth", tmp_path / "report"))
+    tally = page.locator("#summary strong").first
+    assert tally.inner_text() == "No miscalibration found for 1 label; cannot tell for 1 label."
+    assert not tally.get_attribute("class")
+    assert "and an ECE or ACE of 10% is ruled out" in page.inner_text("#summary")
 
 
 def test_long_names_stay_within_a_figure():

@@ -9,7 +9,7 @@ from nnunet_unc.evaluation import verdicts
 from nnunet_unc.evaluation.cohort import CohortScore, Comparison
 from nnunet_unc.evaluation.evaluate import LabelEvaluation
 from nnunet_unc.evaluation.verdicts.bounds import BoundsVerdict, Coverage
-from nnunet_unc.evaluation.verdicts.calibration import CalibrationVerdict, Evidence
+from nnunet_unc.evaluation.verdicts.calibration import LARGE_GAP, CalibrationVerdict, Evidence
 from nnunet_unc.evaluation.verdicts.curve import Shape
 from nnunet_unc.evaluation.verdicts.differences import Difference, Gain, Outcome, Reason
 from nnunet_unc.evaluation.verdicts.ensemble import EnsembleBenefit
@@ -33,9 +33,6 @@ _SHAPES = {
     Shape.UNDERCONFIDENT: ("underconfident", "Its low probabilities are too high, and its high ones too low."),
     Shape.IRREGULAR: ("miscalibrated", "Its curve crosses the diagonal more than once."),
 }
-_RAW_MEMBERS = (
-    "Its calibration holds only for all members together, so report on the raw result to judge their probabilities."
-)
 _RANKING_OBSTACLES = {
     RankingObstacle.NO_PREDICTION: "It predicts nothing, so there is nothing to rank.",
     RankingObstacle.NO_FALSE_LESION: "None of its lesions is false, so there is no error to find.",
@@ -215,7 +212,14 @@ def _against_chance(verdict: CalibrationVerdict, run: RunRecord) -> str:
     if verdict.reason == Reason.FEW_INFORMATIVE:
         return f"{gap}, but {needed} with such voxels, and fewer of the {patients} have any."
     judgement = "That is beyond chance" if verdict.is_miscalibrated else "That may be chance"
-    return f"{gap}. {judgement} (p = {fine(verdict.p_value)} by the sign-flip test over {patients})."
+    test = f"{gap}. {judgement} (p = {fine(verdict.p_value)} by the sign-flip test over {patients})"
+    large_gap = f"an ECE or ACE of {LARGE_GAP:.0%}"
+    endings = {
+        Evidence.BEYOND_CHANCE: "",
+        Evidence.INCONCLUSIVE: f", but {large_gap} is not ruled out",
+        Evidence.NONE_FOUND: f", and {large_gap} is ruled out",
+    }
+    return f"{test}{endings[verdict.evidence]}."
 
 
 def about_masks(score: CohortScore) -> Answer:
@@ -298,7 +302,7 @@ def about_ensemble(score: CohortScore, run: RunRecord) -> Answer:
     question = "Is the ensemble worth its cost?"
     verdict = verdicts.judge_ensemble(score)
     if verdict is None:
-        return Answer(question, CANNOT_TELL, _why_no_subsets(score, run))
+        return Answer(question, CANNOT_TELL, _why_no_subsets(run))
     text = f"From one member to all {verdict.n_members}, {_change('Dice', verdict.masks)}"
     terms = ["dice"]
     if verdict.probabilities:
@@ -307,16 +311,17 @@ def about_ensemble(score: CohortScore, run: RunRecord) -> Answer:
         if verdict.lowers_brier:
             text += f" That is {percent(verdict.brier_gain)} of one member's error."
     if run.settings.calibration:
-        text += f" Those masks are cut at its own threshold. {_RAW_MEMBERS}"
+        text += (
+            " Those masks are cut at its own threshold. Its calibration holds only for all members together, so report "
+            "on the raw result to judge their probabilities."
+        )
     if run.settings.reviewed:
         text += " This is before the reader's corrections."
     headline, tone = _ENSEMBLE_HEADLINES[verdict.benefit]
     return _if_unseen(Answer(question, headline.format(gain=_gain_in_words(verdict)), text, tone, terms), score)
 
 
-def _why_no_subsets(score: CohortScore, run: RunRecord) -> str:
-    if all(case.members for case in score.cases.values()):
-        return f"Its masks come from the mean of the members' logits, which is not stored for fewer. {_RAW_MEMBERS}"
+def _why_no_subsets(run: RunRecord) -> str:
     if run.settings.out_of_fold:
         return "Out of fold, a case has only the members that never saw it, and here that is one."
     if run.command == "stock":
@@ -368,8 +373,8 @@ def about_bounds(verdict: BoundsVerdict) -> Answer:
     n_bounded = verdict.n_scans - verdict.n_unbounded
     if verdict.n_unbounded:
         sentences.append(
-            f"Of {counted(verdict.n_scans, 'scan')}, {verdict.n_unbounded:,} had no bound, as after an alarm or an "
-            "edit, and are not judged."
+            f"Of {counted(verdict.n_scans, 'scan')}, {verdict.n_unbounded:,} had no bound to judge: the calibration "
+            "has none for such a mask or run, or an alarm or an edit voided it."
         )
         if verdict.shares:
             headline += f", for the {n_bounded:,} of {counted(verdict.n_scans, 'scan')} that had any"

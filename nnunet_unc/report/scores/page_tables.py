@@ -155,7 +155,7 @@ def _annotated_cell(score: CohortScore, name: str, region: str) -> Cell | None:
     if has("_infinite") and score(f"{base}_infinite", region).value:
         notes.append(f"{'leaves out' if name == base else 'includes'} {related('_infinite')} infinite")
     if has("_perfect"):
-        notes.append(f"perfect model: {related('_perfect')}, seldom over {related('_perfect_high')}")
+        notes.append(f"perfect model: {related('_perfect')}; critical value: {related('_perfect_high')}")
     if has("_p_value"):
         notes.append(f"p = {related('_p_value')}")
     if name == "mce" and verdicts.has_sparse_mce_bin(score, region):
@@ -170,7 +170,8 @@ def _difference_cell(source: CohortScore | Comparison, name: str, region: str = 
     text = printed(source(name, region), MEASURES[name], difference=True)
     outcome = verdicts.judge_difference(source, name, region).outcome
     mark = "" if outcome == Outcome.CANNOT_TELL else str(outcome)
-    return Cell(text.value, text.interval, mark=mark, tone=TONES.get(outcome, ""))
+    is_flattered = outcome == Outcome.BETTER and source.is_in_sample
+    return Cell(text.value, text.interval, mark=mark, tone="" if is_flattered else TONES.get(outcome, ""))
 
 
 class LabelTables:
