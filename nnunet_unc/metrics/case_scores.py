@@ -5,7 +5,7 @@ the reference takes `CaseComparison`, and becomes a column of the report's cases
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -151,14 +151,9 @@ def volume_coverage(case: CaseComparison) -> float:
     return _covers(case, *case.volume_bounds(), case.reference_voxels)
 
 
-def volume_coverage_empty(case: CaseComparison) -> float:
-    """Return `volume_coverage` if the prediction is empty, else NaN."""
-    return math.nan if case.predicted_voxels else volume_coverage(case)
-
-
-def volume_coverage_nonempty(case: CaseComparison) -> float:
-    """Return `volume_coverage` if the prediction is not empty, else NaN."""
-    return volume_coverage(case) if case.predicted_voxels else math.nan
+def of_kind(score: Callable[[CaseComparison], float], case: CaseComparison, *, is_empty: bool) -> float:
+    """Return a score of a case if its mask is of this kind, empty or not, and else NaN."""
+    return score(case) if is_empty == (not case.predicted_voxels) else math.nan
 
 
 def volume_interval_width(case: CaseComparison) -> float:

@@ -206,7 +206,7 @@ class GapEstimate(ConservativeEstimate):
     """A calibration error ± the critical value of its sign-flip test. That of a difference is the sum of the two.
 
     The error is a norm of the bins' gaps, so noise moves it by at most the norm of the noise. The upper end is at
-    least Chebyshev's, since the cohort may lack the patient with the largest errors.
+    least Chebyshev's, since the cohort may lack the patient with the largest errors. So are both ends of a difference.
     """
 
     noise: float
@@ -219,7 +219,9 @@ class GapEstimate(ConservativeEstimate):
     def _ends(self) -> tuple[float, float]:
         if self.n_informative < MIN_PATIENTS:
             return math.nan, math.nan
-        return self.value - self.noise, self.value + np.maximum(self.noise, self.factor * self.standard_error)
+        above = np.maximum(self.noise, self.factor * self.standard_error)
+        is_difference = self.limits[0] < 0
+        return self.value - (above if is_difference else self.noise), self.value + above
 
 
 @dataclass(frozen=True, kw_only=True)

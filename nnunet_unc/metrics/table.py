@@ -39,6 +39,21 @@ def _volumes(
     )
 
 
+def _by_kind_of_mask(
+    name: str, title: str, definition: str, score: Callable[[CaseComparison], float], **fields: Any
+) -> Iterator[Measure]:
+    """Make the rows NAME, NAME_empty and NAME_nonempty of a bound, which is promised for each kind of mask."""
+    yield _coverage(name, title, definition, from_reference=score, **fields)
+    for suffix, masks, predicted in (("empty", "empty", "nothing"), ("nonempty", "other", "something")):
+        yield _coverage(
+            f"{name}_{suffix}",
+            f"{title}, {masks} masks",
+            f"{definition} Only scans in which {predicted} is predicted count.",
+            from_reference=partial(case_scores.of_kind, score, is_empty=suffix == "empty"),
+            **fields,
+        )
+
+
 _hd95 = partial(
     Measure,
     title="HD95",
@@ -376,23 +391,11 @@ _ROWS = (
         uncertainty_sign={Scale.LESION: -1},
     ),
     # What a calibration promises.
-    _coverage(
+    *_by_kind_of_mask(
         "volume_coverage",
         "Volume coverage",
         "The share of scans whose reference volume lies within the volume interval.",
-        from_reference=case_scores.volume_coverage,
-    ),
-    _coverage(
-        "volume_coverage_empty",
-        "Volume coverage, empty masks",
-        "The volume coverage among scans in which nothing is predicted.",
-        from_reference=case_scores.volume_coverage_empty,
-    ),
-    _coverage(
-        "volume_coverage_nonempty",
-        "Volume coverage, other masks",
-        "The volume coverage among scans in which something is predicted.",
-        from_reference=case_scores.volume_coverage_nonempty,
+        case_scores.volume_coverage,
     ),
     Measure(
         "volume_interval_width",
@@ -405,11 +408,11 @@ _ROWS = (
         summary=Summary.MEDIAN,
         from_reference=case_scores.volume_interval_width,
     ),
-    _coverage(
+    *_by_kind_of_mask(
         "lesion_count_coverage",
         "Lesion count coverage",
         "The share of scans whose number of reference lesions lies within its interval.",
-        from_reference=case_scores.lesion_count_coverage,
+        case_scores.lesion_count_coverage,
     ),
     _coverage(
         "dice_low_coverage",
@@ -417,15 +420,12 @@ _ROWS = (
         "The share of scans whose Dice is at least its lower bound.",
         from_reference=case_scores.dice_low_coverage,
     ),
-    Measure(
+    *_by_kind_of_mask(
         "generous_recall",
         "Recall of the generous mask",
         "The mean share of a scan's reference that lies in the generous mask.",
+        case_scores.generous_recall,
         direction=Direction.HIGHER,
-        needs=Need.BOUNDS,
-        style="percent",
-        summary=Summary.SHARE,
-        from_reference=case_scores.generous_recall,
     ),
     Measure(
         "generous_size",

@@ -54,6 +54,15 @@ def mean_difference(values, measure="dice"):
     return Difference(measure, estimate, len(values))
 
 
+def test_the_interval_of_a_difference_in_ece_does_not_depend_on_the_order_of_the_runs():
+    def ece(outlier):
+        truth = np.arange(100) < 50
+        return judged([(np.full(100, 0.5 + 0.001 * n), truth) for n in range(11)] + [([outlier] * 900, [0] * 900)]).ece
+
+    forwards, backwards = ece(0.95) - ece(0.15), ece(0.15) - ece(0.95)
+    assert (forwards.low, forwards.high) == pytest.approx((-backwards.high, -backwards.low))
+
+
 @pytest.mark.parametrize("patients", [6, 20])
 def test_a_perfect_model_is_seldom_called_miscalibrated(patients):
     rng = np.random.default_rng(patients)

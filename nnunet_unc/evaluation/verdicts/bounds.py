@@ -13,9 +13,11 @@ from nnunet_unc.metrics.intervals import ROUNDING, Estimate
 _PROMISES = (
     "volume_coverage_empty",
     "volume_coverage_nonempty",
-    "lesion_count_coverage",
+    "lesion_count_coverage_empty",
+    "lesion_count_coverage_nonempty",
     "dice_low_coverage",
-    "generous_recall",
+    "generous_recall_empty",
+    "generous_recall_nonempty",
 )
 
 
