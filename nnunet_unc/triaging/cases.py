@@ -10,7 +10,7 @@ from nnunet_unc.results.records import CaseRecord, StoredTable, TableName
 def current_record(images: ResultImages, name: str) -> CaseRecord:
     """Return the record of a case as it is now: with any edit of its mask, and with a check of its image.
 
-    Its tables have only the rows of cases.csv, with the column `volume_voxels` too.
+    Its tables have only the rows of cases.csv, with the column `volume_voxels` too, and the lesions' votes.
 
     Args:
         images: the result that holds the case, and its images.
@@ -20,7 +20,7 @@ def current_record(images: ResultImages, name: str) -> CaseRecord:
     images.check_not_replaced(name, record)
     scan = images.scan_record(name, record)
     if record.mask and result.has_written_mask(name, record):
-        tables = {label: _as_tables(record.case_row(label)) for label in result.labels}
+        tables = {label: _as_tables(record, label, record.case_row(label)) for label in result.labels}
         return record.model_copy(update={"scan": scan, "tables": tables})
 
     case = result.case(name)
@@ -28,7 +28,8 @@ def current_record(images: ResultImages, name: str) -> CaseRecord:
     signals = {}
     for label in result.labels:
         assessment = case.assessment(label)
-        tables[label] = _as_tables(assessment.case | {"volume_voxels": int(assessment.lesions.components.sizes.sum())})
+        voxels = int(assessment.lesions.components.sizes.sum())
+        tables[label] = _as_tables(record, label, assessment.case | {"volume_voxels": voxels})
         if case.has("probability", label):
             signals[label] = case.signals(label, assessment)
     mask = describe_mask(case.label_map.values, case.grid)
@@ -37,5 +38,8 @@ def current_record(images: ResultImages, name: str) -> CaseRecord:
     )
 
 
-def _as_tables(row: dict[str, float]) -> dict[TableName, StoredTable]:
-    return {"cases": {name: [None if math.isnan(value) else value] for name, value in row.items()}}
+def _as_tables(record: CaseRecord, label: str, row: dict[str, float]) -> dict[TableName, StoredTable]:
+    """The votes are those of the mask as it was predicted, which the check for failed members reads."""
+    votes = record.tables.get(label, {}).get("lesions", {}).get("votes", [])
+    cases: StoredTable = {name: [None if math.isnan(value) else value] for name, value in row.items()}
+    return {"cases": cases, "lesions": {"votes": votes}}
