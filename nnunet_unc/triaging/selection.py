@@ -196,11 +196,12 @@ def threshold_tests(models: Mapping[str, CaseModel], limit: Limit) -> dict[Strat
 def _tests_without_keys(model: CaseModel, limit: Limit) -> dict[Stratum, ThresholdTests]:
     """Formats 2 and 3 do not say which masks were empty or whose they were, so the worst is assumed.
 
-    Every mask with a Dice of 1 is taken to be empty, and a patient's scans to be all alike. Only non-empty masks are
-    accepted.
+    Every mask with a Dice of 1 is taken to be empty, and to be its patient's only scan. The other scans of a patient
+    are taken to be all alike. Only non-empty masks are accepted.
     """
     scans = pd.DataFrame(model.scores, columns=["confidence", "dice"]).query("dice < 1")
     if scans.empty:
         return {}
     scans = scans.assign(is_bad=scans["dice"] < limit.min_dice)
-    return {(): ThresholdTests.of(scans, model.scans_per_patient, min(model.patients, len(scans)), 1 - limit.level)}
+    design_effect = min(1 + (model.scans_per_patient - 1) * len(model.scores) / len(scans), len(scans))
+    return {(): ThresholdTests.of(scans, design_effect, min(model.patients, len(scans)), 1 - limit.level)}

@@ -150,7 +150,9 @@ def test_it_says_the_lowest_risk_and_the_patients_that_are_lacking():
 
 
 def test_an_earlier_format_assumes_the_worst_of_what_it_lacks():
-    model = fitted(np.linspace(0.8, 0.9, 60), [0.9, 1] * 30).model_copy(update={"keys": (), "scans_per_patient": 2})
+    """Fifteen ill patients have four scans each, and sixty healthy ones have one."""
+    lacking = {"keys": (), "patients": 75, "scans_per_patient": (15 * 4**2 + 60) / 120}
+    model = fitted(np.linspace(0.8, 0.9, 120), [0.9, 1] * 60).model_copy(update=lacking)
     rule = AcceptanceRule({"a": model}, LIMIT)
     assert rule.tests[()].effective_scans[-1] == 15 and rule.judge({"a": signals(0.85)}).verdict == "accept"
     assert "earlier release" in rule.judge({"a": signals(1, 0)}).reasons
