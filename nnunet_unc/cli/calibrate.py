@@ -61,6 +61,8 @@ def run(arguments: argparse.Namespace) -> None:
             print(f"    {line}")
     if calibration.shift_alarm:
         print("  a shift alarm, which tells images that are unlike these")
+    if not arguments.cases:
+        print("Each case was taken for a different patient. If some share one, no guarantee holds without --cases.")
     print(f"The calibration is in {arguments.o}")
 
 

@@ -138,7 +138,8 @@ def test_few_patients_get_an_alarm_from_training_images_that_are_like_theirs(roo
     new = root / "new"
     fit = ["calibrate", "-i", new / "out", "--reference", new / "labels", "-o", tmp_path / "c.json", "--overwrite"]
     fit += ["--images", new / "images"]
-    assert "The shift alarm is left out" in cli(*fit)
+    printed = cli(*fit)
+    assert "The shift alarm is left out" in printed and "taken for a different patient" in printed
     assert "learnt from 32 training images" in cli(*fit, "--training-images", root / "known/images")
     assert nnunet_unc.Calibration.read(tmp_path / "c.json").shift_alarm.held_out_patients == 46
     cli(*fit, "--training-images", tmp_path / "nowhere", status=2)
