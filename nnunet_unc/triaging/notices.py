@@ -18,6 +18,7 @@ def notices(
     members = MemberCheck(result.run)
     members.add(cases.values())
     sentences = [*_cohort_shift(cases, cohort, calibration), *members.sentences()]
+    sentences += _spent_patients(result, calibration)
     if others := [label for label in result.dataset.labels.names if label not in result.labels]:
         sentences.append(
             f"The result was made with --labels, so the masks of {', '.join(others)} were not judged and may be wrong "
@@ -56,6 +57,19 @@ def notices(
             "trained or calibrated on. The guarantee is for new patients."
         )
     return sentences
+
+
+def _spent_patients(result: Result, calibration: Calibration | None) -> list[str]:
+    """Say so if the masks are at a moved threshold, which the patients who chose it cannot judge."""
+    for label, fit in calibration.labels.items() if calibration else ():
+        is_at_fitted_threshold = result.thresholds.raw(label, result.dataset.labels) == fit.threshold
+        if label in result.labels and fit.case_models and fit.moves_threshold and is_at_fitted_threshold:
+            return [
+                f"The calibration moved the threshold of {label}, and the patients who chose it cannot judge these "
+                "masks. That is about half of them, also of any that you add, and all of them if they are few. Every "
+                "patient counts for a result that was made without the calibration: triage that one, with --calibration."
+            ]
+    return []
 
 
 def _cohort_shift(cases: Mapping[str, CaseRecord], cohort: Cohort, calibration: Calibration | None) -> list[str]:

@@ -206,6 +206,21 @@ def test_the_labels_of_a_scan_share_its_verdict(tmp_path, cli):
     assert table["reasons"].str.contains("earlier release").all() and table["expected_dice"].notna().all()
 
 
+def test_it_says_that_a_moved_threshold_costs_patients(cli, tmp_path):
+    """The references are larger than the masks at 0.5."""
+    distance = np.linalg.norm(np.indices(SHAPE).T - (4, 10, 10), axis=-1).T
+    logits = {f"c{number:02d}": 3 * (3 + number / 30 - distance) for number in range(24)}
+    for case, values in logits.items():
+        fakes.save(tmp_path / f"truth/{case}.nii.gz", (values > -2).astype(np.uint8))
+    stock = fakes.make_stock_folder(tmp_path / "stock", {case: expit(values) for case, values in logits.items()})
+    nnunet_unc.calibrate(stock, tmp_path / "truth", tmp_path / "c.json", held_out=True)
+    nnunet_unc.apply(stock, tmp_path / "applied", calibration=tmp_path / "c.json")
+    flags = ["-o", tmp_path / "page", "--calibration", tmp_path / "c.json", "--min-dice", 0.5]
+    moved, raw = (cli("triage", "-i", result, *flags) for result in (tmp_path / "applied", stock))
+    assert "12 patients support" in moved and "moved the threshold of lesion" in moved
+    assert "24 scan(s) accepted" in raw and "moved the threshold" not in raw
+
+
 def test_predict_names_a_blank_image_and_a_failed_fold(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = fakes.make_model(Path("model"), folds=[0])
