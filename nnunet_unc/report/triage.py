@@ -103,6 +103,7 @@ def triage_files(triage: Triage, thumbnails: Mapping[str, bytes], **content: Any
     rows_by_scan: dict[str, list[dict[str, Any]]] = {name: [] for name in verdicts}
     for row in table.to_dict("records"):
         rows_by_scan[row["case"]].append(row)
+    fits = triage.calibration.labels.values() if triage.calibration else ()
     files["triage.html"] = render_page(
         "triage.html",
         triage=triage,
@@ -110,6 +111,7 @@ def triage_files(triage: Triage, thumbnails: Mapping[str, bytes], **content: Any
         rows=rows_by_scan,
         max_rows=_MAX_LABELS_OF_A_SCAN,
         strata=_strata(triage),
+        has_repeated_scans=any(model.scans_per_patient > 1 for fit in fits for model in fit.case_models),
         unit="ml" if "volume_ml" in table else "voxels",
         thumbnails=thumbnails,
         picture=partial(picture, files),

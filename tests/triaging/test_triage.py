@@ -221,6 +221,20 @@ def test_it_says_that_a_moved_threshold_costs_patients(cli, tmp_path):
     assert "24 scan(s) accepted" in raw and "moved the threshold" not in raw
 
 
+def test_the_page_claims_no_more_than_holds(tmp_path):
+    """Each patient has two healthy scans, whose empty masks have a confidence of 0.99999 or so."""
+    maps = {f"c{number:02d}": np.full(SHAPE, 1e-5) for number in range(24)}
+    for case in maps:
+        fakes.save(tmp_path / f"truth/{case}.nii.gz", np.zeros(SHAPE, np.uint8))
+    stock = fakes.make_stock_folder(tmp_path / "stock", maps)
+    (stock / "splits_final.json").write_text(json.dumps([{"train": ["a"], "val": ["b"]}]))
+    pd.DataFrame({"case": list(maps), "patient": np.arange(24) // 2}).to_csv(tmp_path / "cases.csv", index=False)
+    nnunet_unc.calibrate(stock, tmp_path / "truth", tmp_path / "c.json", cases=tmp_path / "cases.csv")
+    nnunet_unc.triage(stock, tmp_path / "page", calibration=tmp_path / "c.json", risk=0.2)
+    page = (tmp_path / "page/triage.html").read_text()
+    assert "probability of about" in page and "a confidence of 0.9999" in page and "other scans of them" in page
+
+
 def test_predict_names_a_blank_image_and_a_failed_fold(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = fakes.make_model(Path("model"), folds=[0])
