@@ -95,7 +95,8 @@ def _run_steps(folder: Path, destination: Path) -> None:
     step(
         "Applying it, and finding the new scans that can be used without looking. One of them is spoiled.",
         "nnunet-unc apply -i results/sampled -o results/calibrated --calibration results/calibration.json",
-        f"nnunet-unc triage -i results/new --calibration results/calibration.json --risk 0.3 -o triage {note}",
+        "nnunet-unc triage -i results/new --calibration results/calibration.json --min-dice 0.5 --risk 0.3 -o triage "
+        f"{note}",
     )
     step(
         "Finding what to correct in the rest, checking the calibration, and explaining the uncertainty.",
