@@ -67,7 +67,7 @@ def _spent_patients(result: Result, calibration: Calibration | None) -> list[str
             return [
                 f"The calibration moved the threshold of {label}, and the patients who chose it cannot judge these "
                 "masks. That is about half of them, also of any that you add, and all of them if they are few. Every "
-                "patient counts for a result that was made without the calibration: triage that one, with --calibration."
+                "patient counts for the raw result: triage that one, with --calibration."
             ]
     return []
 

@@ -114,9 +114,7 @@ def test_healthy_scans_hide_neither_bad_masks_nor_misses():
     rule = AcceptanceRule({"a": fitted(*zip(*healthy, *missed, *found, strict=True))}, LIMIT)
     assert rule.judge({"a": signals(0.995, 0)}).verdict == "accept"
     assert "The expected Dice is 0." in rule.judge({"a": signals(0.6, 0)}).reasons
-    assert (
-        "with a non-empty mask, the calibration's 80 patients support no" in rule.judge({"a": signals(0.99)}).reasons
-    )
+    assert "with a non-empty mask, the calibration's 80 patients support no" in rule.judge({"a": signals(0.99)}).reasons
 
 
 def test_a_mostly_good_model_has_no_failure_accepted():
