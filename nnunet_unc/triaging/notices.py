@@ -37,7 +37,7 @@ def notices(
     if calibration and calibration.rests_on is None and calibration.level:
         sentences.append(
             "The calibration is of an earlier release, which did not record whether its cases were held out. The "
-            "guarantee holds only if the model was not trained on them."
+            "guarantee holds only if the model was not trained on them. A new fit on the same cases may accept more."
         )
     if Limitation.UNKNOWN_CHECKPOINTS in applicable(calibration, result, result.labels[0]).limitations:
         sentences.append(

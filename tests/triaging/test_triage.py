@@ -201,9 +201,10 @@ def test_the_labels_of_a_scan_share_its_verdict(tmp_path, cli):
     content = json.loads((tmp_path / "c.json").read_text())
     for each in content["labels"].values():
         del each["case_models"][0]["keys"]
-    (tmp_path / "c.json").write_text(json.dumps(content | {"format": 3}))
+    (tmp_path / "c.json").write_text(json.dumps(content | {"format": 3, "rests_on": None}))
     table = nnunet_unc.triage(stock, tmp_path / "page", calibration=tmp_path / "c.json", risk=0.2)
     assert table["reasons"].str.contains("earlier release").all() and table["expected_dice"].notna().all()
+    assert "A new fit on the same cases may accept more" in (tmp_path / "page/triage.html").read_text()
 
 
 def test_it_says_that_a_moved_threshold_costs_patients(cli, tmp_path):
