@@ -138,7 +138,8 @@ def test_few_patients_get_an_alarm_from_training_images_that_are_like_theirs(roo
     new = root / "new"
     fit = ["calibrate", "-i", new / "out", "--reference", new / "labels", "-o", tmp_path / "c.json", "--overwrite"]
     fit += ["--images", new / "images"]
-    assert "The shift alarm is left out" in cli(*fit)
+    printed = cli(*fit)
+    assert "The shift alarm is left out" in printed and "taken for a different patient" in printed
     assert "learnt from 32 training images" in cli(*fit, "--training-images", root / "known/images")
     assert nnunet_unc.Calibration.read(tmp_path / "c.json").shift_alarm.held_out_patients == 46
     cli(*fit, "--training-images", tmp_path / "nowhere", status=2)
@@ -200,9 +201,39 @@ def test_the_labels_of_a_scan_share_its_verdict(tmp_path, cli):
     content = json.loads((tmp_path / "c.json").read_text())
     for each in content["labels"].values():
         del each["case_models"][0]["keys"]
-    (tmp_path / "c.json").write_text(json.dumps(content | {"format": 3}))
+    (tmp_path / "c.json").write_text(json.dumps(content | {"format": 3, "rests_on": None}))
     table = nnunet_unc.triage(stock, tmp_path / "page", calibration=tmp_path / "c.json", risk=0.2)
     assert table["reasons"].str.contains("earlier release").all() and table["expected_dice"].notna().all()
+    assert "A new fit on the same cases may accept more" in (tmp_path / "page/triage.html").read_text()
+
+
+def test_it_says_that_a_moved_threshold_costs_patients(cli, tmp_path):
+    """The references are larger than the masks at 0.5."""
+    distance = np.linalg.norm(np.indices(SHAPE).T - (4, 10, 10), axis=-1).T
+    logits = {f"c{number:02d}": 3 * (3 + number / 30 - distance) for number in range(24)}
+    for case, values in logits.items():
+        fakes.save(tmp_path / f"truth/{case}.nii.gz", (values > -2).astype(np.uint8))
+    stock = fakes.make_stock_folder(tmp_path / "stock", {case: expit(values) for case, values in logits.items()})
+    nnunet_unc.calibrate(stock, tmp_path / "truth", tmp_path / "c.json", held_out=True)
+    nnunet_unc.apply(stock, tmp_path / "applied", calibration=tmp_path / "c.json")
+    flags = ["-o", tmp_path / "page", "--calibration", tmp_path / "c.json", "--min-dice", 0.5]
+    moved, raw = (cli("triage", "-i", result, *flags) for result in (tmp_path / "applied", stock))
+    assert "12 patients support" in moved and "moved the threshold of lesion" in moved
+    assert "24 scan(s) accepted" in raw and "moved the threshold" not in raw
+
+
+def test_the_page_claims_no_more_than_holds(tmp_path):
+    """Each patient has two healthy scans, whose empty masks have a confidence of 0.99999 or so."""
+    maps = {f"c{number:02d}": np.full(SHAPE, 1e-5) for number in range(24)}
+    for case in maps:
+        fakes.save(tmp_path / f"truth/{case}.nii.gz", np.zeros(SHAPE, np.uint8))
+    stock = fakes.make_stock_folder(tmp_path / "stock", maps)
+    (stock / "splits_final.json").write_text(json.dumps([{"train": ["a"], "val": ["b"]}]))
+    pd.DataFrame({"case": list(maps), "patient": np.arange(24) // 2}).to_csv(tmp_path / "cases.csv", index=False)
+    nnunet_unc.calibrate(stock, tmp_path / "truth", tmp_path / "c.json", cases=tmp_path / "cases.csv")
+    nnunet_unc.triage(stock, tmp_path / "page", calibration=tmp_path / "c.json", risk=0.2)
+    page = (tmp_path / "page/triage.html").read_text()
+    assert "probability of about" in page and "a confidence of 0.9999" in page and "other scans of them" in page
 
 
 def test_predict_names_a_blank_image_and_a_failed_fold(cli, tmp_path, monkeypatch):
