@@ -19,7 +19,8 @@ class Obstacle:
 _CALIBRATE = "nnunet-unc calibrate on held-out patients with reference masks"
 _OTHER_MASKS = Obstacle(
     "These masks were not made as those of the calibration were.",
-    "Use a result without decisions, made with --calibration and no lesion option.",
+    "Make the result with the flags of the one that the calibration was fitted on, and apply no decisions. Then pass "
+    "the calibration to triage with --calibration.",
 )
 _OBSTACLES = {
     Limitation.NO_CALIBRATION: Obstacle(
