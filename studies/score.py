@@ -16,6 +16,10 @@ FIVE_FOLDS = ("nodules/Ts/stock", "hippocampus/Ts/final", "ms/Ts/final")
 SNAPSHOTS = ("nodules/Ts/snapshots", "hippocampus/Ts/snapshots", "ms/Crops/snapshots")
 CALIBRATED = {
     "nodules/Ts/stock_held_out": ("nodules/Ts/stock", "nodules/Cal/stock"),
+    "gliomas/Ts/stock_held_out": ("gliomas/Ts/stock", "gliomas/Cal/stock"),
+    "gliomas/Cal/stock_in_sample": ("gliomas/Cal/stock", "gliomas/Cal/stock"),
+    "hippocampus/Ts/final_in_sample": ("hippocampus/Ts/final", "hippocampus/Ts/final"),
+    "ms/Tr/final_in_sample": ("ms/Tr/final", "ms/Tr/final"),
     **{
         f"{raw}_out_of_fold": (raw, raw.replace("/Ts/", "/Tr/"))
         for raw in (*FIVE_FOLDS, "nodules/Ts/final", "nodules/Ts/snapshots", "hippocampus/Ts/snapshots")
@@ -30,6 +34,14 @@ POOLS = {
     "ms": (["ms/Tr/final", "ms/Ts/final"], [10], [(0.5, 0.3)]),
 }
 """The results whose patients are dealt anew, the sizes of the calibration, and each Dice and risk of `triage`."""
+
+POPULATIONS = {
+    "nodules": ["nodules/Ts/stock_held_out"],
+    "gliomas": ["gliomas/Ts/stock_held_out", "gliomas/Cal/stock_in_sample"],
+    "hippocampus": ["hippocampus/Ts/final_in_sample"],
+    "ms": ["ms/Tr/final_in_sample", "ms/Ts/final_out_of_fold"],
+}
+"""The calibrated results whose patients stand for a population, to measure the coverage of the report's intervals."""
 
 METHODS = [f"five_{name}" for name in ("ensemble", *(f"dropout{rate}" for rate in DROPOUT_RATES), "snapshots", "views")]
 SAMPLING = ["final", "snapshots", "final_out_of_fold", "snapshots_out_of_fold"]
@@ -140,6 +152,16 @@ def script_jobs(lab: Lab) -> list[Job]:
     return [Job(name, ["python", SCRIPTS / script, *arguments]) for name, (script, *arguments) in scripts.items()]
 
 
+def coverage_job(lab: Lab, cohort: str) -> Job:
+    """Return the job that measures the coverage of the report's intervals in one of `POPULATIONS`."""
+    name = f"{cohort}/intervals"
+    arguments = [*patients(lab, name), *(raters(lab) if cohort == "nodules" else [])]
+    for result in POPULATIONS[cohort]:
+        raw, _ = CALIBRATED[result]
+        arguments += ["--runs", *_in("results", [raw, result]), "--reference", lab.files(raw, "labels")]
+    return Job(name, ["python", SCRIPTS / "interval_coverage.py", *arguments], after=POPULATIONS[cohort])
+
+
 def triage_job(lab: Lab) -> Job:
     """Return the job that triages the nodules' test cases, with the shift alarm."""
     triage = ["triage", "-i", "results/nodules/Ts/stock_held_out", "-o", "reports/nodules/triage"]
@@ -158,6 +180,7 @@ def main() -> None:
         *(report_job(lab, name) for name in REPORTS),
         *(explain_job(lab, result) for result in ("stock", *METHODS)),
         *script_jobs(lab),
+        *(coverage_job(lab, cohort) for cohort in POPULATIONS),
         triage_job(lab),
     ]
     lab.run([job for job in jobs if is_selected(job.name, arguments)])
