@@ -29,7 +29,7 @@ CHEBYSHEV = math.sqrt(1 / (2 * _ALPHA))
 VYSOCHANSKIJ_PETUNIN = 2 / 3 * CHEBYSHEV
 """So many hold 95% of any unimodal distribution: 2.98."""
 LOSS_LEVEL = 0.01
-"""The level of the sign-flip test of a difference in loss. Those are skewed, so at 5% it errs twice as often."""
+"""The level of the sign-flip test of a difference in loss. Those are skewed, so it errs more often than its level."""
 
 
 def patient_groups(patients: Sequence[str], groups: int = MAX_GROUPS) -> np.ndarray:
