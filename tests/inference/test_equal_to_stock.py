@@ -291,6 +291,7 @@ def test_real_plans(source, name, real_data, tmp_path):
     check_against_stock(model, files, tmp_path, previous)
 
 
+@pytest.mark.slow
 def test_unmodified_stock_on_a_real_scan(real_data, tmp_path):
     """The promise as users would check it, against stock's own float16 blending; and the default precision."""
     model = next((real_data / "results").glob("Dataset501*/*smallPlans*"))

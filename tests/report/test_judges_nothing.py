@@ -16,6 +16,8 @@ LAYOUT_IN_CODE = {
     "_resize(cut.mask, height, width, PIL.Image.Resampling.BOX) > 0",  # a thumbnail's mask
     "0 < value < 1",  # the format of a volume
     "tick >= 1",  # the format of a tick
+    "max(0.5, 2 * triage.limit.risk) >= RISKS",  # the range of an axis
+    "model.scans_per_patient > 1",  # whether the method's level is exact
 }
 LAYOUT_IN_TEMPLATES = {
     ("n_cases", 1),
@@ -24,6 +26,7 @@ LAYOUT_IN_TEMPLATES = {
     ("min_lesion_voxels", 1),  # whether a setting is worth naming
     ("n_patients", "max_groups"),  # how the jackknife was done
     ("p_holm", 0.001),  # the format of a p-value
+    ("threshold", 0.999),  # the format of a confidence
 }
 
 

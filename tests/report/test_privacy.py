@@ -75,9 +75,16 @@ def test_report(home, tmp_path, monkeypatch, open_page):
     assert_private(tmp_path / "report", home)
     assert set(fakes.table(tmp_path / "report/metrics.csv")["run"]) == {"fast/.../out", "slow/.../out", "m2"}
     page = open_page(tmp_path / "report/report.html")
-    assert "-i PATH_TO/out --reference PATH_TO/truth --cases PATH_TO/cases.csv" in page.inner_text("#summary")
     assert [case for case in CASES if case in shown_text(tmp_path / "report/report.html")] == [BROKEN]
     assert BROKEN in page.inner_text("body")
+
+
+def test_the_command_that_a_report_advises(home, tmp_path, monkeypatch, open_page):
+    monkeypatch.chdir(tmp_path)
+    nnunet_unc.write_report(home / "m1", home / "truth", tmp_path / "report", cases=home / "cases.csv")
+    assert_private(tmp_path / "report", home)
+    page = open_page(tmp_path / "report/report.html")
+    assert "-i PATH_TO/m1 --reference PATH_TO/truth --cases PATH_TO/cases.csv" in page.inner_text("#summary")
 
 
 def test_report_on_the_members_of_combine(home, tmp_path):

@@ -14,7 +14,7 @@ import pytest
 from scipy.special import entr, expit, softmax
 
 import nnunet_unc
-from nnunet_unc.calibration.conformal import generous_mask
+from nnunet_unc.calibration.bounds.generous import generous_mask
 from nnunet_unc.io.images import nifti
 from nnunet_unc.io.images.medical import Itk
 from nnunet_unc.uncertainty.quantization import quantizer_of

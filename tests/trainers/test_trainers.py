@@ -206,6 +206,7 @@ def test_changed_settings_are_refused(root):
         train(SAMPLING, "quick")
 
 
+@pytest.mark.slow
 def test_ddp_ranks_with_compile_stop_together_on_the_best_epoch(root):
     fold = configure(root, epochs=6, snapshots=2, keep="best", early_stop_patience=2, seed=0, lesion_patch_share=0.8)
     torch.multiprocessing.spawn(training.ddp_rank, (root / "rendezvous", "quick"), nprocs=2)

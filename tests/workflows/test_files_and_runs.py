@@ -316,6 +316,7 @@ def test_disk_full(predict, out, monkeypatch):
     assert masks(out) == ["a", "b", "c"]
 
 
+@pytest.mark.slow
 def test_killed_at_random_moments(model, tmp_path):
     """Each run is killed a little after it has started to write. The last one ends as an uninterrupted run does."""
     images = fakes.make_images(tmp_path / "many", [f"c{number}" for number in range(24)])

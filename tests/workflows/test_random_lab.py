@@ -474,6 +474,7 @@ OUTCOMES = {
 }
 
 
+@pytest.mark.slow
 def test_patients_are_never_confused_in_random_use(archive, tmp_path, monkeypatch, caplog):
     ensemble, drawn, seen = make_model(tmp_path / "model"), [], Counter()
     patient_of = {(archive / f"images/{patient}_0000.nii.gz").read_bytes(): patient for patient in PATIENTS}

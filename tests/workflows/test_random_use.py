@@ -118,6 +118,7 @@ def inputs(tmp_path_factory):
     return folders
 
 
+@pytest.mark.slow
 def test_nothing_is_lost_in_random_use(inputs, tmp_path):
     ensemble = nnunet_unc.Ensemble(fakes.make_model(tmp_path / "model"), mirror=False, precision="fp32", device="cpu")
     original_inputs, undisturbed, seen = [visible(folder) for folder in inputs], {}, set()

@@ -1,5 +1,6 @@
 """The report's page and its figures, as files."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date
@@ -103,7 +104,7 @@ def page_files(
         define_in_answers=_Glossary(),
         define_in_tables=_Glossary(),
         has_intervals=verdicts.has_intervals(evaluation.n_patients),
-        has_test=any(score("ece_p_value").value > 0 for label in labels for score in label.scores),
+        has_test=any(not math.isnan(score("ece_p_value").value) for label in labels for score in label.scores),
         min_patients=MIN_PATIENTS,
         test_level=sign_flips.LEVEL,
         max_flips=sign_flips.MAX_FLIPS,

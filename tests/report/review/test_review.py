@@ -29,7 +29,7 @@ MAPS = {
 }
 
 
-@pytest.fixture(scope="module", params=["chromium", "firefox"])
+@pytest.fixture(scope="module", params=["chromium", pytest.param("firefox", marks=pytest.mark.slow)])
 def reader(request, tmp_path_factory):
     if request.param == "chromium":
         session = browsers.chromium(request.getfixturevalue("browser"))
