@@ -1,8 +1,8 @@
 """What a calibration holds for, in each mix of ensemble, options, image, edit and format, against recorded answers.
 
-The answers in tests/stored/applicability say what the code did when they were recorded, not that it was right. Setting
-RECORD_APPLICABILITY=1 rewrites them. That is legitimate for a new mix, or for a change of behaviour or wording that is
-meant, and then each line of their diff needs a reason. It is never legitimate for a refactoring.
+The answers in tests/stored/applicability say what the code did when they were recorded, not that it was right. With
+RECORD_APPLICABILITY=1, `pytest -m slow` rewrites them. That is legitimate for a new mix, or for a change of behaviour
+or wording that is meant, and then each line of their diff needs a reason. It is never legitimate for a refactoring.
 
 An answer is a block `[mix]` of lines `keys: value`, where keys with one value share a line. `<tag>` stands for a
 sentence or a list of columns, which the end of the file spells out. A case's line has the values of the calibration's
@@ -728,6 +728,7 @@ def bench(tmp_path_factory):
     [ensembles, lone_checkpoint, out_of_fold, stock_folders, options, parts, labels, edits, formats],
     ids=lambda group: group.__name__,
 )
+@pytest.mark.slow
 def test_answers_are_as_recorded(group, bench, caplog):
     caplog.set_level(logging.WARNING, "nnunet_unc")
     mixes, path = Mixes(bench, caplog), ANSWERS / f"{group.__name__}.txt"

@@ -43,6 +43,7 @@ def in_demo(demo, monkeypatch):
     return demo
 
 
+@pytest.mark.slow
 def test_the_demo_learns_and_runs_every_command(demo, open_page):
     assert fakes.table(demo / "report/metrics.csv").query("metric == 'dice'")["value"].min() > 0.7
     index = open_page(demo / "index.html")
@@ -54,12 +55,14 @@ def test_the_demo_learns_and_runs_every_command(demo, open_page):
     assert verdicts.loc["spoiled", "verdict"] == "review" and "field of view" in verdicts.loc["spoiled", "reasons"]
 
 
+@pytest.mark.slow
 def test_the_tutorial_runs(in_demo, cli):
     for command in commands(text("tutorial.md"))[1:]:  # the first is the demo
         cli(*command)
     assert set(fakes.table(in_demo / "mine/report/metrics.csv")["run"]) == {"out", "calibrated"}
 
 
+@pytest.mark.slow
 def test_the_python_examples_run(in_demo):
     scope = {}
     for block in blocks(text("python.md"), "python"):

@@ -49,6 +49,7 @@ def cluster(tmp_path_factory):
                 worker.wait()
 
 
+@pytest.mark.slow
 def test_a_killed_worker_changes_nothing(root, cluster, cli, monkeypatch):
     address, workers = cluster
     monkeypatch.chdir(root)
@@ -67,6 +68,7 @@ def test_a_killed_worker_changes_nothing(root, cluster, cli, monkeypatch):
     assert fakes.contents(root / "shared") == fakes.contents(root / "alone")
 
 
+@pytest.mark.slow
 def test_the_later_commands_equal_local_runs(cluster, tmp_path, cli, monkeypatch):
     monkeypatch.chdir(tmp_path)
     members = [
@@ -161,6 +163,7 @@ def test_several_devices_share_the_cases(root, tmp_path, cli, monkeypatch):
     assert len(used) == 2 and fakes.contents(tmp_path) == fakes.contents(root / "alone")
 
 
+@pytest.mark.slow
 def test_parts_that_run_at_once_end_with_complete_tables(root, tmp_path):
     command = [sys.executable, "-m", "nnunet_unc", "predict", "-m", root / "model", "-i", root / "in", "-o", tmp_path]
     command += ["--fast", "-device", "cpu", "-num_parts", "2", "-part_id"]

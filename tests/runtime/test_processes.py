@@ -56,6 +56,7 @@ def starts(monkeypatch):
     return counts
 
 
+@pytest.mark.slow
 def test_every_command_writes_the_same_files_in_processes(tmp_path, cli, monkeypatch, starts):
     maps = {case: fakes.blobs(3, seed=number) for number, case in enumerate(CASES)}
     members = fakes.make_members(tmp_path, maps)
