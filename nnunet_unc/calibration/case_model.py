@@ -1,84 +1,31 @@
-"""The Dice that a case's mask is likely to have, judged without a reference.
+"""The Dice that a case's mask is likely to have, and the score that `triage` ranks it by.
 
-The estimate is a regression. The lower bound and the verdicts of `triage` rest on the soft Dice confidence alone, which
-nothing is fitted to, so that every patient of the calibration can give a conformal score.
+No case gives a score to a regression that was fitted on it. So held-out cases alone are ranked by the soft Dice
+confidence, which nothing is fitted to. With training cases, the score is the regression's.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
-from scipy.special import expit, logit
+import pandas as pd
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from nnunet_unc.calibration.bounds.intervals import MaskSize, total_uncertainty
+from nnunet_unc.calibration.case_signals import FEATURES, CaseSignals
 from nnunet_unc.calibration.conformal import conformal_quantile, constant_errors, scans_per_patient
-from nnunet_unc.io.json_model import Part, Share
-from nnunet_unc.lesions.boxed_map import BoxedMap
-from nnunet_unc.uncertainty.findings import Assessment
+from nnunet_unc.calibration.logistic import NARROW_PRIOR, WIDE_PRIOR, LogisticModel, cross_fitting_folds, fit_logistic
+from nnunet_unc.io.json_model import Part, Share, UnitInterval
 
-UnitInterval = Annotated[float, Field(ge=0, le=1)]
-_INVERSE_PENALTY = 3.0
+_NON_EMPTY_PRIORS = {
+    "confidence_log_odds": WIDE_PRIOR,
+    "log_size": NARROW_PRIOR,
+    "entropy": NARROW_PRIOR,
+    "log_elongation": NARROW_PRIOR,
+}
+_EMPTY_PRIORS = {"peak_log_odds": WIDE_PRIOR}
 _LOWEST_USEFUL_BOUND = 0.1
 """A lower bound of Dice that lies below this for most masks says no more than 0 does."""
-
-
-class CaseSignals(Part):
-    """What the probabilities and the members say about the mask of one label in one case.
-
-    Attributes:
-        confidence: the soft Dice confidence (Borges et al. 2024), 2 sum(p m) / (sum(p) + sum(m)), for the raw
-            probability p and the mask m. For an empty mask it is 1 minus the highest probability.
-        max_probability: the highest raw probability.
-        pairwise_dice: the mean Dice between the members, or None if there is only one.
-        voxels, lesions: as in `MaskSize`.
-        doubt: the stored name of its `uncertainty`.
-    """
-
-    confidence: UnitInterval
-    max_probability: UnitInterval
-    pairwise_dice: UnitInterval | None
-    voxels: NonNegativeInt
-    lesions: NonNegativeInt
-    doubt: NonNegativeFloat
-
-    @classmethod
-    def of(cls, probability: BoxedMap, assessment: Assessment) -> "CaseSignals":
-        """Compute them from the label's raw probability and the assessment of its mask."""
-        lesions = assessment.lesions.components
-        pairwise_dice = assessment.case["pairwise_dice"]
-        highest = min(float(probability.values.max(initial=0)), 1)
-        voxels = int(lesions.sizes.sum())
-        confidence = 1 - highest
-        if voxels:
-            inside = (assessment.lesions.means(probability) * lesions.sizes).sum()
-            confidence = min(float(2 * inside / (probability.values.sum(dtype=np.float64) + voxels)), 1)
-        return cls(
-            confidence=confidence,
-            max_probability=highest,
-            pairwise_dice=None if np.isnan(pairwise_dice) else pairwise_dice,
-            voxels=voxels,
-            lesions=len(lesions),
-            doubt=total_uncertainty(probability.values),
-        )
-
-    @property
-    def size(self) -> MaskSize:
-        """What the intervals for the volume and the number of lesions are made from."""
-        return MaskSize(self.voxels, self.lesions, self.doubt)
-
-    def features(self) -> list[float]:
-        """Return the six inputs of the regression. An empty mask has only the first and the last."""
-        highest = _log_odds(self.max_probability, 0.0001)
-        if not self.voxels:
-            return [1, 0, 0, 0, 0, highest]
-        agreement = 0 if self.pairwise_dice is None else _log_odds(self.pairwise_dice, 0.01)
-        return [0, _log_odds(self.confidence, 0.01), agreement, highest, float(np.log1p(self.voxels)), 0]
-
-
-def _log_odds(share: float, margin: float) -> float:
-    return float(logit(min(max(share, margin), 1 - margin)))
 
 
 @dataclass(frozen=True)
@@ -98,31 +45,83 @@ class ScanKey(NamedTuple):
     is_empty: bool
 
 
+class DiceRegression(Part):
+    """Logistic regressions of a mask's Dice, as a fractional outcome, on `CaseSignals.features`.
+
+    Attributes:
+        non_empty, empty: the one for each kind of mask, or None if there was no such mask to fit on.
+        reads_mean_logits: whether they were fitted on the probability of the members' mean logit, which is on one scale
+            for a fold and for an ensemble. Formats 2 to 4 read the raw probability.
+    """
+
+    non_empty: LogisticModel | None
+    empty: LogisticModel | None
+    reads_mean_logits: bool = True
+
+    @model_validator(mode="after")
+    def _knows_its_features(self) -> Self:
+        for model in filter(None, (self.non_empty, self.empty)):
+            model.require_features(FEATURES)
+        return self
+
+    @classmethod
+    def fit(cls, cases: Sequence[ScoredCase]) -> "DiceRegression":
+        """Fit both."""
+        return cls(
+            non_empty=_fit([case for case in cases if case.signals.voxels], _NON_EMPTY_PRIORS),
+            empty=_fit([case for case in cases if not case.signals.voxels], _EMPTY_PRIORS),
+        )
+
+    def expected_dice(self, signals: CaseSignals) -> float:
+        """Estimate the mean Dice of the masks that have these signals. NaN if no such kind of mask was fitted on."""
+        model = self.non_empty if signals.voxels else self.empty
+        return float(model(signals.features(of_mean_logits=self.reads_mean_logits))) if model else np.nan
+
+    def score(self, signals: CaseSignals) -> float:
+        """Apply the regression to the raw probability, or return the confidence if there is none for such a mask.
+
+        The mean of several folds' probabilities is softer where they disagree, which lowers the score. That is the
+        margin by which a threshold from single folds holds for their ensemble.
+        """
+        model = self.non_empty if signals.voxels else self.empty
+        return float(model(signals.features(of_mean_logits=False))) if model else signals.confidence
+
+
+def _fit(cases: Sequence[ScoredCase], priors: Mapping[str, float]) -> LogisticModel | None:
+    features = pd.DataFrame([case.signals.features(of_mean_logits=True) for case in cases])
+    return fit_logistic(features, [case.dice for case in cases], priors) if cases else None
+
+
 class CaseModel(Part):
     """What the calibration's cases say about the Dice of one label's masks.
 
     Attributes:
         threshold: the threshold on the raw probability that made those masks, or None with several exclusive classes.
-        coefficients, intercept: the log-odds of the expected Dice are linear in `CaseSignals.features`. Formats 2 and 3
-            lack the last coefficient.
+        regression: gives the expected Dice.
+        ranks_by: what a mask's score is: its "confidence", or `DiceRegression.score`.
         level: the share of new cases whose Dice is at least their lower bound.
         margin: how far that bound lies below the confidence, or None if the cases support no useful bound. It is for
             non-empty masks. Formats 2 and 3 fitted it on all masks.
-        scores: the confidence and the Dice of each case, in ascending order.
+        scores: the score and the Dice of each case, in ascending order.
         keys: the scan of each of the scores. Formats 2 and 3 have none.
         patients: the number of patients that those cases come from.
         scans_per_patient: the number of cases that a case's patient has, on average over the cases.
     """
 
     threshold: Share | None
-    coefficients: Annotated[tuple[float, ...], Field(min_length=5, max_length=6)]
-    intercept: float
+    regression: DiceRegression
+    ranks_by: Literal["confidence", "regression"] = "confidence"
     level: Share
     margin: float | None
     scores: tuple[tuple[UnitInterval, UnitInterval], ...]
     keys: tuple[ScanKey, ...] = ()
     patients: PositiveInt
     scans_per_patient: PositiveFloat
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_any_format(cls, content: Any) -> Any:
+        return _from_format_4(content) if isinstance(content, dict) and "coefficients" in content else content
 
     @model_validator(mode="after")
     def _has_scores(self) -> Self:
@@ -132,12 +131,13 @@ class CaseModel(Part):
             raise ValueError("each score needs a scan of its own")
         return self
 
+    def score(self, signals: CaseSignals) -> float:
+        """Return what `triage` ranks a mask by, from 0 to 1."""
+        return self.regression.score(signals) if self.ranks_by == "regression" else signals.confidence
+
     def expected_dice(self, signals: CaseSignals) -> float:
-        """Estimate the mean Dice of the masks that have these signals. NaN if no such kind of mask was fitted on."""
-        if self.keys and all(key.is_empty == bool(signals.voxels) for key in self.keys):
-            return np.nan
-        features = signals.features()[: len(self.coefficients)]
-        return float(expit(np.dot(self.coefficients, features) + self.intercept))
+        """Return the regression's estimate of a mask's Dice, or NaN if it has none."""
+        return self.regression.expected_dice(signals)
 
     def dice_low(self, signals: CaseSignals) -> float:
         """Return the conformal lower bound of a mask's Dice, at most the estimate, or NaN if there is none."""
@@ -148,6 +148,31 @@ class CaseModel(Part):
     def columns(self, signals: CaseSignals) -> dict[str, float]:
         """Return both, as columns of cases.csv and triage.csv."""
         return {"expected_dice": self.expected_dice(signals), "dice_low": self.dice_low(signals)}
+
+
+def _from_format_4(content: dict[str, Any]) -> dict[str, Any]:
+    """Formats 2 to 4 had one regression for both kinds of mask. Formats 2 and 3 lack its sixth coefficient."""
+    try:
+        is_empty, confidence, agreement, peak, voxels, *peak_if_empty = map(float, content["coefficients"])
+        intercept = float(content["intercept"])
+        kinds = {bool(key[2]) for key in content.get("keys", ())} or {False, True}
+    except (KeyError, IndexError, TypeError) as error:
+        raise ValueError("it needs coefficients, an intercept and keys of numbers") from error
+    coefficients = {
+        "confidence_log_odds": confidence,
+        "pairwise_dice_log_odds": agreement,
+        "peak_log_odds": peak,
+        "log_voxels": voxels,
+    }
+    non_empty = {"coefficients": coefficients, "intercept": intercept}
+    empty = {"coefficients": {"peak_log_odds": sum(peak_if_empty)}, "intercept": intercept + is_empty}
+    regression = {
+        "non_empty": non_empty if False in kinds else None,
+        "empty": empty if True in kinds else None,
+        "reads_mean_logits": False,
+    }
+    kept = {name: value for name, value in content.items() if name not in ("coefficients", "intercept")}
+    return kept | {"regression": regression}
 
 
 def number_scans(cases: Sequence[Sequence[ScoredCase]]) -> list[tuple[int, int]]:
@@ -167,40 +192,57 @@ def number_scans(cases: Sequence[Sequence[ScoredCase]]) -> list[tuple[int, int]]
     return [numbers[scan] for scan in range(len(cases))]
 
 
-def fit_case_model(cases: Mapping[tuple[int, int], ScoredCase], threshold: float | None, level: float) -> CaseModel:
-    """Fit the estimate by logistic regression with a fractional outcome, and the bound by conformal prediction.
+NumberedCases = Mapping[tuple[int, int], ScoredCase]
+"""Each case under the numbers that `number_scans` gave it."""
 
-    Args:
-        cases: each case under the numbers that `number_scans` gave it.
-    """
-    from sklearn.linear_model import LogisticRegression
-    from sklearn.preprocessing import StandardScaler
 
-    scored = list(cases.values())
-    dice = np.array([case.dice for case in scored])
-    patients = [case.patient for case in scored]
-    scaler = StandardScaler()
-    features = scaler.fit_transform([case.signals.features() for case in scored])
-    # A case with a Dice of d enters as a success with the weight d, and as a failure with the weight 1 - d.
-    weights = np.concatenate([dice, 1 - dice]).clip(1e-6)
-    regression = LogisticRegression(C=_INVERSE_PENALTY, tol=1e-8, max_iter=1000)
-    regression.fit(np.vstack([features, features]), np.repeat([1, 0], len(scored)), weights)
-    coefficients = regression.coef_[0] / scaler.scale_
-    rows = sorted(
-        ((case.signals.confidence, case.dice), ScanKey(*numbers, is_empty=not case.signals.voxels))
-        for numbers, case in cases.items()
-    )
+def fit_case_model(
+    held_out: NumberedCases, threshold: float | None, level: float, training: Sequence[ScoredCase] = ()
+) -> CaseModel:
+    """Take the scores and the bound from held-out cases. The regression is fitted on `training`, if there are any."""
+    cases = list(held_out.values())
+    regression = DiceRegression.fit(training or cases)
+    scores = [regression.score(case.signals) if training else case.signals.confidence for case in cases]
     return CaseModel(
         threshold=threshold,
-        coefficients=coefficients.tolist(),
-        intercept=regression.intercept_[0] - coefficients @ scaler.mean_,
+        regression=regression,
+        ranks_by="regression" if training else "confidence",
         level=level,
-        margin=_fit_margin([case for case in scored if case.signals.voxels], level),
-        scores=tuple(score for score, _ in rows),
-        keys=tuple(key for _, key in rows),
-        patients=len(set(patients)),
-        scans_per_patient=scans_per_patient(patients),
+        margin=_fit_margin([case for case in cases if case.signals.voxels], level),
+        **_evidence(held_out, scores),
     )
+
+
+def fit_cross_validated_model(training: NumberedCases, threshold: float | None, level: float) -> CaseModel:
+    """Fit the regression on out-of-fold cases, and score each of them by a fit to other patients. There is no bound."""
+    cases = list(training.values())
+    scores = np.empty(len(cases))
+    for fold in cross_fitting_folds([case.patient for case in cases]):
+        regression = DiceRegression.fit([cases[number] for number in np.flatnonzero(~fold)])
+        scores[fold] = [regression.score(cases[number].signals) for number in np.flatnonzero(fold)]
+    return CaseModel(
+        threshold=threshold,
+        regression=DiceRegression.fit(cases),
+        ranks_by="regression",
+        level=level,
+        margin=None,
+        **_evidence(training, scores.tolist()),
+    )
+
+
+def _evidence(cases: NumberedCases, scores: Sequence[float]) -> dict[str, Any]:
+    """Return the fields of `CaseModel` from which `triage` takes its thresholds."""
+    patients = [case.patient for case in cases.values()]
+    rows = sorted(
+        ((score, case.dice), ScanKey(*numbers, is_empty=not case.signals.voxels))
+        for (numbers, case), score in zip(cases.items(), scores, strict=True)
+    )
+    return {
+        "scores": tuple(score for score, _ in rows),
+        "keys": tuple(key for _, key in rows),
+        "patients": len(set(patients)),
+        "scans_per_patient": scans_per_patient(patients),
+    }
 
 
 def _fit_margin(cases: Sequence[ScoredCase], level: float) -> float | None:

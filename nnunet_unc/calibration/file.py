@@ -9,8 +9,10 @@ from pydantic import Field, NonNegativeFloat, PositiveInt, ValidationError, mode
 from nnunet_unc.calibration.bounds.intervals import Limits, MaskSize, volume_columns
 from nnunet_unc.calibration.case_model import CaseModel
 from nnunet_unc.calibration.lesion_model import LesionModel
+from nnunet_unc.calibration.lsu_model import LsuModel
 from nnunet_unc.calibration.recalibration import Recalibration
 from nnunet_unc.calibration.threshold_search import DEFAULT_THRESHOLD
+from nnunet_unc.calibration.training_model import TrainingModel
 from nnunet_unc.errors import UserError, later_format
 from nnunet_unc.image_checks.shift_alarm import ShiftAlarm
 from nnunet_unc.io.files import StrPath, digest, read_json
@@ -19,7 +21,7 @@ from nnunet_unc.io.labels import LabelScheme
 from nnunet_unc.lesions.masks import LesionOptions
 from nnunet_unc.settings import PROBABILITY_OPTIONS
 
-FORMAT = 4
+FORMAT = 5
 RestsOn = Literal["held_out", "declared_held_out", "out_of_fold", "unknown"]
 _MARK_DIGITS = 12
 _REMEDY = "Make it again with `nnunet-unc calibrate`."
@@ -103,7 +105,7 @@ class LabelCalibration(Part):
 
     recalibration: Recalibration
     threshold: Share | None
-    lesion_model: LesionModel | None = None
+    lesion_model: LesionModel | LsuModel | None = None
     bounds: Bounds | None = None
     case_models: tuple[CaseModel, ...] = ()
     cross_validation: dict[str, float] = Field(default_factory=dict)
@@ -141,7 +143,10 @@ class Calibration(Part):
         rests_on: what is known of the cases. `held_out`: the splits show that no member was trained on them.
             `declared_held_out`: the user said so. `out_of_fold`: see above. `unknown`: nothing, so there are no bounds.
             Formats 1 to 3 did not record this, and have None.
-        patients: the number of patients.
+        patients: the number of patients. With both kinds of case, these and the fields above are the held-out ones'.
+        training_patients: the number of training patients, whose out-of-fold cases fitted the error model.
+        training_model: the model whose folds predicted those. Formats 1 to 4 have none, and no error model of them.
+        masked: whether its cases had only the lesions within an ROI.
         connectivity: that of the lesions that it was fitted on.
         min_lesion_voxels: the smallest size of those lesions.
         label_values: the mask values that belong to each label.
@@ -158,6 +163,9 @@ class Calibration(Part):
     out_of_fold: bool
     rests_on: RestsOn | None = None
     patients: int
+    training_patients: int = 0
+    training_model: TrainingModel | None = None
+    masked: bool = False
     connectivity: Literal[6, 18, 26]
     min_lesion_voxels: PositiveInt
     label_values: dict[str, tuple[int, ...]]
@@ -215,7 +223,7 @@ class Calibration(Part):
     def level(self) -> float | None:
         """The share of new cases that its bounds hold for, or None if it has no bounds of any kind."""
         levels = [part.level for fit in self.labels.values() for part in (fit.bounds, *fit.case_models) if part]
-        return levels[0] if levels else None
+        return levels[0] if levels and not self.out_of_fold else None
 
     def require_labels(self, labels: LabelScheme) -> None:
         """Raise `UserError` unless it was fitted for these labels."""

@@ -1,85 +1,127 @@
-"""Each lesion's probability of being real, which is the column `p_real`."""
+"""Each lesion's and each candidate's probability of being real, which is the column `p_real`."""
 
-from typing import Literal
+from collections.abc import Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
-from scipy.special import expit
+from pydantic import model_validator
 
-from nnunet_unc.calibration.paired_test import FOLDS
+from nnunet_unc.calibration.logistic import NARROW_PRIOR, WIDE_PRIOR, LogisticModel, cross_fitting_folds, fit_logistic
 from nnunet_unc.errors import NotFittedError
-from nnunet_unc.io.json_model import Part
-from nnunet_unc.metrics.detection import IGNORED, TRUE_POSITIVE
-from nnunet_unc.metrics.intervals import patient_groups
+from nnunet_unc.io.json_model import Part, Share, UnitInterval
 
 MIN_OF_EACH = 10
-"""The fewest true lesions, and the fewest false ones, that a model is fitted on."""
-UncertaintyColumn = Literal["lsu", "mean_entropy"]
-Size = Literal["volume_ml", "voxels"]
+"""The fewest true lesions, and the fewest false ones, that a model is fitted on. It takes as many candidates."""
+_LESION_PRIORS = {
+    "log_size": WIDE_PRIOR,
+    "entropy": WIDE_PRIOR,
+    "log_elongation": NARROW_PRIOR,
+    "log_share": NARROW_PRIOR,
+}
+_CANDIDATE_PRIORS = {"log_size": NARROW_PRIOR, "peak_log_odds": NARROW_PRIOR}
+"""Real candidates are rare, so both are narrow."""
+_SHARES = np.arange(1, 100) / 100
+
+
+class FalseShareLimit(NamedTuple):
+    """Of the lesions whose `p_real` is at least `threshold`, at most the `share` is expected to be false."""
+
+    share: Share
+    threshold: UnitInterval
 
 
 class LesionModel(Part):
-    """A logistic regression of whether a lesion is a true positive, on its uncertainty and the logarithm of its size.
+    """Logistic regressions of whether a finding is a true positive, on its `lesion_features`.
+
+    They read the probability of the members' mean logit, which is on one scale for a fold and for an ensemble.
 
     Attributes:
-        doubt: the column of lesions.csv that gives the uncertainty. This is its stored name.
-        size: the column that gives the size.
-        coefficients: the log-odds for a unit of each of the two.
-        intercept: the log-odds where both are 0.
+        lesions: the regression for the lesions of the mask.
+        candidates: the one for findings that the mask lacks, if there were enough of them.
+        limits: the thresholds of --max-false-share, by ascending share. There are none if the model may have been
+            trained on the calibration's cases.
     """
 
-    doubt: UncertaintyColumn
-    size: Size
-    coefficients: tuple[float, float]
-    intercept: float
+    lesions: LogisticModel
+    candidates: LogisticModel | None = None
+    limits: tuple[FalseShareLimit, ...] = ()
 
-    def __call__(self, lesions: pd.DataFrame) -> np.ndarray:
-        """Return `p_real` for each row of a table with the columns of lesions.csv."""
-        return expit(_features(lesions, self.doubt, self.size) @ self.coefficients + self.intercept)
+    @model_validator(mode="after")
+    def _knows_its_features(self) -> Self:
+        self.lesions.require_features(_LESION_PRIORS)
+        if self.candidates:
+            self.candidates.require_features(_CANDIDATE_PRIORS)
+        return self
+
+    def threshold(self, max_false_share: float) -> float | None:
+        """Return the lowest `p_real` that stays in the mask, or None if no threshold reaches this share."""
+        return min((limit.threshold for limit in self.limits if limit.share <= max_false_share), default=None)
 
 
-def _features(lesions: pd.DataFrame, uncertainty: UncertaintyColumn, size: Size) -> np.ndarray:
-    return np.column_stack([lesions[uncertainty].to_numpy(float), np.log(lesions[size].to_numpy(float))])
-
-
-def fit_lesion_model(lesions: pd.DataFrame) -> tuple[LesionModel, dict[str, float]]:
-    """Fit the model, on LSU and millilitres where the lesions have those, and else on entropy and voxels.
+def fit_lesion_model(
+    lesions: pd.DataFrame, candidates: pd.DataFrame, held_out: pd.DataFrame | None = None
+) -> tuple[LesionModel, dict[str, float]]:
+    """Fit the model. Each table has the `lesion_features` of some findings, with the columns `is_real` and `patient`.
 
     Args:
-        lesions: the columns of lesions.csv, with each lesion's `outcome` and `patient`.
+        lesions, candidates: those that the regressions are fitted on.
+        held_out: the lesions of other patients, which then set the limits and score the model. Without any, `lesions`
+            do that by cross-fitting.
 
     Returns:
-        The model, and its "p_real_auroc" and "p_real_brier" in cross-validation over patients.
+        The model, and its "p_real_auroc" and "p_real_brier" on lesions that it was not fitted on.
 
     Raises:
-        NotFittedError: if true or false lesions are too rare, or there is no measure of uncertainty.
+        NotFittedError: if true or false lesions are too rare.
     """
-    # scikit-learn is slow to import, and applying a calibration does not need it.
-    from sklearn.linear_model import LogisticRegression
     from sklearn.metrics import brier_score_loss, roc_auc_score
-    from sklearn.model_selection import PredefinedSplit, cross_val_predict
-    from sklearn.pipeline import make_pipeline
-    from sklearn.preprocessing import StandardScaler
 
-    lesions = lesions[lesions["outcome"] != IGNORED]
-    real = (lesions["outcome"] == TRUE_POSITIVE).to_numpy()
-    folds = patient_groups(lesions["patient"], FOLDS)
-    for of_one_kind in (folds[real], folds[~real]):
-        if len(of_one_kind) < MIN_OF_EACH or len(set(of_one_kind)) < 2:
-            raise NotFittedError(f"it needs {MIN_OF_EACH} true and {MIN_OF_EACH} false lesions, in several patients")
-    uncertainty: UncertaintyColumn = "mean_entropy" if lesions["lsu"].isna().any() else "lsu"
-    size: Size = "voxels" if lesions["volume_ml"].isna().any() else "volume_ml"
-    if lesions[uncertainty].isna().any():
-        raise NotFittedError("it needs several members, or the entropy map")
-
-    features = _features(lesions, uncertainty, size)
-    pipeline = make_pipeline(StandardScaler(), LogisticRegression())
-    held_out = cross_val_predict(pipeline, features, real, cv=PredefinedSplit(folds), method="predict_proba")[:, 1]
+    is_real = lesions["is_real"].to_numpy(bool)
+    p_real = cross_fitted_p_real(lesions, is_real, lesions["patient"].tolist())
+    regression = fit_logistic(lesions, is_real, _LESION_PRIORS)
     scores = {
-        "p_real_auroc": float(roc_auc_score(real, held_out)),
-        "p_real_brier": float(brier_score_loss(real, held_out)),
+        "p_real_auroc": float(roc_auc_score(is_real, p_real)),
+        "p_real_brier": float(brier_score_loss(is_real, p_real)),
     }
-    scaler, regression = pipeline.fit(features, real)
-    coefficients = regression.coef_[0] / scaler.scale_
-    intercept = regression.intercept_[0] - coefficients @ scaler.mean_
-    return LesionModel(doubt=uncertainty, size=size, coefficients=tuple(coefficients), intercept=intercept), scores
+    if held_out is not None:
+        p_real = regression(held_out)
+        is_real = held_out["is_real"].to_numpy(bool)
+    of_candidates = None
+    if len(candidates) >= MIN_OF_EACH:
+        of_candidates = fit_logistic(candidates, candidates["is_real"], _CANDIDATE_PRIORS)
+    return LesionModel(lesions=regression, candidates=of_candidates, limits=false_share_limits(p_real, is_real)), scores
+
+
+def cross_fitted_p_real(features: pd.DataFrame, is_real: np.ndarray, patients: Sequence[str]) -> np.ndarray:
+    """Return each lesion's `p_real` (lesions,) from a fit to other patients' lesions.
+
+    Raises:
+        NotFittedError: if true or false lesions are too rare.
+    """
+    folds = cross_fitting_folds(patients) if len(patients) else []
+    for of_one_kind in (is_real, ~is_real):
+        if of_one_kind.sum() < MIN_OF_EACH or sum(of_one_kind[fold].any() for fold in folds) < 2:
+            raise NotFittedError(f"it needs {MIN_OF_EACH} true and {MIN_OF_EACH} false lesions, in several patients")
+    p_real = np.empty(len(features))
+    for fold in folds:
+        p_real[fold] = fit_logistic(features[~fold], is_real[~fold], _LESION_PRIORS)(features[fold])
+    return p_real
+
+
+def false_share_limits(p_real: np.ndarray, is_real: np.ndarray) -> tuple[FalseShareLimit, ...]:
+    """Find the lowest threshold for each whole per cent of false lesions, from lesions that the model has not seen.
+
+    The false discovery rate of a threshold is estimated as (false + 1) / (kept + 1), over the lesions that reach it.
+    Only the shares at which the threshold changes are returned. One that keeps all of these lesions is 0.
+    """
+    thresholds, places = np.unique(p_real, return_inverse=True)
+    kept = np.bincount(places)[::-1].cumsum()[::-1]
+    false = np.bincount(places, ~is_real)[::-1].cumsum()[::-1]
+    rates = (false + 1) / (kept + 1)
+    thresholds[:1] = 0
+    limits: dict[float, float] = {}
+    for share in _SHARES:
+        if (rates <= share).any():
+            limits.setdefault(float(thresholds[(rates <= share).argmax()]), float(share))
+    return tuple(FalseShareLimit(share, threshold) for threshold, share in limits.items())

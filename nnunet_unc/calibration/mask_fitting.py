@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Literal
 
 import pandas as pd
 
@@ -13,7 +13,7 @@ from nnunet_unc.calibration.bounds.intervals import Limits, SizeError, fit_limit
 from nnunet_unc.calibration.case_model import ScoredCase
 from nnunet_unc.calibration.conformal import patients_needed
 from nnunet_unc.calibration.file import Bounds, LabelCalibration
-from nnunet_unc.calibration.fitting import FitOptions, LabelFit
+from nnunet_unc.calibration.fitting import LabelFit
 from nnunet_unc.calibration.lesion_model import fit_lesion_model
 from nnunet_unc.calibration.threshold_search import DEFAULT_THRESHOLD
 from nnunet_unc.errors import NotFittedError
@@ -26,28 +26,50 @@ class MaskSummary:
     """The mask of one label in one case as the calibration will make it, against its reference.
 
     Attributes:
-        lesions: the case's rows of lesions.csv, with the `outcome` of each.
+        lesions: the `lesion_features` of its lesions, and whether each `is_real`.
+        candidates: the same for the components of a low probability that the mask does not touch.
         size: for the intervals.
         risk: for the generous mask, or None if the reference is empty.
         scored: for the estimate of Dice.
+        is_fully_annotated: False if the reference has the ignore label.
     """
 
     patient: str
     lesions: pd.DataFrame
+    candidates: pd.DataFrame
     size: SizeError
     risk: RiskCurve | None
     scored: ScoredCase
+    is_fully_annotated: bool = True
 
 
-def fit_masks(fit: LabelFit, cases: Sequence[MaskSummary], options: FitOptions) -> LabelCalibration:
-    """Add `p_real` and the conformal bounds to a fit. What the cases do not support is left out with a message."""
-    additions: dict[str, Any] = {}
+def with_lesion_model(
+    fit: LabelFit, training: Sequence[MaskSummary], others: Sequence[MaskSummary], *, is_held_out: bool
+) -> LabelCalibration:
+    """Add the model of `p_real` to a fit, or say why it is left out.
+
+    Args:
+        training: out-of-fold cases, on which the model is fitted if they are enough.
+        others: the other cases, on which it is fitted otherwise.
+        is_held_out: whether those are known to be held out. Only then do they set the limits of --max-false-share.
+    """
     with _optional(f"p_real of {fit.label}", logging.INFO):
-        model, scores = fit_lesion_model(pd.concat([case.lesions.assign(patient=case.patient) for case in cases]))
+        try:
+            held_out = _findings(others, "lesions") if others and is_held_out else None
+            model, scores = fit_lesion_model(
+                _findings(training, "lesions"), _findings(training, "candidates"), held_out
+            )
+        except NotFittedError:
+            model, scores = fit_lesion_model(_findings(others, "lesions"), _findings(others, "candidates"))
+            model = model if is_held_out else model.model_copy(update={"limits": ()})
         additions = {"lesion_model": model, "cross_validation": fit.calibration.cross_validation | scores}
-    if options.with_bounds:
-        additions["bounds"] = fit_bounds(fit, cases, options.level_or_default)
-    return fit.calibration.model_copy(update=additions)
+        return fit.calibration.model_copy(update=additions)
+    return fit.calibration
+
+
+def _findings(cases: Sequence[MaskSummary], kind: Literal["lesions", "candidates"]) -> pd.DataFrame:
+    tables = [getattr(case, kind).assign(patient=case.patient) for case in cases]
+    return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame(columns=["is_real", "patient"])
 
 
 def fit_bounds(fit: LabelFit, cases: Sequence[MaskSummary], level: float) -> Bounds | None:

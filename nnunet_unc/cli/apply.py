@@ -32,6 +32,7 @@ def run(arguments: argparse.Namespace) -> None:
             arguments.o,
             **options.lesion_options(arguments),
             calibration=arguments.calibration,
+            mask=arguments.mask,
             decisions=arguments.decisions,
             edited=arguments.edited,
             overwrite=arguments.overwrite,

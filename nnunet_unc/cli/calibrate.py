@@ -1,4 +1,4 @@
-"""Fit a recalibration, a threshold and conformal bounds on held-out or out-of-fold predictions."""
+"""Fit a recalibration, an error model and conformal bounds on out-of-fold or held-out predictions, or on both."""
 
 import argparse
 from typing import TYPE_CHECKING
@@ -18,9 +18,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         required=True,
         nargs="+",
         metavar="DIR",
-        help="a result folder, a stock --save_probabilities folder, or a model's folder or fold_N/validation folders",
+        help="a result folder, a stock --save_probabilities folder, or a model's folder or fold_N/validation folders; "
+        "or out-of-fold and held-out cases together",
     )
-    add("--reference", required=True, metavar="DIR", help="the reference masks")
+    add("--reference", required=True, nargs="+", metavar="DIR", help="the reference masks, in one folder for each run")
     add("-o", required=True, metavar="FILE", help="the JSON file for `predict --calibration` and `apply --calibration`")
     add("--cases", metavar="FILE", help="a CSV or .xlsx with the columns case and patient")
     add("--images", metavar="DIR", help="the images, for the shift alarm; results of `predict` do not need them")
@@ -54,7 +55,10 @@ def run(arguments: argparse.Namespace) -> None:
             workers=arguments.np,
             progress=progress,
         )
-    print(f"Fitted on {calibration.patients} patients{', out of fold' if calibration.out_of_fold else ''}:")
+    manner = ", out of fold" if calibration.out_of_fold else ""
+    if calibration.training_patients and not calibration.out_of_fold:
+        manner = f", with an error model of {calibration.training_patients} training patients"
+    print(f"Fitted on {calibration.patients} patients{manner}:")
     for label, fit in calibration.labels.items():
         print(f"  {label}:")
         for line in _describe(fit, chosen_by_test=arguments.method == "auto"):
@@ -68,6 +72,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _describe(fit: "LabelCalibration", *, chosen_by_test: bool) -> list[str]:
     """Say what a label's calibration does, a line for each part that it has."""
+    from nnunet_unc.calibration.lesion_model import LesionModel
+
     no_gain = ", since these patients show no clear gain from changing it"
     lines = []
     if fit.changes_probability:
@@ -83,6 +89,8 @@ def _describe(fit: "LabelCalibration", *, chosen_by_test: bool) -> list[str]:
         lines.append(f"the threshold stays at {fit.threshold}")
     if fit.lesion_model:
         lines.append(f"p_real with AUROC {fit.cross_validation['p_real_auroc']:.2f}")
+    if isinstance(fit.lesion_model, LesionModel) and fit.lesion_model.limits:
+        lines.append(f"thresholds for --max-false-share, from {fit.lesion_model.limits[0].share:g} on")
     if fit.case_models:
         lines.append("an estimate of each mask's Dice, for `triage`")
     if bounds := fit.bounds:

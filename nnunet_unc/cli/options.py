@@ -38,11 +38,19 @@ def add_lesion_options(parser: argparse.ArgumentParser, defaults: str) -> None:
     add("--threshold", type=float, metavar="P", help="in steps of 0.005 from 0.05; not for several exclusive classes")
     add("--connectivity", type=int, metavar="N", help="6, 18 or 26 neighbours (4 or 8 in 2D)")
     add("--min-lesion-voxels", type=int, metavar="N", help="drop smaller components, from the members too")
+    add(
+        "--max-false-share",
+        type=float,
+        metavar="SHARE",
+        help="make the least likely lesions candidates, until at most this share of the rest is expected to be false",
+    )
+    add("--mask", metavar="DIR", help="masks named like the cases, such as the brain; keep only the lesions in them")
 
 
 def lesion_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """Return those fields of `LesionOptions` that were given as flags."""
-    given = {key: getattr(arguments, key) for key in ("threshold", "connectivity", "min_lesion_voxels")}
+    names = ("threshold", "connectivity", "min_lesion_voxels", "max_false_share")
+    given = {name: getattr(arguments, name) for name in names}
     return {key: value for key, value in given.items() if value is not None}
 
 
@@ -75,5 +83,5 @@ def result_options(arguments: argparse.Namespace) -> dict[str, Any]:
     base = Calibration.read(Path(arguments.calibration)).lesion_options if arguments.calibration else LesionOptions()
     return {
         "lesions": replace(base, **given),
-        **{key: getattr(arguments, key) for key in ("maps", "labels", "calibration", "overwrite")},
+        **{key: getattr(arguments, key) for key in ("maps", "labels", "calibration", "mask", "overwrite")},
     }

@@ -1,28 +1,36 @@
 """`calibrate`'s two passes over a case, from its files to the summaries that `calibration.fitting` takes."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+import pandas as pd
 
 from nnunet_unc.calibration.bounds.generous import RiskCurve
 from nnunet_unc.calibration.bounds.intervals import SizeError
-from nnunet_unc.calibration.case_model import CaseModel, CaseSignals, ScoredCase, fit_case_model, number_scans
-from nnunet_unc.calibration.fitting import LabelFit, ProbabilitySummary
+from nnunet_unc.calibration.case_model import ScoredCase
+from nnunet_unc.calibration.case_signals import CaseSignals
+from nnunet_unc.calibration.fitting import ProbabilitySummary
+from nnunet_unc.calibration.lesion_features import lesion_features
 from nnunet_unc.calibration.mask_fitting import MaskSummary
 from nnunet_unc.calibration.recalibration import Histograms
 from nnunet_unc.calibration.threshold_search import Objective, threshold_counts
 from nnunet_unc.calibration.thresholds import Thresholds
 from nnunet_unc.evaluation.study import Reference, Study, select
-from nnunet_unc.io.images.grid import enclosing_box
+from nnunet_unc.io.images.grid import Grid, enclosing_box
+from nnunet_unc.lesions.boxed_map import BoxedMap
+from nnunet_unc.lesions.components import Components, Overlaps
+from nnunet_unc.lesions.masks import FIRST_STEP, STEPS
 from nnunet_unc.metrics.agreement import dice
-from nnunet_unc.metrics.detection import match_lesions
+from nnunet_unc.metrics.detection import IGNORED, TRUE_POSITIVE, match_lesions
 from nnunet_unc.results.maps import mean_logit_probabilities
-from nnunet_unc.results.masks import assess_labels, make_mask
-from nnunet_unc.runtime.runner import CaseRunner
+from nnunet_unc.results.masks import assess_labels, components_above, make_mask
 from nnunet_unc.uncertainty.accessors import MEAN_LOGIT
+
+_CANDIDATE_THRESHOLD = FIRST_STEP / STEPS
+"""One fold has no other member to give it candidates. Its components above this probability stand in for them."""
 
 
 @dataclass(frozen=True)
@@ -71,48 +79,39 @@ class CalibrationCases:
         case = self.study.first.case(name)
         patient = self.patients[name]
         reference = Reference.read(self.study.references[name], self.study.first.dataset, case.grid)
-        mask = make_mask(case.maps, thresholds)
+        maps = case.maps
+        mask = make_mask(maps, thresholds)
+        from_mean_logits = mean_logit_probabilities(maps)
         summaries = {}
-        for label, assessment in assess_labels(case.maps, mask, case.labels.names, thresholds).items():
+        for label, assessment in assess_labels(maps, mask, case.labels.names, thresholds).items():
             probability = case.boxed_map("probability", label)
-            if case.has("entropy", label):
-                assessment.measure("entropy", case.boxed_map("entropy", label))
+            of_mean_logits = from_mean_logits(label)
+            lesions = assessment.lesions.components
+            faint = components_above(of_mean_logits, _CANDIDATE_THRESHOLD, maps, label, thresholds.options)
+            overlaps = Overlaps.between(faint, lesions)
+            candidates = faint.select(overlaps.sum_per_predicted(overlaps.shared) == 0)
             true_lesions = reference.label_map.components(label, thresholds.options.connectivity)
-            matches = match_lesions(assessment.lesions.components, true_lesions, reference.annotated.mask)
-            signals = CaseSignals.of(probability, assessment)
+            describe = partial(_with_outcomes, of_mean_logits, case.grid, true_lesions, reference.annotated.mask)
+            signals = CaseSignals.of(probability, of_mean_logits, assessment, case.grid)
             true_voxels = int(true_lesions.sizes.sum())
             box = enclosing_box([reference.label_map.box(label), probability.box])
             truth = reference.label_map.mask(label, box)
             overlap = dice(signals.voxels, true_voxels, int(np.count_nonzero(truth & mask.mask(label, box))))
             summaries[label] = MaskSummary(
                 patient=patient,
-                lesions=assessment.lesions.table.assign(outcome=matches.outcome),
+                lesions=describe(lesions),
+                candidates=describe(candidates),
                 size=SizeError(patient, signals.size, true_voxels, len(true_lesions)),
                 risk=RiskCurve.of(probability.within(box), truth, math.prod(case.grid.shape) - truth.size),
                 scored=ScoredCase(patient, signals, 1.0 if math.isnan(overlap) else overlap),
+                is_fully_annotated=reference.annotated.mask is None,
             )
         return summaries
 
-    def fit_case_models(
-        self, fits: Mapping[str, LabelFit], masks: Sequence[Mapping[str, MaskSummary]], level: float, runner: CaseRunner
-    ) -> dict[str, tuple[CaseModel, ...]]:
-        """Fit each label's estimate of Dice for the calibration's masks, which `masks` summarises case by case.
 
-        Where the calibration moves the threshold, the cases are read again for a second estimate, of the raw masks.
-        """
-        run = self.study.first
-        models = {}
-        raw_thresholds = {label: run.thresholds.raw(label, run.dataset.labels) for label in fits}
-        moved = [label for label, fit in fits.items() if fit.calibration.threshold != raw_thresholds[label]]
-        read_raw = partial(self.summarise_masks, thresholds=run.thresholds)
-        raw_masks = runner.run_all(read_raw, self.study.cases) if moved else []
-        numbers = number_scans([[summary.scored for summary in case.values()] for case in masks])
-        for label, fit in fits.items():
-            scored = {number: case[label].scored for number, case in zip(numbers, masks, strict=True)}
-            scored = {number: case for number, case in scored.items() if case.patient not in fit.tuning_patients}
-            fitted = [fit_case_model(scored, fit.calibration.threshold, level)] if scored else []
-            if label in moved:
-                scored = {number: case[label].scored for number, case in zip(numbers, raw_masks, strict=True)}
-                fitted.append(fit_case_model(scored, raw_thresholds[label], level))
-            models[label] = tuple(fitted)
-        return models
+def _with_outcomes(
+    probability: BoxedMap, grid: Grid, true_lesions: Components, annotated: np.ndarray | None, findings: Components
+) -> pd.DataFrame:
+    """Return the features of the findings that do not lie wholly on the ignore label, and whether each `is_real`."""
+    outcome = match_lesions(findings, true_lesions, annotated).outcome
+    return lesion_features(findings, probability, grid).assign(is_real=outcome == TRUE_POSITIVE)[outcome != IGNORED]

@@ -3,20 +3,41 @@
 import logging
 import random
 from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from nnunet_unc.errors import UserError
 from nnunet_unc.image_checks.features import ImageFeatures
 from nnunet_unc.image_checks.record import ScanRecord
 from nnunet_unc.image_checks.shift_alarm import MIN_PATIENTS, ShiftAlarm, fit_shift_alarm, fit_with_training_images
+from nnunet_unc.io.files import StrPath
+from nnunet_unc.io.nnunet.dataset import Dataset
 from nnunet_unc.io.nnunet.folders import dataset_folder
 from nnunet_unc.results.images import ResultImages
 from nnunet_unc.results.records import CaseRecord
+from nnunet_unc.results.result import Result
 from nnunet_unc.runtime.runner import CaseRunner
 
 logger = logging.getLogger(__name__)
 ENOUGH_PATIENTS = 100
 """Training images fill the calibration's patients up to this number."""
+
+
+def find_images(result: Result, folder: StrPath | None, training_folder: Path | None) -> ResultImages:
+    """Find the images of the calibration's cases. Those of validation folders are the training images."""
+    images = ResultImages.find(result, folder)
+    if images.folder or not result.run.settings.out_of_fold:
+        return images
+    if training_folder:
+        return ResultImages.find(result, training_folder)
+    with suppress(UserError, OSError):
+        return replace(ResultImages.find(result, _images_tr(result.dataset)), named_by_user=False)
+    return images
+
+
+def _images_tr(dataset: Dataset) -> Path:
+    return dataset_folder("nnUNet_raw", dataset.name or "") / "imagesTr"
 
 
 def fit_alarm(
@@ -61,7 +82,7 @@ def _training_features(
     if most <= 0:
         return []
     try:
-        files = dataset.images(folder or dataset_folder("nnUNet_raw", dataset.name or "") / "imagesTr")[0]
+        files = dataset.images(folder or _images_tr(dataset))[0]
         cases = [case for case in files if case not in calibration_cases]
         cases = random.Random(0).sample(cases, min(max(most, MIN_PATIENTS), len(cases)))
         scans = runner.run_all(lambda case: images.check_image(dataset.channel_files(case, files[case])), cases)

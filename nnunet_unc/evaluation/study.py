@@ -78,7 +78,11 @@ class Study:
     @classmethod
     def open(cls, folders: Sequence[StrPath], reference: Path) -> "Study":
         """Open the runs, as `open_runs` does, and find their references in the folder `reference`."""
-        runs = open_runs(folders, reference)
+        return cls.of(open_runs(folders, reference), reference)
+
+    @classmethod
+    def of(cls, runs: Mapping[str, Result], reference: Path) -> "Study":
+        """Find the references of runs that are open already."""
         dataset = next(iter(runs.values())).dataset
         references = dataset.masks(reference)
         for run in runs.values():

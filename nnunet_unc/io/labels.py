@@ -10,6 +10,8 @@ import numpy as np
 
 from nnunet_unc.errors import UserError, name_some
 
+ROI = "roi"
+"""The kind of map that holds the user's region of interest, outside of which a result has no lesions."""
 _WHITE = (255, 65535)
 """The foreground of a binary mask that was saved as a picture of 8 or 16 bits."""
 _ROUNDING = 1e-3
@@ -95,9 +97,10 @@ class LabelScheme:
     def owner(self, kind: str, label: str) -> str | None:
         """Return the label under which a kind of map is stored, or None if all labels share that map.
 
-        Classes share one entropy and one mutual information.
+        Classes share one entropy and one mutual information. Regions too share the `ROI`.
         """
-        return None if kind in ("entropy", "mutual_information") and not self.regions else label
+        is_shared = kind == ROI or (kind in ("entropy", "mutual_information") and not self.regions)
+        return None if is_shared else label
 
     def map_index(self, kind: str, label: str) -> int:
         """Return the place of a label's map among all maps of its kind. A shared map has the place 0."""

@@ -112,19 +112,30 @@ class BoxedMap:
 
     def sum_runs(self, runs: Runs) -> np.ndarray:
         """Sum the image over each run, which must lie within one line along x. Returns float64 (runs,)."""
+        starts, lengths = self._parts_in_box(runs)
+        sums = (runs.lengths - lengths) * float(self.outside)
+        inside = np.flatnonzero(lengths)
+        if len(inside):
+            lengths = lengths[inside]
+            values = self.values.ravel()[concatenated_ranges(starts[inside], lengths)]
+            sums[inside] += np.add.reduceat(values, lengths.cumsum() - lengths, dtype=np.float64)
+        return sums
+
+    def in_runs(self, runs: Runs) -> np.ndarray:
+        """Return `at(runs.indices())` several times faster. Each run must lie within one line along x."""
+        starts, lengths = self._parts_in_box(runs)
+        if not np.array_equal(lengths, runs.lengths):
+            return self.at(runs.indices())
+        return self.values.ravel()[concatenated_ranges(starts, lengths)]
+
+    def _parts_in_box(self, runs: Runs) -> tuple[np.ndarray, np.ndarray]:
+        """Return where each run's part within the box starts in the flat `values`, and its length, which may be 0."""
         z, y, x = np.array(np.unravel_index(runs.starts, self.shape)) - self._corner
         depth, height, width = self.values.shape
         first_x = x.clip(0, width)
         stop_x = (x + runs.lengths).clip(0, width)
-        lengths_inside = np.where((z >= 0) & (z < depth) & (y >= 0) & (y < height), stop_x - first_x, 0)
-        sums = (runs.lengths - lengths_inside) * float(self.outside)
-        inside = np.flatnonzero(lengths_inside)
-        if len(inside):
-            starts = ((z * height + y) * width + first_x)[inside]
-            lengths = lengths_inside[inside]
-            values = self.values.ravel()[concatenated_ranges(starts, lengths)]
-            sums[inside] += np.add.reduceat(values, lengths.cumsum() - lengths, dtype=np.float64)
-        return sums
+        lengths = np.where((z >= 0) & (z < depth) & (y >= 0) & (y < height), stop_x - first_x, 0)
+        return (z * height + y) * width + first_x, lengths
 
     @property
     def _corner(self) -> np.ndarray:

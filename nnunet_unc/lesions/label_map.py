@@ -1,5 +1,6 @@
 """A mask with all its labels, from which each label is taken within its own box."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -55,3 +56,18 @@ class LabelMap:
     def components(self, label: str, connectivity: int) -> Components:
         """Return a label's connected components, joining 6, 18 or 26 neighbours."""
         return Components.find(self.runs(label), self.values.shape, connectivity)
+
+    def without(self, voxels_by_label: Mapping[str, np.ndarray]) -> "LabelMap":
+        """Take each label from the voxels at some flat indices. They go back to a region around it, if there is one."""
+        if not any(len(voxels) for voxels in voxels_by_label.values()):
+            return self
+        labels = self.labels
+        mask = self.values.flatten()
+        for label, chosen in voxels_by_label.items():
+            voxels = chosen[labels.mask(mask[chosen], label)]
+            before = mask[voxels]
+            mask[voxels] = 0
+            for other, value in zip(labels.names, labels.painted, strict=True):
+                if value not in labels.values[labels.index(label)]:
+                    mask[voxels[labels.mask(before, other)]] = value
+        return LabelMap(mask.reshape(self.values.shape), labels)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -27,11 +27,14 @@ class LesionOptions:
             class wins, and it must be None; otherwise None is 0.5.
         connectivity: 6, 18 or 26 neighbours. In a 2D image 6 means 4 neighbours, and the other two mean 8.
         min_lesion_voxels: smaller components are dropped, from the mask and from each member's.
+        max_false_share: the least likely lesions become candidates, until at most this share of the rest is expected
+            to be false. It needs a calibration.
     """
 
     threshold: float | None = None
     connectivity: int = 18
     min_lesion_voxels: int = 1
+    max_false_share: float | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "connectivity", _PLANAR.get(self.connectivity, self.connectivity))
@@ -41,6 +44,8 @@ class LesionOptions:
             raise UserError(f"The smallest lesion must have at least 1 voxel, not {self.min_lesion_voxels}.")
         if self.threshold is not None and not 0 < self.threshold < 1:
             raise UserError(f"The threshold must lie between 0 and 1, not {self.threshold}.")
+        if self.max_false_share is not None and not 0 < self.max_false_share < 1:
+            raise UserError(f"--max-false-share is a share between 0 and 1, such as 0.2, not {self.max_false_share}.")
 
     @property
     def threshold_or_default(self) -> float:
@@ -62,7 +67,7 @@ class LesionOptions:
                 f"Members are stored in steps of {1 / STEPS} from {FIRST_STEP / STEPS}, so a threshold of "
                 f"{self.threshold} cannot be applied exactly. Use {step / STEPS}."
             )
-        return LesionOptions(step / STEPS, self.connectivity, self.min_lesion_voxels)
+        return replace(self, threshold=step / STEPS)
 
 
 def remove_small_components(voxels: Voxels, shape: tuple[int, ...], options: LesionOptions) -> Components:

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from nnunet_unc.errors import UserError, wrap_read_errors
 from nnunet_unc.io.files import listing, sha256
+from nnunet_unc.io.nnunet.folders import FINAL
 from nnunet_unc.models.checkpoints import Checkpoint
-from nnunet_unc.models.record import FINAL, snapshot_name, snapshots_in
+from nnunet_unc.models.record import snapshot_name, snapshots_in
 from nnunet_unc.runtime.parallel import default_workers, prefetch_map
 
 logger = logging.getLogger(__name__)

@@ -12,7 +12,6 @@ from nnunet_unc.io.files import digest
 from nnunet_unc.models.orientation import Orientation
 from nnunet_unc.settings import TrainingSettings
 
-FINAL = "checkpoint_final.pth"
 CASES_FILE = "training_cases.json"
 """The names of a fold's cases. They lie beside the checkpoints, so that publishing a checkpoint gives none away."""
 RECORD_FORMAT = 3

@@ -8,6 +8,7 @@ from nnunet_unc.lesions.boxed_map import BoxedMap
 from nnunet_unc.lesions.label_map import LabelMap
 from nnunet_unc.pipeline.folder_writer import ResultWriter
 from nnunet_unc.pipeline.outputs import Outputs
+from nnunet_unc.pipeline.p_real import LesionJudge
 from nnunet_unc.pipeline.recalibrated import recalibrated, with_generous_masks
 from nnunet_unc.pipeline.source import timed
 from nnunet_unc.pipeline.tables import MapMeasures, tabulate
@@ -15,8 +16,8 @@ from nnunet_unc.results.applicability import applicable
 from nnunet_unc.results.case import describe_mask
 from nnunet_unc.results.failed_members import group_dice
 from nnunet_unc.results.layout import NUMBERED_MAPS, Layout, copy_file, write_map
-from nnunet_unc.results.maps import CaseMaps
-from nnunet_unc.results.masks import assess_labels, make_mask
+from nnunet_unc.results.maps import CaseMaps, mean_logit_probabilities
+from nnunet_unc.results.masks import assess_labels
 from nnunet_unc.results.records import BoxRecord, CaseRecord
 from nnunet_unc.runtime.parallel import run_all
 from nnunet_unc.uncertainty.findings import Assessment
@@ -44,7 +45,10 @@ def write_case(
     with writer.staging() as stage:
         with timed("write", record):
             maps = recalibrated(source_maps.rounded(), outputs.calibration, holds)
-            mask = make_mask(maps, outputs.thresholds) if maps.mask is None else LabelMap(maps.mask, maps.labels)
+            if outputs.roi:
+                maps = outputs.roi.added_to(maps, name)
+            judge = LesionJudge(maps, mean_logit_probabilities(maps), outputs.thresholds, holds, count)
+            mask = judge.mask() if maps.mask is None else LabelMap(maps.mask, maps.labels)
             if source_maps.calibration is None:
                 maps = with_generous_masks(maps, mask, outputs.thresholds, holds)
             assessments = assess_labels(
@@ -52,12 +56,12 @@ def write_case(
             )
             maps.save_members(stage.members_path(name))
             write_map(stage, stage.mask_path(name), BoxedMap.whole(mask.values), maps.grid)
-            boxes, measured = _write_and_measure(stage, name, maps, outputs, assessments, threads)
+            boxes, measured = _write_and_measure(stage, name, maps, judge, outputs, assessments, threads)
             if "lesions" in outputs.maps:
                 boxes |= _write_numbered_maps(stage, name, maps, assessments, threads)
             if maps.save_as_stock:
                 maps.save_as_stock(stage.folder)
-            fields = tabulate(maps, mask, assessments, measured, holds, count)
+            fields = tabulate(judge, mask, assessments, measured, record.signals)
             fields["mask"] = describe_mask(mask.values, maps.grid)
         members = [result.run.members[number] for number in record.inputs.members]
         fields["group_dice"] = {label: group_dice(each.member_dice, members) for label, each in assessments.items()}
@@ -67,7 +71,13 @@ def write_case(
 
 
 def _write_and_measure(
-    stage: Layout, name: str, maps: CaseMaps, outputs: Outputs, assessments: Mapping[str, Assessment], threads: int
+    stage: Layout,
+    name: str,
+    maps: CaseMaps,
+    judge: LesionJudge,
+    outputs: Outputs,
+    assessments: Mapping[str, Assessment],
+    threads: int,
 ) -> tuple[Boxes, list[MapMeasures]]:
     """Load each map once, for its file and for its measures. Exclusive labels share the file of their entropy."""
     files: dict[Path, tuple[str, list[str]]] = {}
@@ -85,7 +95,7 @@ def _write_and_measure(
                 copy_file(source, target)
         else:
             write_map(stage, path, boxed, maps.grid)
-        measured = [MapMeasures.of(maps, kind, label, boxed, assessments[label]) for label in labels]
+        measured = [MapMeasures.of(judge, kind, label, boxed, assessments[label]) for label in labels]
         return _box_of(stage, path, boxed), measured
 
     done = run_all(one_file, files, threads)

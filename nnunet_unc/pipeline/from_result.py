@@ -94,9 +94,10 @@ class ResultSource(MemberSource[CaseResult]):
         else:
             mask = apply_decisions(loaded, decisions)
         review = summarise_review(decisions, loaded.record.review)
-        return replace(maps, mask=mask), case.record.model_copy(
-            update={"scan": scan, "edited": edited, "review": review}
-        )
+        fields: dict[str, object] = {"scan": scan, "edited": edited, "review": review}
+        if not maps.has_all_probabilities and not edited and np.array_equal(mask, loaded.label_map.values):
+            fields["signals"] = {label: each for label, each in loaded.record.signals.items() if each.of_mean_logits}
+        return replace(maps, mask=mask), case.record.model_copy(update=fields)
 
     def _require_unedited(self, case: CaseResult) -> None:
         if case.edited:

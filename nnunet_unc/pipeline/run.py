@@ -15,8 +15,8 @@ from nnunet_unc.pipeline.folder_writer import ResultWriter
 from nnunet_unc.pipeline.outputs import Outputs
 from nnunet_unc.pipeline.rerun import run_identity
 from nnunet_unc.pipeline.schedules import Schedule, run_side_by_side
-from nnunet_unc.pipeline.source import MemberSource
-from nnunet_unc.results.applicability import caveats
+from nnunet_unc.pipeline.source import MemberSource, PendingCase
+from nnunet_unc.results.applicability import caveats, require_false_share
 from nnunet_unc.results.records import RunRecord, RunSettings
 from nnunet_unc.results.result import ResultFolder
 from nnunet_unc.runtime.code_version import REVISIONS, code_version
@@ -48,8 +48,15 @@ def write_result(
         CasesFailedError: if some cases failed. The others are finished.
     """
     run = _describe_run(source, outputs, folder)
-    output = OutputFolder(folder, source.command, source.inputs, task=[run.id, run.cases])
-    cases = runner.run_here(source.inspect, run.cases[part])
+    require_false_share(ResultFolder(folder, source.dataset, run))
+    roi = outputs.roi
+    inputs = [*source.inputs, roi.folder] if roi else source.inputs
+    output = OutputFolder(folder, source.command, inputs, task=[run.id, run.cases])
+
+    def inspect(name: str) -> PendingCase:
+        return roi.among_inputs(source.inspect(name)) if roi else source.inspect(name)
+
+    cases = runner.run_here(inspect, run.cases[part])
     if not cases:
         runner.raise_failures()
     source.check_together(list(cases.values()))

@@ -5,20 +5,16 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from nnunet_unc.calibration.case_model import CaseSignals
-from nnunet_unc.calibration.file import MemberCount
-from nnunet_unc.calibration.lesion_model import LesionModel
+from nnunet_unc.calibration.case_signals import CaseSignals
 from nnunet_unc.lesions.boxed_map import BoxedMap
 from nnunet_unc.lesions.label_map import LabelMap
+from nnunet_unc.pipeline.p_real import LesionJudge
 from nnunet_unc.results.applicability import Applicability
-from nnunet_unc.results.maps import CaseMaps
 from nnunet_unc.results.records import DICE_COLUMNS, INTERVAL_COLUMNS, StoredTable
-from nnunet_unc.uncertainty.accessors import MAPS, RAW_PROBABILITY
+from nnunet_unc.uncertainty.accessors import MAPS, MEAN_LOGIT, RAW_PROBABILITY
 from nnunet_unc.uncertainty.findings import Assessment, Columns
-from nnunet_unc.uncertainty.moments import entropy
 
 
 @dataclass(frozen=True)
@@ -36,44 +32,49 @@ class MapMeasures:
     signals: CaseSignals | None
 
     @classmethod
-    def of(cls, maps: CaseMaps, kind: str, label: str, boxed: BoxedMap, assessment: Assessment) -> "MapMeasures":
-        """Measure `boxed`, which is the map of this kind and label in `maps`."""
-        raw_kind = RAW_PROBABILITY if maps.has(RAW_PROBABILITY, label) else "probability"
+    def of(cls, judge: LesionJudge, kind: str, label: str, boxed: BoxedMap, assessment: Assessment) -> "MapMeasures":
+        """Measure `boxed`, which is the map of this kind and label in the case of `judge`."""
+        raw_kind = RAW_PROBABILITY if judge.maps.has(RAW_PROBABILITY, label) else "probability"
         columns = assessment.map_measures(kind, boxed) if kind in MAPS else ({}, {})
-        return cls(kind, label, columns, CaseSignals.of(boxed, assessment) if kind == raw_kind else None)
+        return cls(kind, label, columns, _signals(judge, label, boxed, assessment) if kind == raw_kind else None)
+
+
+def _signals(judge: LesionJudge, label: str, probability: BoxedMap, assessment: Assessment) -> CaseSignals:
+    of_mean_logits = judge.from_mean_logits(label) if judge.maps.has(MEAN_LOGIT, label) else probability
+    return CaseSignals.of(probability, of_mean_logits, assessment, judge.maps.grid)
 
 
 def tabulate(
-    maps: CaseMaps,
+    judge: LesionJudge,
     mask: LabelMap,
     assessments: Mapping[str, Assessment],
     measured: Iterable[MapMeasures],
-    holds: Mapping[str, Applicability],
-    members: MemberCount,
+    known: Mapping[str, CaseSignals],
 ) -> dict[str, Any]:
     """Return the fields `tables` and `signals` of a case's record.
 
     Args:
+        judge: the case's maps, and the parts of the calibration that hold for it.
         assessments: for each label that gets tables, what the members say about its part of `mask`.
         measured: what each of the result's maps says about it.
-        holds: for each label, the parts of the calibration that hold for the case.
-        members: those that predicted the case.
+        known: the signals that an earlier result has of this very mask. It may have had more labels' maps.
     """
+    maps = judge.maps
     by_label: dict[str, list[MapMeasures]] = {label: [] for label in assessments}
     for measures in measured:
         by_label[measures.label].append(measures)
     tables = {}
     signals_by_label = {}
     for label, assessment in assessments.items():
-        parts = holds[label]
+        parts = judge.holds[label]
         for measures in by_label[label]:
             assessment.add_columns(*measures.columns)
-        if parts.lesion_model:
-            has_entropy = any(measures.kind == "entropy" for measures in by_label[label])
-            _add_p_real(maps, label, assessment, parts.lesion_model, members, has_entropy=has_entropy)
+        judge.add_p_real(label, assessment)
         signals = next((measures.signals for measures in by_label[label] if measures.signals), None)
+        if signals and label in known:
+            signals = known[label]
         if signals is None and parts.keeps_dice and maps.has("probability", label):
-            signals = CaseSignals.of(maps.boxed_map(RAW_PROBABILITY, label), assessment)
+            signals = _signals(judge, label, maps.boxed_map(RAW_PROBABILITY, label), assessment)
         if signals:
             signals_by_label[label] = signals
         row = assessment.case | _scores(maps.scores(label, mask), signals, parts)
@@ -92,33 +93,6 @@ def _scores(given: dict[str, float], signals: CaseSignals | None, parts: Applica
     if signals is None and parts.keeps_dice:  # without a probability, the mask is still the one that was estimated
         return scores | {name: given[name] for name in DICE_COLUMNS if name in given}
     return scores | parts.case_model.columns(signals) if parts.case_model and signals else scores
-
-
-def _add_p_real(
-    maps: CaseMaps, label: str, assessment: Assessment, model: LesionModel, members: MemberCount, *, has_entropy: bool
-) -> None:
-    """Add the column `p_real` to a label's lesions, unless the model reads an entropy that the maps cannot give."""
-    lesions = assessment.lesions.table
-    if model.doubt == "lsu":
-        lesions["p_real"] = model(lesions)
-    elif members.checkpoints < members.members:
-        entropies = _entropy_of_probability(maps, label, assessment)
-        if entropies is not None:
-            lesions["p_real"] = model(lesions.assign(mean_entropy=entropies))
-    elif maps.has("entropy", label):
-        if not has_entropy:
-            assessment.measure("entropy", maps.boxed_map("entropy", label))
-        lesions["p_real"] = model(lesions)
-
-
-def _entropy_of_probability(maps: CaseMaps, label: str, assessment: Assessment) -> np.ndarray | None:
-    """Return each lesion's mean entropy as a checkpoint alone has it: that of the probability, not of its views."""
-    lesions = assessment.lesions.components
-    competing = maps.labels.names if maps.labels.several_classes else [label]
-    if not all(maps.has("probability", name) for name in competing):
-        return None
-    foreground = np.array([maps.boxed_map(RAW_PROBABILITY, name).at(lesions.indices) for name in competing])
-    return lesions.means(entropy(np, foreground, regions=maps.labels.regions)[0])
 
 
 def _as_stored(table: pd.DataFrame) -> StoredTable:

@@ -1,14 +1,15 @@
 """What a calibration holds for, and why not. Every column, caveat and verdict that rests on one asks `applicable`."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from nnunet_unc.calibration.case_model import CaseModel
 from nnunet_unc.calibration.file import Bounds, Calibration, MemberCount
 from nnunet_unc.calibration.lesion_model import LesionModel
+from nnunet_unc.calibration.lsu_model import LsuModel
 from nnunet_unc.calibration.recalibration import Recalibration
 from nnunet_unc.errors import UserError
 from nnunet_unc.image_checks.record import ScanRecord
@@ -26,12 +27,16 @@ class Limitation(Enum):
 
     Attributes:
         NO_CALIBRATION: there is none.
-        OUT_OF_FOLD: it was fitted on single folds, and not on their ensemble.
+        OUT_OF_FOLD: it was fitted on single folds by a release that fitted no error model on them.
+        AVERAGED_LOGITS: its scores are of single folds, and the result's probability hides where the folds disagree.
         UNKNOWN_PROVENANCE: the members may have been trained on its cases.
         OTHER_ENSEMBLE: it was fitted on other members, or with other settings.
         UNKNOWN_CHECKPOINTS: the members are stock folders, which seem to be its own but do not record that.
         OTHER_MEMBER_COUNT: so many members have another LSU than the one that `p_real` was fitted on.
         OTHER_OPTIONS: the result's lesion options are not the calibration's.
+        DROPPED_LESIONS: the result was made with --max-false-share.
+        MASKED: the result has only the lesions within an ROI, and the calibration's cases had all.
+        UNMASKED: it is the other way round.
         NO_DICE_MODEL: it holds no estimate of Dice.
         OTHER_MASKS: it has no such estimate for masks that were made with this threshold and these options.
         NO_PROBABILITY: the result stores no probability of the label.
@@ -42,11 +47,15 @@ class Limitation(Enum):
 
     NO_CALIBRATION = auto()
     OUT_OF_FOLD = auto()
+    AVERAGED_LOGITS = auto()
     UNKNOWN_PROVENANCE = auto()
     OTHER_ENSEMBLE = auto()
     UNKNOWN_CHECKPOINTS = auto()
     OTHER_MEMBER_COUNT = auto()
     OTHER_OPTIONS = auto()
+    DROPPED_LESIONS = auto()
+    MASKED = auto()
+    UNMASKED = auto()
     NO_DICE_MODEL = auto()
     OTHER_MASKS = auto()
     NO_PROBABILITY = auto()
@@ -55,10 +64,11 @@ class Limitation(Enum):
     ODD_IMAGE = auto()
 
 
-_VOID_BOUNDS = {Limitation.OTHER_ENSEMBLE, Limitation.ODD_IMAGE}
-_VOID_INTERVALS = {*_VOID_BOUNDS, Limitation.OTHER_OPTIONS}
-_VOID_DICE = {*_VOID_BOUNDS, Limitation.REVIEWED, Limitation.EDITED}
-_VOID_P_REAL = {Limitation.OTHER_OPTIONS, Limitation.OTHER_MEMBER_COUNT}
+_VOID_BOUNDS = {Limitation.OTHER_ENSEMBLE, Limitation.ODD_IMAGE, Limitation.MASKED, Limitation.UNMASKED}
+_OTHER_LESIONS = {Limitation.OTHER_OPTIONS, Limitation.DROPPED_LESIONS, Limitation.MASKED, Limitation.UNMASKED}
+_VOID_INTERVALS = _VOID_BOUNDS | _OTHER_LESIONS
+_VOID_DICE = {*_VOID_BOUNDS, Limitation.DROPPED_LESIONS, Limitation.REVIEWED, Limitation.EDITED}
+_VOID_P_REAL = {Limitation.OTHER_OPTIONS, Limitation.OTHER_MEMBER_COUNT, Limitation.UNMASKED}
 
 
 @dataclass(frozen=True)
@@ -80,7 +90,7 @@ class Applicability:
     intervals: Bounds | None = None
     case_model: CaseModel | None = None
     case_model_intervals: Bounds | None = None
-    lesion_model: LesionModel | None = None
+    lesion_model: LesionModel | LsuModel | None = None
     keeps_intervals: bool = False
     keeps_dice: bool = False
 
@@ -115,14 +125,22 @@ def applicable(
 
     fit = calibration.labels[label]
     case_model = _case_model(calibration, result, label)
-    is_own_ensemble = _is_own_ensemble(calibration, run)
+    folds = calibration.training_model if calibration.out_of_fold else None
+    is_own_ensemble = _is_own_ensemble(calibration, result)
+    knows_checkpoints = run.knows_checkpoints and (folds is None or folds.checkpoints is not None)
+    has_member_count = isinstance(fit.lesion_model, LesionModel) or _has_member_count(calibration, run, members)
+    options = result.thresholds.options
     found |= {
-        Limitation.OUT_OF_FOLD: calibration.out_of_fold,
+        Limitation.OUT_OF_FOLD: calibration.out_of_fold and folds is None,
+        Limitation.AVERAGED_LOGITS: folds is not None and _averages_logits_of_folds(run),
         Limitation.UNKNOWN_PROVENANCE: calibration.rests_on == "unknown",
         Limitation.OTHER_ENSEMBLE: not is_own_ensemble,
-        Limitation.UNKNOWN_CHECKPOINTS: is_own_ensemble and not run.knows_checkpoints,
-        Limitation.OTHER_MEMBER_COUNT: not _has_member_count(calibration, run, members),
-        Limitation.OTHER_OPTIONS: result.thresholds.options != calibration.lesion_options,
+        Limitation.UNKNOWN_CHECKPOINTS: is_own_ensemble and not knows_checkpoints,
+        Limitation.OTHER_MEMBER_COUNT: not has_member_count,
+        Limitation.OTHER_OPTIONS: replace(options, max_false_share=None) != calibration.lesion_options,
+        Limitation.DROPPED_LESIONS: options.max_false_share is not None,
+        Limitation.MASKED: run.settings.masked and not calibration.masked,
+        Limitation.UNMASKED: calibration.masked and not run.settings.masked,
         Limitation.NO_DICE_MODEL: not fit.case_models,
         Limitation.OTHER_MASKS: case_model is None,
     }
@@ -136,17 +154,29 @@ def applicable(
         case_model=case_model if holds(_VOID_DICE) else None,
         case_model_intervals=fit.bounds if is_at_fitted_threshold and holds(_VOID_DICE) else None,
         lesion_model=fit.lesion_model if holds(_VOID_P_REAL) else None,
-        keeps_intervals=Limitation.OTHER_OPTIONS not in limitations,
+        keeps_intervals=holds(_OTHER_LESIONS),
         keeps_dice=holds(_VOID_DICE),
     )
 
 
-def _is_own_ensemble(calibration: Calibration, run: RunRecord) -> bool:
+def _is_own_ensemble(calibration: Calibration, result: Result) -> bool:
     """A checkpoint has the same `ensemble_id` whether or not its mirrors are members, which they are from format 3 on.
 
     A fit on one member suits both. A fit on the mirrors reads their disagreement, which one member does not have.
     """
+    run = result.run
+    if calibration.out_of_fold and (folds := calibration.training_model):
+        return folds.has_weights(run.checkpoints, result.dataset) and folds.has_settings(dict(run.settings))
     return calibration.ensemble == run.ensemble_id and (calibration.members == 1 or len(run.members) > 1)
+
+
+def _averages_logits_of_folds(run: RunRecord) -> bool:
+    """One folder of stock nnU-Net does not say how many folds it holds, and by default those are all."""
+    if run.settings.out_of_fold:
+        return False
+    if not run.knows_checkpoints and len(run.members) == 1:
+        return True
+    return run.settings.average == "logits" and len({member.fold_id for member in run.members}) > 1
 
 
 def _has_member_count(calibration: Calibration, run: RunRecord, members: MemberCount | None) -> bool:
@@ -192,26 +222,45 @@ def caveats(result: Result) -> Iterator[str]:
     calibration = result.run.settings.calibration
     if calibration is None:
         return
-    limitations = applicable(calibration, result, result.labels[0]).limitations  # those below are alike for all labels
-    bounds = [fit.bounds for fit in calibration.labels.values() if fit.bounds]
+    limitations = {each for label in result.labels for each in applicable(calibration, result, label).limitations}
+    yield from _ensemble_caveats(calibration, limitations)
+    yield from _mask_caveats(calibration, limitations)
+    models = {label: calibration.labels[label].lesion_model for label in result.labels}
+    if Limitation.DROPPED_LESIONS in limitations and (whole := [label for label in models if not models[label]]):
+        yield f"Its calibration has no p_real for {', '.join(whole)}, so --max-false-share drops none of those lesions."
+
+
+def _ensemble_caveats(calibration: Calibration, limitations: Set[Limitation]) -> Iterator[str]:
+    has_bounds = any(fit.bounds for fit in calibration.labels.values())
     if calibration.needs_mean_logits:
         yield (
             "Its calibration was fitted on out-of-fold predictions, so it is applied to the mean of the members' "
             "logits. One that is fitted on held-out patients suits an ensemble better."
         )
-    elif Limitation.OUT_OF_FOLD in limitations:
+    elif calibration.out_of_fold:
         yield "Its calibration was fitted on out-of-fold predictions, and leaves the probabilities as they are."
+    if Limitation.OUT_OF_FOLD in limitations:
+        return
+    if Limitation.OTHER_ENSEMBLE in limitations and calibration.out_of_fold:
+        yield (
+            "Its calibration was fitted on the folds of other checkpoints, or with other settings, and may fit these "
+            "less well. The expected Dice is left out."
+        )
     elif Limitation.OTHER_ENSEMBLE in limitations:
-        consequence = " The conformal bounds do not hold here and are left out." if bounds else ""
+        consequence = " The conformal bounds do not hold here and are left out." if has_bounds else ""
         yield (
             f"Its calibration was fitted on another ensemble, or other settings, with {calibration.members} member(s) "
             f"and may fit these less well.{consequence}"
         )
-    elif bounds and Limitation.UNKNOWN_CHECKPOINTS in limitations:
+    elif has_bounds and Limitation.UNKNOWN_CHECKPOINTS in limitations:
         yield (
             "Stock folders do not record their checkpoints. The conformal bounds hold only if these are the "
             "ones that the calibration was fitted with."
         )
+
+
+def _mask_caveats(calibration: Calibration, limitations: Set[Limitation]) -> Iterator[str]:
+    bounds = [fit.bounds for fit in calibration.labels.values() if fit.bounds]
     if Limitation.OTHER_ENSEMBLE not in limitations:
         if Limitation.OTHER_OPTIONS in limitations and any(each.has_intervals for each in bounds):
             yield (
@@ -226,22 +275,73 @@ def caveats(result: Result) -> Iterator[str]:
     if any(fit.lesion_model for fit in calibration.labels.values()):
         if Limitation.OTHER_OPTIONS in limitations:
             yield "The lesion options are not those of its calibration, so p_real is left out."
-        elif Limitation.OTHER_MEMBER_COUNT in limitations:
+        elif Limitation.OTHER_MEMBER_COUNT in limitations and _has_lsu_model(calibration):
             views = f" from {calibration.checkpoints} checkpoint(s)" if calibration.checkpoints else ""
             yield f"p_real was fitted for {calibration.members} member(s){views}, and is left out for other numbers."
+    if Limitation.DROPPED_LESIONS in limitations:
+        yield "--max-false-share changes the masks, so they have no expected Dice and no intervals."
+    if Limitation.MASKED in limitations:
+        yield (
+            "It was made with --mask and its calibration's cases were not, so it has no expected Dice and no bounds. "
+            "To get them, calibrate on a result that was made with --mask."
+        )
+    if Limitation.UNMASKED in limitations:
+        yield "Its calibration's cases were made with --mask and it was not, so it has no p_real, Dice or bounds."
+
+
+def _has_lsu_model(calibration: Calibration) -> bool:
+    return any(isinstance(fit.lesion_model, LsuModel) for fit in calibration.labels.values())
+
+
+def require_false_share(result: Result) -> None:
+    """Raise `UserError` if a result is to be made with a --max-false-share that its calibration cannot keep."""
+    share = result.thresholds.options.max_false_share
+    calibration = result.run.settings.calibration
+    if share is None:
+        return
+    if result.probability_labels != list(result.dataset.labels.names):
+        raise UserError("--max-false-share needs the probability of every label. Leave --maps and --labels out.")
+    fitted = {label: fit.lesion_model for label, fit in calibration.labels.items()} if calibration else {}
+    models = {label: model for label, model in fitted.items() if isinstance(model, LesionModel)}
+    if not models:
+        raise UserError(
+            "--max-false-share needs a calibration with p_real, from this release. Run `nnunet-unc calibrate` on the "
+            "training cases out of fold or on held-out cases, and apply that to the raw result with --calibration."
+        )
+    for label, model in models.items():
+        holds = applicable(calibration, result, label)
+        if holds.lesion_model is None or Limitation.OTHER_ENSEMBLE in holds.limitations:
+            raise UserError(
+                "--max-false-share holds only for lesions that are made as those of the calibration were. Use the "
+                "same checkpoints, flags of `predict`, lesion options and --mask for both."
+            )
+        if not model.limits:
+            raise UserError(
+                f"The calibration supports no --max-false-share for {label}. It takes lesions of cases that are known "
+                "to be held out or out of fold; if they are held out, calibrate with --held-out."
+            )
+        if model.threshold(share) is None:
+            raise UserError(
+                f"The calibration's lesions of {label} support no --max-false-share below {model.limits[0].share:g}. "
+                "Allow that share, or calibrate on more patients."
+            )
 
 
 def as_applicable_to(result: Result, calibration: Calibration) -> Calibration:
-    """Return the calibration, without its recalibrations if those need mean logits that the result lacks."""
-    if not calibration.needs_mean_logits or _has_mean_logits(result):
+    """Return the calibration, without the parts that need mean logits if the result lacks those."""
+    has_fold_model = calibration.training_model is not None
+    if not (calibration.needs_mean_logits or has_fold_model) or _has_mean_logits(result):
         return calibration
+    left_out: dict[str, object] = {"lesion_model": None, "case_models": ()} if has_fold_model else {}
+    if calibration.needs_mean_logits:
+        left_out["recalibration"] = Recalibration()
     logger.warning(
         "The calibration was fitted out of fold, so it needs the mean of the members' logits, which %s did not store. "
-        "The probabilities stay as they are. To calibrate them, run `predict` or `combine` again.",
+        "%s To calibrate them, run `predict` or `combine` again.",
         result.folder,
+        "The probabilities stay as they are." if calibration.needs_mean_logits else "Its lesions get no p_real.",
     )
-    unchanged = {"recalibration": Recalibration()}
-    labels = {label: fit.model_copy(update=unchanged) for label, fit in calibration.labels.items()}
+    labels = {label: fit.model_copy(update=left_out) for label, fit in calibration.labels.items()}
     return calibration.model_copy(update={"labels": labels})
 
 

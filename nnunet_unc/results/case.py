@@ -9,14 +9,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from nnunet_unc.calibration.case_model import CaseSignals
+from nnunet_unc.calibration.case_signals import CaseSignals
 from nnunet_unc.calibration.thresholds import Thresholds
 from nnunet_unc.errors import UserError
 from nnunet_unc.io.images.grid import Grid, Reorientation, alignment
 from nnunet_unc.lesions.boxed_map import BoxedMap
 from nnunet_unc.lesions.label_map import LabelMap
 from nnunet_unc.results.layout import Layout
-from nnunet_unc.results.maps import CaseMaps, once
+from nnunet_unc.results.maps import CaseMaps, mean_logit_probabilities, once
 from nnunet_unc.results.masks import assess_labels
 from nnunet_unc.results.records import (
     DICE_COLUMNS,
@@ -193,9 +193,15 @@ class CaseResult(MapAccessors):
 
     def signals(self, label: str, assessment: Assessment) -> CaseSignals:
         """Return what a label's probability says about its mask, whose `assessment` this is."""
-        if label in self.record.signals and not self.mask_changed:
-            return self.record.signals[label]
-        return CaseSignals.of(self.boxed_map(RAW_PROBABILITY, label), assessment)
+        stored = self.record.signals.get(label)
+        if stored and stored.of_mean_logits and not self.mask_changed:
+            return stored
+        probability = self.boxed_map(RAW_PROBABILITY, label)
+        return CaseSignals.of(probability, self._from_mean_logits(label), assessment, self.grid)
+
+    @cached_property
+    def _from_mean_logits(self) -> Callable[[str], BoxedMap]:
+        return mean_logit_probabilities(self.maps)
 
     def assessment(self, label: str) -> Assessment:
         """Return a label's lesions, candidates and case scores: as stored, or computed if the mask has changed."""
@@ -211,6 +217,7 @@ class CaseResult(MapAccessors):
         for kind in MAPS:
             if self.has(kind, label):
                 assessment.measure(kind, self.boxed_map(kind, label))
-        if is_on_record and "p_real" in self.record.tables[label]["lesions"]:
-            assessment.lesions.table["p_real"] = self.record.table(label, "lesions")["p_real"]
+        for name in ("lesions", "candidates") if is_on_record else ():
+            if "p_real" in self.record.tables[label][name]:
+                getattr(assessment, name).table["p_real"] = self.record.table(label, name)["p_real"]
         return assessment

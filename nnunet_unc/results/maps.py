@@ -14,7 +14,7 @@ from scipy.special import expit
 from nnunet_unc.calibration.file import Calibration
 from nnunet_unc.errors import UserError, wrap_read_errors
 from nnunet_unc.io.images.grid import Grid
-from nnunet_unc.io.labels import LabelScheme
+from nnunet_unc.io.labels import ROI, LabelScheme
 from nnunet_unc.lesions.boxed_map import BoxedMap
 from nnunet_unc.lesions.label_map import LabelMap
 from nnunet_unc.results.layout import GENEROUS, NUMBERED_MAPS, Layout, copy_file, read_map, require_as_written
@@ -107,7 +107,7 @@ class CaseMaps:
         files = set(record.files)
         read = partial(read_map, layout, record=record, grid=grid)
         table = {}
-        for kind in (*MAPS, MEAN_LOGIT, RAW_PROBABILITY, GENEROUS, *NUMBERED_MAPS):
+        for kind in (*MAPS, MEAN_LOGIT, RAW_PROBABILITY, GENEROUS, ROI, *NUMBERED_MAPS):
             load = read if kind in NUMBERED_MAPS else _keeping_latest(read)
             for label in labels.names:
                 path = layout.map_path(kind, label, case)
@@ -143,6 +143,11 @@ class CaseMaps:
     def has(self, kind: str, label: str) -> bool:
         """Say whether `table` has a map of a kind, such as "variance", for a label."""
         return (kind, label) in self.table
+
+    @property
+    def has_all_probabilities(self) -> bool:
+        """Whether every label has a probability, as it takes to make a mask."""
+        return all(self.has("probability", label) for label in self.labels.names)
 
     def boxed_map(self, kind: str, label: str) -> BoxedMap:
         """Return a map. Every label that has a probability has a `RAW_PROBABILITY` too."""
@@ -214,6 +219,7 @@ def mean_logit_probabilities(maps: CaseMaps) -> Callable[[str], BoxedMap]:
 
     Averaging probabilities softens them, and averaging logits does not. So this is the probability that is on the scale
     of a single fold. A case without a map of mean logits has one checkpoint, or has averaged its logits already.
+    The raw probability also stands in where the softmax lacks a class, since the result was made with --labels.
     """
 
     @once
@@ -226,7 +232,7 @@ def mean_logit_probabilities(maps: CaseMaps) -> Callable[[str], BoxedMap]:
         return total
 
     def probability(label: str) -> BoxedMap:
-        if not maps.has(MEAN_LOGIT, label):
+        if not maps.has(MEAN_LOGIT, label) or (maps.labels.several_classes and not maps.has_all_probabilities):
             return maps.boxed_map(RAW_PROBABILITY, label)
         logits = maps.boxed_map(MEAN_LOGIT, label)
         if not maps.labels.several_classes:

@@ -6,6 +6,8 @@ from functools import partial
 import numpy as np
 
 from nnunet_unc.calibration.thresholds import Thresholds
+from nnunet_unc.io.labels import ROI
+from nnunet_unc.lesions.boxed_map import BoxedMap
 from nnunet_unc.lesions.components import Components
 from nnunet_unc.lesions.label_map import LabelMap
 from nnunet_unc.lesions.masks import LesionOptions, lesions_of, remove_small_components, to_label_map
@@ -15,7 +17,26 @@ from nnunet_unc.uncertainty.findings import Assessment, assess
 
 
 def make_mask(maps: CaseMaps, thresholds: Thresholds) -> LabelMap:
-    """Make a case's mask from its probabilities."""
+    """Make a case's mask from its probabilities, within its ROI if it has one. `max_false_share` is not applied."""
+    mask = _threshold(maps, thresholds)
+    outside = {}
+    for label in maps.labels.names:
+        if maps.has(ROI, label):
+            lesions = mask.components(label, thresholds.options.connectivity)
+            outside[label] = lesions.select(~_is_within(lesions, maps.boxed_map(ROI, label))).indices
+    return mask.without(outside)
+
+
+def _is_within(components: Components, roi: BoxedMap) -> np.ndarray:
+    """Say for each component whether at least half of its voxels lie in the ROI."""
+    return 2 * components.sum_runs(roi.sum_runs(components.runs)) >= components.sizes
+
+
+def _within_roi(components: Components, maps: CaseMaps, label: str) -> Components:
+    return components.select(_is_within(components, maps.boxed_map(ROI, label))) if maps.has(ROI, label) else components
+
+
+def _threshold(maps: CaseMaps, thresholds: Thresholds) -> LabelMap:
     labels = maps.labels
     if labels.several_classes:
         classes = LabelMap(maps.most_probable_class(), labels)
@@ -38,6 +59,7 @@ def assess_labels(
     A calibrated probability adds candidates only if the result stores it, since its files must give them again.
     """
     options = thresholds.options
+    before_dropping = make_mask(maps, thresholds) if options.max_false_share else None
     assessments = {}
     with maps.open_members() as stored:
 
@@ -45,25 +67,32 @@ def assess_labels(
             if maps.members < 2:
                 return
             for member in range(maps.members):
-                yield lesions_of(
-                    stored.binarize(member, thresholds.members), label, maps.grid.shape, maps.labels, options
-                )
+                voxels_of = stored.binarize(member, thresholds.members)
+                yield _within_roi(lesions_of(voxels_of, label, maps.grid.shape, maps.labels, options), maps, label)
 
         for label in labels:
             lesions = mask.components(label, options.connectivity)
-            probable = _probable_components(maps, label, options) if stores_probability else None
+            others = _probable_components(maps, label, options) if stores_probability else []
+            if before_dropping:
+                others.append(before_dropping.components(label, options.connectivity))
             members = partial(member_lesions, label)
-            assessments[label] = assess(lesions, members, maps.grid, options.connectivity, probable)
+            assessments[label] = assess(lesions, members, maps.grid, options.connectivity, others)
     return assessments
 
 
-def _probable_components(maps: CaseMaps, label: str, options: LesionOptions) -> Components | None:
-    """Return the components of a label's calibrated probability above its `candidate_threshold`, if it has one."""
+def components_above(
+    probability: BoxedMap, threshold: float, maps: CaseMaps, label: str, options: LesionOptions
+) -> Components:
+    """Return the components of a probability of `label` above a threshold, that are large enough and within the ROI."""
+    voxels = probability.runs_where(probability.values > np.float32(threshold))
+    return _within_roi(remove_small_components(voxels, maps.grid.shape, options), maps, label)
+
+
+def _probable_components(maps: CaseMaps, label: str, options: LesionOptions) -> list[Components]:
+    """List the components of a label's calibrated probability above its `candidate_threshold`, if it has one."""
     if maps.calibration is None or not maps.has("probability", label):
-        return None
+        return []
     threshold = maps.calibration.labels[label].recalibration.candidate_threshold
     if threshold is None:
-        return None
-    probability = maps.boxed_map("probability", label)
-    voxels = probability.runs_where(probability.values > np.float32(threshold))
-    return remove_small_components(voxels, maps.grid.shape, options)
+        return []
+    return [components_above(maps.boxed_map("probability", label), threshold, maps, label, options)]

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, field_validator
 
-from nnunet_unc.calibration.case_model import CaseSignals
+from nnunet_unc.calibration.case_signals import CaseSignals
 from nnunet_unc.calibration.file import Calibration, MemberCount, ensemble_id
 from nnunet_unc.errors import DamagedFileError, UserError, later_format
 from nnunet_unc.image_checks.record import ScanRecord
@@ -89,7 +89,7 @@ def review_columns(review: CaseReview | None) -> dict[str, str | int]:
     }
 
 
-FORMAT = 4
+FORMAT = 5
 PRIVATE_FIELDS = ("images", "images_relative")
 """The fields of `RunRecord` that are not in run.json."""
 REPAIR = "Run the command that made this folder again, which repairs it."
@@ -129,6 +129,9 @@ class RunSettings(_Record):
     threshold: float | None
     connectivity: int
     min_lesion_voxels: int
+    max_false_share: float | None = None
+    masked: bool = False
+    """Whether only the lesions within each case's ROI were kept."""
     calibration: Calibration | None = None
     out_of_fold: bool = False
     save_probabilities: bool = False
@@ -144,8 +147,8 @@ class RunSettings(_Record):
 
     @property
     def lesion_options(self) -> LesionOptions:
-        """The threshold, the connectivity and the smallest size of the lesions."""
-        return LesionOptions(self.threshold, self.connectivity, self.min_lesion_voxels)
+        """How the lesions were cut from the probabilities."""
+        return LesionOptions(self.threshold, self.connectivity, self.min_lesion_voxels, self.max_false_share)
 
 
 class MemberRecord(_Record):
@@ -234,6 +237,11 @@ class RunRecord(_Record):
     def knows_checkpoints(self) -> bool:
         """Whether the members are checkpoints that `predict` ran, and not folders of stock nnU-Net."""
         return all(member.sha256 for member in self.members)
+
+    @property
+    def checkpoints(self) -> list[str]:
+        """The checksums of the members' checkpoints. There are none for folders of stock nnU-Net."""
+        return [member.sha256 for member in self.members if member.sha256]
 
     @property
     def ensemble_id(self) -> str:

@@ -69,6 +69,10 @@ class Result(ABC):
                 f"{self.folder} lacks the probability of some labels. Predict again without --maps and --labels."
             )
 
+    def checkpoints(self) -> list[str]:
+        """Return the checksums of the checkpoints of all its folds, or none if those are unknown."""
+        return self.run.checkpoints
+
     def image_folder(self) -> Path | None:
         """Return the folder of the images that were predicted, if that is on record."""
         if self.run.images_relative and not Path(self.run.images or "").is_dir():

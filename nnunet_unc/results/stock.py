@@ -13,11 +13,12 @@ from pathlib import Path
 import numpy as np
 
 from nnunet_unc.errors import UserError
-from nnunet_unc.io.files import digest, listing, read_json
+from nnunet_unc.io.files import digest, listing, read_json, sha256
 from nnunet_unc.io.images.grid import Grid, Reorientation, alignment
 from nnunet_unc.io.labels import LabelScheme
 from nnunet_unc.io.nnunet import npz
 from nnunet_unc.io.nnunet.dataset import Dataset
+from nnunet_unc.io.nnunet.folders import FINAL, fold_name
 from nnunet_unc.io.nnunet.splits import find_splits
 from nnunet_unc.io.output_folder import RUN_FILE
 from nnunet_unc.lesions.masks import LesionOptions
@@ -276,6 +277,14 @@ class StockResult(Result):
     @property
     def input_folders(self) -> list[Path]:
         return [self.folder, *self._case_folders]
+
+    def checkpoints(self) -> list[str]:
+        """Those of validation folders are the final checkpoints of their model's numbered folds."""
+        folder = self._case_folders[0].resolve()
+        if not is_validation_folder(folder):
+            return []
+        folds = [fold for fold in listing(folder.parents[1]) if fold_name(fold) not in (None, "all")]
+        return [sha256(fold / FINAL) for fold in folds if (fold / FINAL).is_file()]
 
     @cached_property
     def _training_cases(self) -> set[str] | None:

@@ -10,9 +10,9 @@ import torch
 
 from nnunet_unc.errors import UserError
 from nnunet_unc.io.files import atomic, read_json
-from nnunet_unc.io.nnunet.folders import resolve_configuration
+from nnunet_unc.io.nnunet.folders import FINAL, resolve_configuration
 from nnunet_unc.models.checkpoints import load_checkpoint
-from nnunet_unc.models.record import CASES_FILE, FINAL, TrainingRecord, snapshots_in
+from nnunet_unc.models.record import CASES_FILE, TrainingRecord, snapshots_in
 from nnunet_unc.models.training_cases import FoldCases, read_cases, recorded_cases
 from nnunet_unc.settings import KEY, TrainingSettings
 

@@ -18,12 +18,12 @@ from torch import nn
 
 from nnunet_unc.errors import UserError
 from nnunet_unc.io.labels import LabelScheme
-from nnunet_unc.io.nnunet.folders import resolve_configuration
+from nnunet_unc.io.nnunet.folders import FINAL, resolve_configuration
 from nnunet_unc.models.checkpoints import load_checkpoint
 from nnunet_unc.models.dropout import add_dropout
 from nnunet_unc.models.orientation import Orientation, find_training_orientation
 from nnunet_unc.models.plans import apply_settings
-from nnunet_unc.models.record import CASES_FILE, FINAL, TrainingRecord, snapshot_name
+from nnunet_unc.models.record import CASES_FILE, TrainingRecord, snapshot_name
 from nnunet_unc.models.training_cases import FoldCases, write_cases
 from nnunet_unc.settings import KEY, resolve_settings
 from nnunet_unc.trainers import folder, privacy, schedule

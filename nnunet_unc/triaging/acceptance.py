@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nnunet_unc.calibration.case_model import CaseModel, CaseSignals
+from nnunet_unc.calibration.case_model import CaseModel
+from nnunet_unc.calibration.case_signals import CaseSignals
 from nnunet_unc.triaging.obstacles import Obstacle, describe_stratum, stratum_obstacle
 from nnunet_unc.triaging.selection import Limit, Stratum, threshold_tests
 from nnunet_unc.triaging.table import ACCEPT, REVIEW
@@ -51,21 +52,23 @@ class AcceptanceRule:
         reasons = [obstacle.reason] if obstacle else []
         lowest_risk = math.nan
         if evidence := self.tests.get(stratum):
-            weakest = min(self._models, key=lambda label: signals[label].confidence)
-            confidence = signals[weakest].confidence
+            scores = {label: model.score(signals[label]) for label, model in self._models.items()}
+            weakest = min(scores, key=scores.__getitem__)
+            score = scores[weakest]
             threshold = evidence.threshold(limit.risk)
-            if confidence >= threshold:
-                lowest_risk = float(np.fmin(evidence.lowest_risk(confidence), limit.risk))
+            if score >= threshold:
+                lowest_risk = float(np.fmin(evidence.lowest_risk(score), limit.risk))
             else:
-                lowest_risk = evidence.lowest_risk(confidence, above=limit.risk)
-            if confidence < threshold and not obstacle:
-                own, needed = _distinct(confidence, threshold)
+                lowest_risk = evidence.lowest_risk(score, above=limit.risk)
+            if score < threshold and not obstacle:
+                own, needed = _distinct(score, threshold)
                 masks = describe_stratum(stratum, list(self._models))
-                reasons.append(f"The confidence{self._of(weakest)} is {own}. A scan with {masks} needs {needed}.")
+                name = score_name(self._models)
+                reasons.append(f"The {name}{self._of(weakest)} is {own}. A scan with {masks} needs {needed}.")
 
         expected = {label: model.expected_dice(signals[label]) for label, model in self._models.items()}
-        worst = min(expected, key=expected.__getitem__)
-        if expected[worst] < limit.min_dice:
+        if too_low := [label for label, dice in expected.items() if dice < limit.min_dice]:  # some may be NaN
+            worst = min(too_low, key=expected.__getitem__)
             lowest_risk = math.nan
             own, _ = _distinct(expected[worst], limit.min_dice)
             reasons.append(f"The expected Dice{self._of(worst)} is {own}, which is below {limit.min_dice:g}.")
@@ -80,6 +83,11 @@ class AcceptanceRule:
 
     def _of(self, label: str) -> str:
         return f" of {label}" if len(self._models) > 1 else ""
+
+
+def score_name(models: Mapping[str, CaseModel]) -> str:
+    """Name what these models rank the scans by: their "confidence", or the "score" of a regression."""
+    return "score" if any(model.ranks_by == "regression" for model in models.values()) else "confidence"
 
 
 def _distinct(first: float, second: float) -> tuple[str, str]:

@@ -19,13 +19,14 @@ def current_record(images: ResultImages, name: str) -> CaseRecord:
     record = result.record(name)
     images.check_not_replaced(name, record)
     scan = images.scan_record(name, record)
-    if record.mask and result.has_written_mask(name, record):
+    has_all_signals = all(signals.of_mean_logits for signals in record.signals.values())
+    if record.mask and has_all_signals and result.has_written_mask(name, record):
         tables = {label: _as_tables(record.case_row(label), record.votes(label)) for label in result.labels}
         return record.model_copy(update={"scan": scan, "tables": tables})
 
     case = result.case(name)
     tables = {}
-    signals = {}
+    signals = {} if case.mask_changed else dict(record.signals)
     for label in result.labels:
         assessment = case.assessment(label)
         row = assessment.case | {"volume_voxels": int(assessment.lesions.components.sizes.sum())}

@@ -16,7 +16,12 @@ class Obstacle:
     remedy: str
 
 
-_CALIBRATE = "nnunet-unc calibrate on held-out patients with reference masks"
+_CALIBRATE = "nnunet-unc calibrate on the training cases out of fold, or on held-out patients"
+_FIT_AGAIN = "Run nnunet-unc calibrate again on the same cases."
+_OTHER_ROI = Obstacle(
+    "Either these masks or those of the calibration were made with --mask, but not both.",
+    "Make both alike; nnunet-unc apply --mask does that without predicting again.",
+)
 _OTHER_MASKS = Obstacle(
     "These masks were not made as those of the calibration were.",
     "Make the result with the flags of the one that the calibration was fitted on, and apply no decisions. Then pass "
@@ -27,7 +32,7 @@ _OBSTACLES = {
         "There is no calibration, so no risk can be stated.", f"Run {_CALIBRATE}, and pass it with --calibration."
     ),
     Limitation.OUT_OF_FOLD: Obstacle(
-        "The calibration was fitted out of fold, on single folds and not on their ensemble.", f"Run {_CALIBRATE}."
+        "The calibration was fitted out of fold by an earlier release, which made no estimate of Dice.", _FIT_AGAIN
     ),
     Limitation.UNKNOWN_PROVENANCE: Obstacle(
         "The model may have been trained on the calibration's cases, so no risk can be stated.",
@@ -41,11 +46,21 @@ _OBSTACLES = {
         "The calibration holds no estimate of Dice.", f"Run {_CALIBRATE}; if it leaves the estimate out, it says why."
     ),
     Limitation.NO_PROBABILITY: Obstacle("The result has no probability map.", "Predict again without --maps."),
+    Limitation.MASKED: _OTHER_ROI,
+    Limitation.UNMASKED: _OTHER_ROI,
+    Limitation.DROPPED_LESIONS: Obstacle(
+        "These masks were made with --max-false-share, and those of the calibration were not.",
+        "Triage a result that was made without it.",
+    ),
     Limitation.OTHER_MASKS: _OTHER_MASKS,
     Limitation.REVIEWED: _OTHER_MASKS,
+    Limitation.AVERAGED_LOGITS: Obstacle(
+        "These probabilities come from the mean of the folds' logits, which hides where the folds disagree. A "
+        "threshold from cross-validation does not hold for them.",
+        "Predict with nnunet-unc predict and without --average logits, or calibrate on held-out patients.",
+    ),
 }
 """What each limitation of a calibration means for `triage`. The first that applies is reported."""
-_FIT_AGAIN = "Run nnunet-unc calibrate again on the same cases."
 
 
 def calibration_obstacle(holds: Sequence[Applicability]) -> Obstacle | None:

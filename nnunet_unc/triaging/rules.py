@@ -11,17 +11,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from nnunet_unc.calibration.case_model import CaseModel
 from nnunet_unc.calibration.file import Calibration
 from nnunet_unc.io.cohort import Cohort
 from nnunet_unc.results.applicability import Applicability, Limitation, applicable, image_objections, image_shift
 from nnunet_unc.results.corrections.decisions import mask_check_code
 from nnunet_unc.results.records import INTERVAL_COLUMNS, CaseRecord
 from nnunet_unc.results.result import Result
-from nnunet_unc.triaging.acceptance import AcceptanceRule, Judgement
+from nnunet_unc.triaging.acceptance import AcceptanceRule, Judgement, score_name
 from nnunet_unc.triaging.notices import notices
 from nnunet_unc.triaging.obstacles import Obstacle, calibration_obstacle
 from nnunet_unc.triaging.selection import Limit, Stratum, ThresholdTests
-from nnunet_unc.triaging.table import REVIEW, UNUSABLE, VERDICTS
+from nnunet_unc.triaging.table import ACCEPT, REVIEW, UNUSABLE, VERDICTS
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Triage:
     Attributes:
         labels: those that were judged.
         table: the rows of triage.csv, one for each case and label, the most doubtful first.
+        score_name: what the scans are ranked by: their "confidence", or the "score" of a regression.
         tests: the calibration's evidence on each stratum. There is none if the calibration does not hold.
         obstacles: why nothing can be accepted, of the whole folder or of some of its strata.
         notices: what else a reader should know, in sentences.
@@ -40,6 +42,7 @@ class Triage:
     calibration: Calibration | None
     labels: list[str]
     table: pd.DataFrame
+    score_name: str
     tests: Mapping[Stratum, ThresholdTests]
     obstacles: list[Obstacle]
     notices: list[str]
@@ -89,18 +92,25 @@ def triage_scans(
             **asdict(judgement),
             "shift_alarm": str(shift.alarm).lower() if shift else "",
             "check": mask_check_code(name, case, case.mask) if case.mask else "",
+            "rests_on": _rests_on(calibration) if judgement.verdict == ACCEPT else "",
             "flagged": bool(objections),
         }
         for label in labels:
             bounds = {} if objections else _bounds(case, label, holds[label], is_own=is_own)
-            rows.append(of_scan | {"label": label} | _measures(case, label) | bounds)
+            rows.append(of_scan | {"label": label} | _measures(case, label, models.get(label)) | bounds)
     for name, cause in failures.items():
         rows += [{"case": name, "label": label, "verdict": UNUSABLE, "reasons": cause} for label in labels]
     obstacles = [each for each in (rule.obstacles.values() if rule else [obstacle]) if each]
     tests = rule.tests if rule else {}
-    return Triage(
-        limit, calibration, labels, _in_order(rows), tests, obstacles, notices(result, cases, cohort, calibration)
-    )
+    sentences = notices(result, cases, cohort, calibration)
+    return Triage(limit, calibration, labels, _in_order(rows), score_name(models), tests, obstacles, sentences)
+
+
+def _rests_on(calibration: Calibration | None) -> str:
+    """Return what an acceptance rests on. Calibrations of formats 1 to 3 do not say."""
+    if calibration and calibration.out_of_fold:
+        return "cross_validation"
+    return (calibration and calibration.rests_on) or ""
 
 
 def _objections(case: CaseRecord, calibration: Calibration | None) -> list[str]:
@@ -111,12 +121,14 @@ def _objections(case: CaseRecord, calibration: Calibration | None) -> list[str]:
     return sentences
 
 
-def _measures(case: CaseRecord, label: str) -> dict[str, float]:
-    """Return the columns that need no calibration."""
+def _measures(case: CaseRecord, label: str, model: CaseModel | None) -> dict[str, float]:
+    """Return the columns that describe a mask. Without a `model`, its score is its confidence."""
     row = case.scores(label)
     signals = case.signals.get(label)
     columns = {name: row[name] for name in ("pairwise_dice", "volume_ml", "volume_voxels", "lesions")}
-    return columns | {"confidence": signals.confidence if signals else math.nan}
+    if signals is None:
+        return columns
+    return columns | {"confidence": signals.confidence, "score": model.score(signals) if model else signals.confidence}
 
 
 def _bounds(case: CaseRecord, label: str, holds: Applicability, *, is_own: bool) -> dict[str, float]:
@@ -138,13 +150,13 @@ def _bounds(case: CaseRecord, label: str, holds: Applicability, *, is_own: bool)
 
 
 def _in_order(rows: list[dict[str, Any]]) -> pd.DataFrame:
-    """Sort by verdict, then flagged images first, then by rising confidence. Plain masks have only pairwise Dice."""
+    """Sort by verdict, then flagged images first, then by rising score. Plain masks have only pairwise Dice."""
     table = pd.DataFrame(rows)
     unit = "ml" if "volume_ml" in table and table["volume_ml"].notna().any() else "voxels"
     columns = ["case", "label", "verdict", "reasons", "expected_dice", "dice_low", "shift_alarm", "confidence"]
     columns += ["pairwise_dice", "lowest_risk", f"volume_{unit}", f"volume_low_{unit}", f"volume_high_{unit}"]
-    columns += ["lesions", "lesions_low", "lesions_high", "check"]
-    table = table.reindex(columns=[*columns, "flagged"]).fillna({"shift_alarm": "", "check": ""})
+    columns += ["lesions", "lesions_low", "lesions_high", "check", "score", "rests_on"]
+    table = table.reindex(columns=[*columns, "flagged"]).fillna({"shift_alarm": "", "check": "", "rests_on": ""})
     table["order"] = table["verdict"].map(VERDICTS.index)
-    keys = {"order": True, "flagged": False, "confidence": True, "pairwise_dice": True, "case": True}
+    keys = {"order": True, "flagged": False, "score": True, "pairwise_dice": True, "case": True}
     return table.sort_values(list(keys), ascending=list(keys.values()), ignore_index=True)[columns]

@@ -1,6 +1,6 @@
-"""Learn then Test (Angelopoulos et al. 2021): the confidence from which on scans are accepted at a stated risk.
+"""Learn then Test (Angelopoulos et al. 2021): the score from which on scans are accepted at a stated risk.
 
-A scan's confidence is the lowest of its labels', and it is bad if any label's Dice is below `min_dice`. The risk of a
+A scan's score is the lowest of its labels', and it is bad if any label's Dice is below `min_dice`. The risk of a
 threshold is the share of bad scans among those that reach it. Thresholds are tested in a fixed sequence, from a high
 one downwards, until the Clopper-Pearson upper bound of that share exceeds the risk. The bound is on the effective
 number of scans (Korn and Graubard), since a patient's scans are not independent.
@@ -58,7 +58,7 @@ class ThresholdTests:
     """The evidence of one stratum's calibration scans on each threshold.
 
     Attributes:
-        thresholds: (tests,) their distinct confidences, from the highest down.
+        thresholds: (tests,) their distinct scores, from the highest down.
         bad_shares: (tests,) the share of bad scans among those that reach each.
         effective_scans: (tests,) the number of independent scans that those are worth.
         patients: the number of the stratum's patients.
@@ -75,16 +75,16 @@ class ThresholdTests:
     def of(
         cls, scans: pd.DataFrame, design_effects: float | None, patients: int, error_probability: float
     ) -> "ThresholdTests":
-        """Count scans with the columns `confidence` and `is_bad`.
+        """Count scans with the columns `score` and `is_bad`.
 
         Args:
             design_effects: one for all thresholds, or None to estimate each from the column `patient`.
         """
-        scans = scans.sort_values("confidence", ascending=False)
+        scans = scans.sort_values("score", ascending=False)
         counts = np.arange(1, len(scans) + 1)
-        is_last_of_ties = ~scans["confidence"].duplicated(keep="last").to_numpy()
+        is_last_of_ties = ~scans["score"].duplicated(keep="last").to_numpy()
         return cls(
-            thresholds=scans["confidence"].to_numpy()[is_last_of_ties],
+            thresholds=scans["score"].to_numpy()[is_last_of_ties],
             bad_shares=(scans["is_bad"].cumsum().to_numpy() / counts)[is_last_of_ties],
             effective_scans=(counts / (design_effects or _design_effects(scans)))[is_last_of_ties],
             patients=patients,
@@ -92,7 +92,7 @@ class ThresholdTests:
         )
 
     def threshold(self, risk: float) -> float:
-        """Return the lowest confidence that is accepted at this risk, or infinity if none is."""
+        """Return the lowest score that is accepted at this risk, or infinity if none is."""
         start = self._start(risk, self.effective_scans)
         if start is None:
             return math.inf
@@ -104,9 +104,9 @@ class ThresholdTests:
         """The `threshold` at each of `RISKS`."""
         return np.array([self.threshold(risk) for risk in RISKS])
 
-    def lowest_risk(self, confidence: float = 1, above: float = 0) -> float:
-        """Return the lowest of `RISKS` beyond `above` at which this confidence is accepted, or NaN if there is none."""
-        risks = RISKS[(self.thresholds_by_risk <= confidence) & (above < RISKS)]
+    def lowest_risk(self, score: float = 1, above: float = 0) -> float:
+        """Return the lowest of `RISKS` beyond `above` at which this score is accepted, or NaN if there is none."""
+        risks = RISKS[(self.thresholds_by_risk <= score) & (above < RISKS)]
         return float(risks[0]) if len(risks) else math.nan
 
     def patients_needed(self, risk: float) -> int | None:
@@ -171,18 +171,18 @@ def threshold_tests(models: Mapping[str, CaseModel], limit: Limit) -> dict[Strat
         (model,) = models.values()
         return _tests_without_keys(model, limit)
     tables = {
-        label: pd.DataFrame(model.keys).join(pd.DataFrame(model.scores, columns=["confidence", "dice"]))
+        label: pd.DataFrame(model.keys).join(pd.DataFrame(model.scores, columns=["score", "dice"]))
         for label, model in models.items()
     }
     # The patients who set a label's threshold have no score of it.
     labels = pd.concat({label: table.set_index("scan") for label, table in tables.items()}, axis=1, join="inner")
-    patients, confidences, dice, is_empty = (
-        labels.xs(name, axis=1, level=1) for name in ("patient", "confidence", "dice", "is_empty")
+    patients, scores, dice, is_empty = (
+        labels.xs(name, axis=1, level=1) for name in ("patient", "score", "dice", "is_empty")
     )
     scans = pd.DataFrame(
         {
             "patient": patients.iloc[:, 0],
-            "confidence": confidences.min(axis=1),
+            "score": scores.min(axis=1),
             "is_bad": dice.min(axis=1) < limit.min_dice,
             "stratum": [tuple(is_empty.columns[row]) for row in is_empty.to_numpy(bool)],
         }
@@ -199,7 +199,7 @@ def _tests_without_keys(model: CaseModel, limit: Limit) -> dict[Stratum, Thresho
     Every mask with a Dice of 1 is taken to be empty, and to be its patient's only scan. The other scans of a patient
     are taken to be all alike. Only non-empty masks are accepted.
     """
-    scans = pd.DataFrame(model.scores, columns=["confidence", "dice"]).query("dice < 1")
+    scans = pd.DataFrame(model.scores, columns=["score", "dice"]).query("dice < 1")
     if scans.empty:
         return {}
     scans = scans.assign(is_bad=scans["dice"] < limit.min_dice)

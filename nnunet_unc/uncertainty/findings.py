@@ -70,8 +70,8 @@ class Assessment:
 
     Attributes:
         lesions: the connected parts of the mask.
-        candidates: the connected parts of the union of those components that the mask does not touch, of the members
-            and of a calibrated probability.
+        candidates: the connected parts of the union of those components that the mask does not touch, of the members,
+            of a calibrated probability, and of the mask before any lesions were dropped.
         case: the case's row of cases.csv.
         member_dice: (members, members) the Dice between every two members, if that was just computed.
     """
@@ -109,7 +109,7 @@ def assess(
     members: Callable[[], Iterable[Components]],
     grid: Grid,
     connectivity: int,
-    probable: Components | None = None,
+    others: Iterable[Components] = (),
 ) -> Assessment:
     """Measure how well the members agree with the ensemble's lesions and with each other.
 
@@ -118,12 +118,12 @@ def assess(
         members: gives each member's components. It may be called twice, since candidates are known only after one pass.
         grid: the geometry, for volumes and positions.
         connectivity: the neighbours that join a candidate's voxels: 6, 18 or 26.
-        probable: the components of a calibrated probability. Those that the mask lacks are candidates, even if no
-            member finds them.
+        others: the components of other masks, such as that of a calibrated probability. Those that the mask lacks are
+            candidates, even if no member finds them.
     """
     lesion_matches = []
     in_any = Runs.empty()
-    unmatched = Runs.empty() if probable is None else _untouched(probable, Overlaps.between(lesions, probable))
+    unmatched = Runs.union(_untouched(other, Overlaps.between(lesions, other)) for other in others)
     member_voxels = []
     shared_voxels = []
     held = []

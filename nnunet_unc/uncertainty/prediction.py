@@ -185,6 +185,8 @@ class Prediction(MapAccessors):
     def segmentation(self, options: LesionOptions | None = None) -> np.ndarray:
         """Return the label map (z, y, x), with the values of dataset.json and the lesions that `options` define."""
         options = (options or LesionOptions()).for_results(self.labels)
+        if options.max_false_share:
+            raise UserError("max_false_share needs a calibration. Pass both to `predict`, which writes a result.")
         if self._winners and options.min_lesion_voxels == 1:
             return self._winners.label_map().copy()
         voxels = self.binarize([options.threshold_or_default] * len(self.labels.names))

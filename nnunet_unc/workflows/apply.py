@@ -26,7 +26,9 @@ def apply(
     threshold: float | None = None,
     connectivity: int | None = None,
     min_lesion_voxels: int | None = None,
+    max_false_share: float | None = None,
     calibration: StrPath | None = None,
+    mask: StrPath | None = None,
     decisions: StrPath | Sequence[StrPath] | None = None,
     edited: StrPath | None = None,
     overwrite: bool = False,
@@ -45,7 +47,10 @@ def apply(
         threshold: the probability above which a voxel is in the mask.
         connectivity: the neighbours that join a lesion's voxels: 6, 18 or 26.
         min_lesion_voxels: the size below which lesions leave the mask.
+        max_false_share: the least likely lesions become candidates, until at most this share of the rest is expected
+            to be false. It needs a calibration.
         calibration: a file that `calibrate` wrote.
+        mask: a folder of masks that are named like the cases. Only the lesions that lie within them are kept.
         decisions: the CSV that the review page saves, or those of several readers. Rejected lesions leave the masks,
             and accepted candidates join them. A finding on which readers disagree stays as it is, and is named.
         edited: a folder that `export` wrote for 3D Slicer. Each CASE.seg.nrrd in it, edited or not, becomes the mask.
@@ -55,10 +60,14 @@ def apply(
     """
     result = open_result(source)
     settings = result.run.settings
-    scheme = result.dataset.labels
-    given = {"threshold": threshold, "connectivity": connectivity, "min_lesion_voxels": min_lesion_voxels}
+    given = {
+        "threshold": threshold,
+        "connectivity": connectivity,
+        "min_lesion_voxels": min_lesion_voxels,
+        "max_false_share": max_false_share,
+    }
     changes: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
-    new_masks = bool(changes or calibration)
+    new_masks = bool(changes or calibration or mask)
     reviewed = bool(decisions) or settings.reviewed
     if edited and (new_masks or decisions):
         raise UserError("--edited replaces whole masks, so it comes on its own. Apply the rest first, and export that.")
@@ -75,7 +84,8 @@ def apply(
     fitted = as_applicable_to(result, Calibration.read(Path(calibration))) if calibration else settings.calibration
     options = fitted.lesion_options if fitted and calibration else result.thresholds.options
     maps = settings.maps if result.run.command != "stock" else [*settings.maps, "lesions"]
-    outputs = Outputs.choose(scheme, maps, result.labels, replace(options, **changes), fitted)
+    roi = Path(mask) if mask else None
+    outputs = Outputs.choose(result.dataset, maps, result.labels, replace(options, **changes), fitted, roi)
     decision_files = [Path(path) for path in as_list(decisions) if path]
     members = ResultSource(
         result,

@@ -23,6 +23,7 @@ def combine(
     labels: Sequence[str] | None = None,
     lesions: LesionOptions | None = None,
     calibration: StrPath | None = None,
+    mask: StrPath | None = None,
     overwrite: bool = False,
     workers: int | None = None,
     scheduler: str | None = None,
@@ -40,8 +41,9 @@ def combine(
         average: "logits" takes the probability and the mask from the mean logits, as stock nnU-Net does.
         maps: the kinds of map to write; by default all.
         labels: the labels that get maps and tables; by default all.
-        lesions: the threshold, the connectivity and the smallest lesion.
+        lesions: how lesions are cut from the probabilities.
         calibration: a file that `calibrate` wrote.
+        mask: a folder of masks that are named like the cases. Only the lesions that lie within them are kept.
         overwrite: replace results that `output` holds already.
         workers: the number of cases that are worked on at once; by default one for each core, up to 8.
         scheduler: the address of a Dask scheduler, whose workers then do the cases.
@@ -55,6 +57,7 @@ def combine(
                 "Leave out --calibration and --maps, or predict with --save_probabilities."
             )
         maps = ["lesions"] if maps is None else maps
-    outputs = Outputs.choose(source.dataset.labels, maps, labels, lesions, calibration)
+    roi = shared(mask, scheduler) if mask else None
+    outputs = Outputs.choose(source.dataset, maps, labels, lesions, calibration, roi)
     runner = CaseRunner(workers, scheduler, progress)
     return write_result(source, shared(output, scheduler), outputs, runner, overwrite=overwrite)

@@ -25,6 +25,7 @@ def predict(
     labels: Sequence[str] | None = None,
     lesions: LesionOptions | None = None,
     calibration: StrPath | None = None,
+    mask: StrPath | None = None,
     previous_stage: StrPath | None = None,
     out_of_fold: bool = False,
     splits: StrPath | None = None,
@@ -49,8 +50,9 @@ def predict(
         output: the result folder.
         maps: the kinds of map to write; by default all.
         labels: the labels that get maps and tables; by default all.
-        lesions: the threshold, connectivity and smallest size of lesions.
+        lesions: how lesions are cut from the probabilities.
         calibration: a file that `calibrate` wrote.
+        mask: a folder of masks that are named like the cases. Only the lesions that lie within them are kept.
         previous_stage: the folder of a cascade's earlier masks.
         out_of_fold: predict each training case with the members that never saw it.
         splits: the model's splits_final.json, if it is not in nnUNet_preprocessed. It says which cases are
@@ -72,7 +74,8 @@ def predict(
         raise UserError("A Dask worker uses one device. Start a worker for each, and name at most one -device.")
     for device in more_devices:
         choose_device(device)
-    outputs = Outputs.choose(ensemble.dataset.labels, maps, labels, lesions, calibration)
+    roi = shared(mask, scheduler) if mask else None
+    outputs = Outputs.choose(ensemble.dataset, maps, labels, lesions, calibration, roi)
     folder = ImageFolder(
         images=shared(images, scheduler),
         previous_stage=shared(previous_stage, scheduler) if previous_stage else None,

@@ -113,6 +113,8 @@ def triage(
         logger.warning("%s", notice)
     verdicts = list(outcome.scan_verdicts.values())
     logger.info("%d scan(s) accepted, %d to review, %d unusable.", *map(verdicts.count, (ACCEPT, REVIEW, UNUSABLE)))
+    if ACCEPT in verdicts and fitted and fitted.out_of_fold:
+        logger.info("That rests on the cross-validation of the training cases, and on no held-out patient.")
     runner.raise_failures()
     return outcome.table
 

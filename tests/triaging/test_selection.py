@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from scipy import stats
 from scipy.special import expit
 
-from nnunet_unc.calibration.case_model import CaseModel, CaseSignals, ScanKey, ScoredCase, fit_case_model
+from nnunet_unc.calibration.case_model import CaseModel, ScanKey, ScoredCase, fit_case_model
+from nnunet_unc.calibration.case_signals import CaseSignals
 from nnunet_unc.triaging.acceptance import AcceptanceRule
 from nnunet_unc.triaging.selection import Limit, threshold_tests
 

@@ -9,6 +9,7 @@ from typing import Any
 from nnunet_unc.errors import UserError
 from nnunet_unc.io.files import listing, read_json
 
+FINAL = "checkpoint_final.pth"
 COPY_FROM_MODEL = "Copy it from the model's folder in nnUNet_results."
 
 

@@ -104,18 +104,14 @@ def apply_decisions(case: CaseResult, decisions: Sequence[Decision]) -> np.ndarr
     """
     _check_marks_and_points(case, [decision for decision in decisions if decision.kind not in KINDS])
     labels = case.labels
-    mask = case.label_map.values.flatten()
     decided_labels = {decision.label for decision in decisions if decision.kind in KINDS}
     assessments = {label: case.assessment(label) for label in labels.names if label in decided_labels}
 
-    for label, assessment in assessments.items():
-        voxels = _voxels_that_change(case, label, "lesion", assessment.lesions.components, decisions)
-        voxels = voxels[labels.mask(mask[voxels], label)]
-        before = mask[voxels]
-        mask[voxels] = 0
-        for other, value in zip(labels.names, labels.painted, strict=True):  # back to a region around it, if any
-            if value not in labels.values[labels.index(label)]:
-                mask[voxels[labels.mask(before, other)]] = value
+    rejected = {
+        label: _voxels_that_change(case, label, "lesion", assessment.lesions.components, decisions)
+        for label, assessment in assessments.items()
+    }
+    mask = case.label_map.without(rejected).values.flatten()
     for label, assessment in assessments.items():
         voxels = _voxels_that_change(case, label, "candidate", assessment.candidates.components, decisions)
         mask[voxels[~labels.mask(mask[voxels], label)]] = labels.painted[labels.index(label)]
