@@ -31,7 +31,7 @@ def prepare_case(images: ResultImages, channel: int, pictures: Path, name: str) 
     """Write the volumes of the case `name` into the folder `pictures`, and return the JSON data that the page reads.
 
     Its `reasons` say how the image or the mask is unlike those that the model knows. Its `confidence` is the soft Dice
-    confidence of its least confident label.
+    confidence of its least confident label. Its `expectedDice` is the lowest of its labels, or None if any lacks one.
 
     Args:
         images: the result that holds the case, and its images.
@@ -48,10 +48,12 @@ def prepare_case(images: ResultImages, channel: int, pictures: Path, name: str) 
     channels = [_channel(result, case.grid, number, path, writer) for number, path in sorted(files.items())]
     labels = []
     confidences = []
+    estimates = []
     for label in result.probability_labels:
         assessment = case.assessment(label)
         labels.append(_label(case, label, assessment, writer))
         confidences.append(case.signals(label, assessment).confidence)
+        estimates.append(assessment.case.get("expected_dice", math.nan))
     content = {
         "name": printable(name),
         "check": case_check_code(case),
@@ -64,7 +66,12 @@ def prepare_case(images: ResultImages, channel: int, pictures: Path, name: str) 
     objections = image_objections(case.record.scan, result.run.settings.calibration)
     if case.edited:
         objections.append("The mask was edited by hand.")
-    return content | {"verdict": None, "reasons": objections, "confidence": min(confidences)}
+    return content | {
+        "verdict": None,
+        "reasons": objections,
+        "confidence": min(confidences),
+        "expectedDice": None if np.isnan(estimates).any() else float(min(estimates)),
+    }
 
 
 def _geometry(grid: Grid) -> dict[str, Any]:
@@ -125,7 +132,7 @@ def _label(case: CaseResult, label: str, assessment: Assessment, writer: Picture
 
 def _estimate(case: CaseResult, label: str, findings: pd.DataFrame) -> str:
     """Name what `chance_of_being_wrong` reads for these findings, as `Estimate` in review_data.d.ts lists it."""
-    if "p_real" in findings:
+    if "p_real" in findings and findings["p_real"].notna().all():
         return "p_real"
     calibration = case.maps.calibration
     if calibration is None:

@@ -1,6 +1,7 @@
 """The review page itself: its cases in reading order, and what it says of the result as a whole."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -47,7 +48,7 @@ def review_files(
     title = result.folder.resolve().name
     calibration = result.run.settings.calibration
     fits = calibration.labels if calibration else {}
-    ordered = _in_triage_order(cases, result.probability_labels, verdicts) if verdicts else _by_confidence(cases)
+    ordered = _in_triage_order(cases, result.probability_labels, verdicts) if verdicts else _worst_first(cases)
     data = {
         # The browser keeps decisions under this and the page's address. It stays the same when cases are added.
         "result": digest([title, result.run.ensemble_id])[:16],
@@ -72,10 +73,18 @@ def review_files(
     }
 
 
-def _by_confidence(cases: Mapping[str, Content]) -> list[Content]:
-    """Order the cases as `triage` orders those that need review: odd images first, then by rising confidence."""
-    names = sorted(cases, key=lambda name: (not cases[name]["reasons"], cases[name]["confidence"], name))
-    return [cases[name] for name in names]
+def _worst_first(cases: Mapping[str, Content]) -> list[Content]:
+    """Order the cases: odd images and edited masks, those without an expected Dice, and the rest by rising estimate.
+
+    Confidence decides among equals. It has another scale than the expected Dice, so the two are never compared.
+    """
+
+    def priority(name: str) -> tuple[bool, float, float, str]:
+        case = cases[name]
+        expected_dice = -math.inf if case["expectedDice"] is None else case["expectedDice"]
+        return not case["reasons"], expected_dice, case["confidence"], name
+
+    return [cases[name] for name in sorted(cases, key=priority)]
 
 
 def _in_triage_order(cases: Mapping[str, Content], labels: Sequence[str], verdicts: Verdicts) -> list[Content]:

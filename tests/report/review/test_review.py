@@ -438,6 +438,36 @@ def test_a_calibration_gives_the_chances_and_triage_the_reasons(reader, calibrat
     assert f"Real: {lesions['p_real'][order[0]]:.0%} (calibrated)" in reader.text("#facts")
 
 
+def test_p_real_ranks_candidates_and_the_expected_dice_orders_the_cases(reader, root, tmp_path):
+    result = shutil.copytree(root / "out", tmp_path / "out")
+    rng = np.random.default_rng(0)
+    p_real = {}
+    for case, expected_dice in {"calm": 0.2, FIRST: 0.9, SECOND: 0.5, "none": None}.items():
+        record = json.loads((result / f"members/{case}.json").read_text())
+        tables = record["tables"]["lesion"]
+        tables["cases"]["expected_dice"] = [expected_dice]
+        for kind in ("lesion", "candidate"):
+            values = rng.permutation(90)[: len(tables[f"{kind}s"]["voxels"])] / 100 + (kind == "lesion") / 500
+            tables[f"{kind}s"]["p_real"] = values.tolist()
+            p_real |= {(case, f"{kind} {number}"): value for number, value in enumerate(values, 1)}
+        (result / f"members/{case}.json").write_text(json.dumps(record))
+    reader.open(nnunet_unc.write_review(result, root / "in", tmp_path / "review"))
+    assert reader.column("cases", "Case") == ["none", "calm", SECOND, FIRST]
+    assert reader.column("cases", "Exp. Dice") == ["", "0.20", "0.50", "0.90"]
+    reader.press("ArrowRight", "ArrowRight")
+    reader.choose("#rank-by", "count")
+    real = {name: value for (case, name), value in p_real.items() if case == SECOND}
+    wrong = {name: value if name.startswith("candidate") else 1 - value for name, value in real.items()}
+    assert reader.column("findings", "Finding") == sorted(wrong, key=wrong.get, reverse=True)
+    reader.choose("#kind", "candidate")
+    assert f"Real: {real[selected(reader)]:.0%} (calibrated)" in reader.text("#facts")
+
+    nnunet_unc.export(result, tmp_path / "slicer", format="slicer", max_doubtful=200)
+    points = json.loads((tmp_path / f"slicer/{SECOND}.mrk.json").read_text())["markups"][0]["controlPoints"]
+    shown = [float(re.search(r"p_real ([\d.]+)", p["description"])[1]) for p in points if "Not in" in p["description"]]
+    assert shown and sorted(shown) == sorted(v for name, v in real.items() if "candidate" in name and v >= 0.1)
+
+
 @pytest.mark.parametrize(
     ("method", "estimate", "caution"),
     [

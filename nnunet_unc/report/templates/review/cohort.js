@@ -105,6 +105,7 @@ class Scan {
     this.verdict = content.verdict;
     this.reasons = content.reasons;
     this.confidence = content.confidence;
+    this.expectedDice = content.expectedDice;
     this.rank = rank;
     this.voxelVolume = unit === "ml" ? required(this.geometry.voxelMl) : 1;
     /** @type {Subject} */

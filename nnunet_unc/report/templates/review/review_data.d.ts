@@ -33,7 +33,7 @@ declare namespace ReviewData {
     unit: string;
   }
 
-  /** `prepare_case` in report/review/case.py, and `_with_reasons` in report/review/page.py. */
+  /** `prepare_case` in report/review/case.py, and `_in_triage_order` in report/review/page.py. */
   interface Case {
     name: string;
     /** A code of the mask, a hyphen, and a code of the scan. See `checkFits`. */
@@ -48,6 +48,8 @@ declare namespace ReviewData {
     verdict: string | null;
     reasons: string[];
     confidence: number;
+    /** The lowest of its labels, or null unless a calibration gave one to each. */
+    expectedDice: number | null;
   }
 
   /** `shape` and `spacing` are as shown. `axes` and `flips` lead back to the stored voxels, and `affine` on to RAS. */

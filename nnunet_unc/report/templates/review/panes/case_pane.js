@@ -4,6 +4,32 @@
 
 const CASE_MARKS = /** @type {const} */ (["checked", "unusable"]);
 
+/**
+ * Return the column that the cases are ordered by: the verdict of triage, the expected Dice, or else the confidence.
+ * @param {Scan[]} scans
+ * @returns {Column<Scan>}
+ */
+function priorityColumn(scans) {
+  if (scans[0].verdict) {
+    return {
+      title: "Triage",
+      hint: "The verdict of triage",
+      valueOf: scan => scan.rank,
+      textOf: scan => scan.verdict ?? "",
+    };
+  }
+  const hasEstimates = scans.some(scan => scan.expectedDice !== null);
+  /** @param {Scan} scan */
+  const valueOf = scan => (hasEstimates ? scan.expectedDice : scan.confidence);
+  const meaning = hasEstimates ? "The calibration's expected Dice" : "The model's own guess at the Dice";
+  return {
+    title: hasEstimates ? "Exp. Dice" : "Sure",
+    hint: `${meaning}; ! marks an odd image`,
+    valueOf,
+    textOf: scan => (scan.reasons.length ? "! " : "") + fixed(valueOf(scan), 2),
+  };
+}
+
 class CasePane {
   /** @param {Page} page */
   constructor(page) {
@@ -15,24 +41,10 @@ class CasePane {
     const markOf = scan => decisions.on(scan).decision;
     /** @param {Scan} scan */
     const shareDone = scan => (markOf(scan) ? 2 : worklist.progress([scan]).share);
-    /** @type {Column<Scan>} */
-    const priority = cohort.scans[0].verdict
-      ? {
-          title: "Triage",
-          hint: "The verdict of triage",
-          valueOf: scan => scan.rank,
-          textOf: scan => scan.verdict ?? "",
-        }
-      : {
-          title: "Sure",
-          hint: "The model's own guess at the Dice; ! marks an odd image",
-          valueOf: scan => scan.confidence,
-          textOf: scan => (scan.reasons.length ? "! " : "") + fixed(scan.confidence, 2),
-        };
     /** @type {Column<Scan>[]} */
     const columns = [
       { title: "Case", valueOf: scan => scan.name, textOf: scan => scan.name },
-      priority,
+      priorityColumn(cohort.scans),
       {
         title: "Done",
         hint: "The share of its expected error that you have dealt with",
