@@ -162,6 +162,7 @@ def _available(
         Need.MEMBERS_PER_FOLD: 1 < len(set(case.fold_ids())) < case.members,
         Need.BOUNDS: bool(bounds),
         Need.P_REAL: "p_real" in assessment.lesions.table,
+        Need.EXPECTED_DICE: "expected_dice" in assessment.case,
         Need.RATERS: bool(reference.raters),
     }
     return frozenset(need for need, is_met in has.items() if is_met)

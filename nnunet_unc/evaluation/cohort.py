@@ -9,6 +9,7 @@ import pandas as pd
 
 from nnunet_unc.evaluation import voxels
 from nnunet_unc.evaluation.case import CaseScore
+from nnunet_unc.evaluation.discrimination import Discrimination, discriminate
 from nnunet_unc.evaluation.lesions import CohortLesions, Froc, join_tables
 from nnunet_unc.evaluation.members import ensemble_sizes, failed_folds, fold_scores
 from nnunet_unc.evaluation.retention import Ranking, area_estimates, rank_items, rank_voxels
@@ -84,6 +85,9 @@ class CohortScore:
         for scale, rankings in self._rankings.items():
             region = self._candidates if scale == Scale.VOXEL else ALL
             metrics |= {(region, name): area for name, area in area_estimates(scale, rankings).items()}
+        for discrimination in self.discrimination.values():
+            metrics |= {(ALL, name): estimate for name, estimate in discrimination.estimates.items()}
+        metrics[ALL, "in_sample_cases"] = Estimate.exact(sum(case.is_in_sample for case in self._scores))
         return metrics
 
     def _of_cases(self) -> dict[str, Estimate]:
@@ -114,6 +118,21 @@ class CohortScore:
             Scale.VOXEL: rank_voxels([case.voxels for case in self._scores], jackknife),
             Scale.LESION: rank_items(Scale.LESION, lesions, self._lesions.errors, lesions["case"], jackknife),
             Scale.CASE: rank_items(Scale.CASE, self._columns, case_errors, positions, jackknife),
+        }
+
+    @cached_property
+    def discrimination(self) -> dict[Scale, Discrimination]:
+        """The AUROCs for false lesions, and for poor cases among the masks that are not empty.
+
+        An empty mask has a Dice only if it is wrong. Counting those would let size find them all, at no cost.
+        """
+        lesions = self._lesions.predicted
+        jackknife = self._jackknife
+        case_errors = np.where(self._columns["volume_voxels"] > 0, 1 - self._columns["dice"], np.nan)
+        positions = np.arange(len(self.cases))
+        return {
+            Scale.LESION: discriminate(Scale.LESION, lesions, self._lesions.errors, lesions["case"], jackknife),
+            Scale.CASE: discriminate(Scale.CASE, self._columns, case_errors, positions, jackknife),
         }
 
     @property
@@ -205,15 +224,23 @@ class Comparison:
         self.n_patients = after.n_patients
         self.is_in_sample = after.is_in_sample
         self.unit = after.unit
+        unpaired = _on_other_cases(before, after)
         self.metrics = {
             key: estimate - before.metrics[key]
             for key, estimate in after.metrics.items()
-            if key in before.metrics and isinstance(estimate, ConservativeEstimate)  # not counts and quantiles
+            if key in before.metrics and key not in unpaired
+            if isinstance(estimate, ConservativeEstimate)  # not counts and quantiles
         }
 
     def __call__(self, metric: str, region: str = ALL) -> Estimate:
         """Return a measure's difference, which is NaN if either run lacks it. A misspelt name raises `KeyError`."""
         return _look_up(self.metrics, metric, region)
+
+
+def _on_other_cases(first: CohortScore, second: CohortScore) -> set[tuple[str, str]]:
+    """Return the keys of the AUROCs for which either run left items out, so that the two cannot be paired."""
+    discriminations = [*first.discrimination.values(), *second.discrimination.values()]
+    return {(ALL, name) for each in discriminations if each.n_left_out for name in each.estimates}
 
 
 def _look_up(metrics: Mapping[tuple[str, str], Estimate], metric: str, region: str) -> Estimate:

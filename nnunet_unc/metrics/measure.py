@@ -52,6 +52,7 @@ class Need(StrEnum):
         MEMBERS_PER_FOLD: several members from one fold, such as snapshots.
         BOUNDS: the conformal bounds of a calibration.
         P_REAL: the lesion model of a calibration.
+        EXPECTED_DICE: the case model of a calibration.
         RATERS: the masks of several raters.
     """
 
@@ -61,6 +62,7 @@ class Need(StrEnum):
     MEMBERS_PER_FOLD = auto()
     BOUNDS = auto()
     P_REAL = auto()
+    EXPECTED_DICE = auto()
     RATERS = auto()
 
 
@@ -117,6 +119,8 @@ class Measure:
         interval: the method of its interval.
         uncertainty_sign: the scales at which it is tried as a predictor of errors. Each has the sign that makes it grow
             with the uncertainty.
+        has_retention_curve: whether it gets one at those scales.
+        scores_a_ranking: whether it says how well another measure ranks errors, as a retention area or an AUROC does.
         from_members: the function that computes it for a result's cases.csv.
         from_reference: the function that computes it for the report's cases.csv.
         from_geometry: the function that computes it for lesions.csv from the lesions' voxels.
@@ -138,6 +142,8 @@ class Measure:
     summary: Summary = Summary.NONE
     interval: Interval = Interval.BOUNDED
     uncertainty_sign: Mapping[Scale, int] = field(default_factory=dict, hash=False)
+    has_retention_curve: bool = True
+    scores_a_ranking: bool = False
     from_members: Callable[[MemberOverlaps], float] | None = None
     from_reference: Callable[[CaseComparison], float] | None = None
     from_geometry: Callable[[Components, Grid], np.ndarray] | None = None

@@ -16,6 +16,11 @@ from nnunet_unc.metrics.measure import NON_NEGATIVE, UNLIMITED, Direction, Inter
 
 SIZE_BASELINES = {Scale.LESION: "voxels", Scale.CASE: "volume_voxels"}
 """The measure of size that every other predictor of errors is compared with."""
+AUROC_PREDICTORS = {
+    Scale.LESION: ("p_real", "lsu", "mean_entropy", "voxels"),
+    Scale.CASE: ("expected_dice", "pairwise_dice", "psu", "mean_entropy", "volume_voxels"),
+}
+"""The predictors of errors whose AUROCs are set side by side. A verdict rests on the first that a run has."""
 
 _calibration = partial(
     Measure, scale=Scale.VOXEL, needs=Need.PROBABILITIES, direction=Direction.LOWER, interval=Interval.HEAVY_TAILED
@@ -390,6 +395,20 @@ _ROWS = (
         "A calibration's probability that a lesion is a true positive.",
         uncertainty_sign={Scale.LESION: -1},
     ),
+    Measure(
+        "expected_dice",
+        "Expected Dice",
+        "A calibration's estimate of a mask's Dice, made without the reference.",
+        needs=Need.EXPECTED_DICE,
+        uncertainty_sign={Scale.CASE: -1},
+        # The curve holds the wrong empty masks but not the right ones, and the estimate is the mean over both.
+        has_retention_curve=False,
+    ),
+    _count(
+        "in_sample_cases",
+        "In-sample cases",
+        "The number of cases that the model was trained on, or the calibration fitted on.",
+    ),
     # What a calibration promises.
     *_by_kind_of_mask(
         "volume_coverage",
@@ -527,8 +546,8 @@ _ROWS = (
 
 
 def error_predictors(scale: Scale) -> list[Measure]:
-    """List the measures that are tried as predictors of errors at a scale. Each gets a retention curve."""
-    return [row for row in _ROWS if scale in row.uncertainty_sign]
+    """List the measures that get a retention curve at a scale, as predictors of errors."""
+    return [row for row in _ROWS if scale in row.uncertainty_sign and row.has_retention_curve]
 
 
 def lesion_measures() -> list[Measure]:
@@ -584,7 +603,7 @@ def _perfect_model_rows(row: Measure) -> Iterator[Measure]:
 
 def _retention_rows(scale: Scale) -> Iterator[Measure]:
     """Derive the area under each retention curve, and its paired difference from that of size."""
-    area = partial(Measure, scale=scale, direction=Direction.LOWER)
+    area = partial(Measure, scale=scale, direction=Direction.LOWER, scores_a_ranking=True)
     yield area(f"retention_{scale}_ideal", "Ideal", "The area under the retention curve if the errors were known.")
     for row in error_predictors(scale):
         name = f"retention_{scale}_{row.name}"
@@ -605,6 +624,36 @@ def _retention_rows(scale: Scale) -> Iterator[Measure]:
             )
 
 
+def _auroc_rows(scale: Scale) -> Iterator[Measure]:
+    """Derive each predictor's AUROC, its paired difference from that of size, and the numbers of items behind them."""
+    worse, better = {
+        Scale.LESION: ("a false lesion", "a true one"),
+        Scale.CASE: ("a mask", "one with a higher Dice"),
+    }[scale]
+    rows = {row.name: row for row in _ROWS}
+    auroc = partial(Measure, scale=scale, direction=Direction.HIGHER, scores_a_ranking=True)
+    for row in (rows[name] for name in AUROC_PREDICTORS[scale]):
+        name = f"auroc_{scale}_{row.name}"
+        yield auroc(
+            name,
+            row.title,
+            f"The chance that {row.title} ranks {worse} as more uncertain than {better}; 0.5 is chance.",
+            needs=row.needs,
+        )
+        if row.name != SIZE_BASELINES[scale]:
+            yield auroc(
+                f"{name}_minus_size",
+                f"{row.title} minus size",
+                f"The AUROC of {row.title} minus that of size; above 0 it finds errors better than size does.",
+                needs=row.needs,
+                limits=(-1, 1),
+                interval=Interval.UNIMODAL,
+            )
+    count = partial(_count, scale=scale, scores_a_ranking=True)
+    yield count(f"auroc_{scale}_compared", "Compared", f"The number of {scale}s that all AUROCs are computed on.")
+    yield count(f"auroc_{scale}_left_out", "Left out", f"The number of {scale}s that lack a measure which others have.")
+
+
 class _Table(dict[str, Measure]):
     def __missing__(self, name: str) -> Measure:
         similar = difflib.get_close_matches(name, self, n=1)
@@ -619,6 +668,8 @@ def _table() -> _Table:
             rows += _perfect_model_rows(row)
     for scale in Scale:
         rows += _retention_rows(scale)
+    for scale in AUROC_PREDICTORS:
+        rows += _auroc_rows(scale)
     rows.append(
         Measure(
             "retention_lesion_lsu_minus_mean_entropy",
@@ -629,6 +680,7 @@ def _table() -> _Table:
             interval=Interval.UNIMODAL,
             limits=(-1, 1),
             needs=Need.MEMBERS,
+            scores_a_ranking=True,
         )
     )
     return _Table({row.name: row for row in rows})

@@ -13,6 +13,7 @@ import scipy.stats
 import surface_distance
 from report_data import AFFINE, CASES, keep_every_bound, make_study
 from scipy.special import expit, logit
+from scipy.stats import somersd
 from sklearn.calibration import calibration_curve
 from sklearn.metrics import brier_score_loss, roc_auc_score
 
@@ -426,6 +427,7 @@ def test_a_calibrated_copy_shares_its_candidates_and_has_its_promises_scored(stu
     lesions = fakes.table(tmp_path / "report/lesions.csv").query("outcome != 'missed'")
     counts = np.array([len(oracles.components(truth)) for truth in truths.values()])
     is_real = lesions["outcome"] == "true_positive"
+    dice = fakes.table(tmp_path / "report/cases.csv")["dice"]
     expected = {
         "volume_coverage": np.mean((low - 0.01 <= volumes) & (volumes <= high + 0.01)),
         "volume_coverage_nonempty_cases": 12,
@@ -435,10 +437,14 @@ def test_a_calibrated_copy_shares_its_candidates_and_has_its_promises_scored(stu
         "generous_recall_empty_cases": 0,
         "volume_interval_width": np.median((high - low) * 0.003 / cases["volume_ml"]),
         "lesion_count_coverage": np.mean((cases["lesions_low"] <= counts) & (counts <= cases["lesions_high"])),
-        "dice_low_coverage": np.mean(fakes.table(tmp_path / "report/cases.csv")["dice"] >= cases["dice_low"] - 1e-6),
+        "dice_low_coverage": np.mean(dice >= cases["dice_low"] - 1e-6),
         "generous_recall": np.mean([mask[truths[case]].mean() for mask, case in zip(generous, CASES, strict=True)]),
         "generous_size": np.median(np.sum(generous, axis=(1, 2, 3)) / volumes),
         "p_real_auroc": roc_auc_score(is_real, lesions["p_real"]),
+        "auroc_lesion_p_real": roc_auc_score(is_real, lesions["p_real"]),
+        "auroc_case_compared": cases["expected_dice"].count(),
+        "auroc_case_expected_dice": (1 + somersd(dice, cases["expected_dice"]).statistic) / 2,
+        "in_sample_cases": 12,
         "p_real_brier": brier_score_loss(is_real, lesions["p_real"]),
         "p_real_bias": lesions["p_real"].mean() - is_real.mean(),
     }

@@ -102,7 +102,7 @@ def test_every_number_is_in_the_row_of_its_measure(study, open_page):
     metrics = fakes.table(study[0] / "report/metrics.csv").query("run == 'out' and value.abs() < inf")
     assert {"nsd", "hd95_mm_median", "ged", "volume_icc", "lesion_f1_matched", "mce_perfect"} <= set(metrics["metric"])
     for name, value in metrics[["metric", "value"]].itertuples(index=False):
-        if name == "mce_voxels" or name.endswith(("_cases", "_infinite")):  # noted only where they matter
+        if name == "mce_voxels" or name.endswith(("_cases", "_infinite", "_left_out")):  # noted only where they matter
             continue
         measure = MEASURES[re.sub("_(sd|q1|q3|median|perfect|perfect_high|p_value|minus_size)$", "", name)]
         in_rows = " ".join(row for row in rows if re.match(rf"(\w+: )?{re.escape(measure.title)}", row))
@@ -111,7 +111,7 @@ def test_every_number_is_in_the_row_of_its_measure(study, open_page):
         assert any(float(number) == round(expected, len(decimals)) for number, decimals in shown if decimals) or (
             measure.style == "count" and f" {value:.0f} " in in_rows
         ), name
-        assert name.startswith("retention") or measure.definition in text
+        assert measure.scores_a_ranking or measure.definition in text
 
 
 def test_differences_have_a_sign_a_direction_and_a_mark(study, open_page):

@@ -8,9 +8,8 @@ from nnunet_unc.evaluation.verdicts.differences import Difference, judge_differe
 from nnunet_unc.metrics.measure import Need, Scale
 from nnunet_unc.metrics.table import MEASURES, SIZE_BASELINES
 
-_PREDICTORS = {Scale.LESION: ("lsu", "mean_entropy"), Scale.CASE: ("pairwise_dice", "mean_entropy")}
-"""At each scale, the first of these that a run has is compared with size. The best of all would flatter it."""
-_SMALL_AREA_GAIN = 0.01
+_SMALL_AUROC_GAIN = 0.02
+_SOURCES_OF_UNCERTAINTY = {Need.PROBABILITIES, Need.MEMBERS, Need.P_REAL, Need.EXPECTED_DICE}
 
 
 class RankingObstacle(StrEnum):
@@ -31,22 +30,24 @@ class RankingVerdict:
     Attributes:
         predictor: the name of the measure.
         baseline: the name of the measure of size.
-        against_size: the area under its retention curve minus that of size.
+        against_size: its AUROC minus that of size.
+        is_fitted: whether it is the one that a calibration fits.
     """
 
     predictor: str
     baseline: str
     against_size: Difference
+    is_fitted: bool = False
 
     @property
     def is_no_better(self) -> bool:
         """Whether a worthwhile gain over size is ruled out."""
-        return self.against_size.estimate.low > -_SMALL_AREA_GAIN
+        return self.against_size.estimate.high < _SMALL_AUROC_GAIN
 
 
 def has_uncertainty(score: CohortScore) -> bool:
-    """Say whether a run has any measure of uncertainty, which takes probabilities or several members."""
-    return Need.PROBABILITIES in score.available or Need.MEMBERS in score.available
+    """Say whether a run has any measure of uncertainty, which takes probabilities, several members or a calibration."""
+    return not score.available.isdisjoint(_SOURCES_OF_UNCERTAINTY)
 
 
 def ranking_obstacle(score: CohortScore, scale: Scale) -> RankingObstacle | None:
@@ -63,9 +64,14 @@ def ranking_obstacle(score: CohortScore, scale: Scale) -> RankingObstacle | None
 
 
 def judge_ranking(score: CohortScore, scale: Scale) -> RankingVerdict | None:
-    """Judge uncertainty as a predictor of false lesions or poor cases. None if some item lacks every such measure."""
-    for predictor in _PREDICTORS[scale]:
-        if MEASURES[predictor].needs in score.available and predictor in score.retention[scale]:
-            against_size = judge_difference(score, f"retention_{scale}_{predictor}_minus_size")
-            return RankingVerdict(predictor, SIZE_BASELINES[scale], against_size)
+    """Judge uncertainty as a predictor of false lesions or poor cases. None if no item has any such measure.
+
+    The first predictor that the run has is compared with size. The best of all would flatter it.
+    """
+    size = SIZE_BASELINES[scale]
+    for predictor in score.discrimination[scale].predictors:
+        needs = MEASURES[predictor].needs
+        if predictor != size and needs in score.available:
+            against_size = judge_difference(score, f"auroc_{scale}_{predictor}_minus_size")
+            return RankingVerdict(predictor, size, against_size, is_fitted=needs in (Need.P_REAL, Need.EXPECTED_DICE))
     return None

@@ -7,13 +7,14 @@ from typing import Literal
 
 from nnunet_unc.evaluation import verdicts
 from nnunet_unc.evaluation.cohort import CohortScore, Comparison
+from nnunet_unc.evaluation.discrimination import Discrimination
 from nnunet_unc.evaluation.evaluate import LabelEvaluation
 from nnunet_unc.evaluation.verdicts.bounds import BoundsVerdict, Coverage
 from nnunet_unc.evaluation.verdicts.calibration import LARGE_GAP, CalibrationVerdict, Evidence
 from nnunet_unc.evaluation.verdicts.curve import Shape
 from nnunet_unc.evaluation.verdicts.differences import Difference, Gain, Outcome, Reason
 from nnunet_unc.evaluation.verdicts.ensemble import EnsembleBenefit
-from nnunet_unc.evaluation.verdicts.ranking import RankingObstacle
+from nnunet_unc.evaluation.verdicts.ranking import RankingObstacle, RankingVerdict
 from nnunet_unc.evaluation.verdicts.raters import RaterCorrelation, RaterVerdict
 from nnunet_unc.metrics import sign_flips
 from nnunet_unc.metrics.intervals import MIN_PATIENTS
@@ -94,8 +95,8 @@ def answers(score: CohortScore, run: RunRecord, label: LabelEvaluation) -> Itera
     if verdicts.finds_nothing(score):
         return
     if verdicts.has_uncertainty(score):
-        yield about_ranking(score, Scale.LESION)
-        yield about_ranking(score, Scale.CASE)
+        yield about_ranking(score, run, Scale.LESION)
+        yield about_ranking(score, run, Scale.CASE)
         yield about_ensemble(score, run)
     if raters := verdicts.judge_raters(score):
         yield about_raters(raters, score)
@@ -259,7 +260,7 @@ def _gain_in_words(gain: Gain) -> str:
     return " and ".join(f"{part.outcome} {name}" for name, part in parts.items() if part and not part.reason)
 
 
-def about_ranking(score: CohortScore, scale: Scale) -> Answer:
+def about_ranking(score: CohortScore, run: RunRecord, scale: Scale) -> Answer:
     """Say whether uncertainty picks out false lesions, or poor cases, better than their small size does."""
     errors = "false lesions" if scale == Scale.LESION else "poor cases"
     question = f"Does uncertainty find {errors} better than size does?"
@@ -267,29 +268,56 @@ def about_ranking(score: CohortScore, scale: Scale) -> Answer:
         return Answer(question, CANNOT_TELL, _RANKING_OBSTACLES[obstacle])
     verdict = verdicts.judge_ranking(score, scale)
     if verdict is None:
-        text = "With one member, a case's uncertainty is the entropy within its mask, and some masks are empty."
-        if scale == Scale.LESION or Need.MEMBERS in score.available:
-            text = f"Some {scale}s have no measure of uncertainty."
-        return Answer(question, CANNOT_TELL, text)
-    predictor = MEASURES[verdict.predictor]
+        return Answer(question, CANNOT_TELL, f"Its {scale}s have no measure of uncertainty.")
     difference = verdict.against_size
-    area = score(f"retention_{scale}_{predictor.name}").value
-    area_of_size = score(f"retention_{scale}_{verdict.baseline}").value
-    text = (
-        f"A reader who checks {scale}s in the order of their {_in_sentence(predictor.title)}, and stops at any point, "
-        f"leaves {percent(area)} of the errors on average. Smallest first leaves {percent(area_of_size)}, and a "
-        "random order 50%."
+    text = _sentences(
+        _aurocs_in_words(score, scale, verdict),
+        _left_out(score.discrimination[scale], scale),
+        _about_error_model(score, run, scale, verdict),
     )
-    if difference.reason == Reason.IDENTICAL:
-        text += " The two do equally well here."
-    else:
-        points = printed(difference.estimate, replace(MEASURES[difference.measure], style="percent"))
-        text += f" The difference from size is {points}{_caveat(difference)}."
     verdicts_in_words = {Outcome.BETTER: "Yes, better than size", Outcome.WORSE: "No, size is better"}
     undecided = "No, size does about as well" if verdict.is_no_better else CANNOT_TELL
     headline = verdicts_in_words.get(difference.outcome, undecided)
-    terms = ["entropy", predictor.name] if predictor.name == "mean_entropy" else [predictor.name]
+    terms = ["entropy", verdict.predictor] if verdict.predictor == "mean_entropy" else [verdict.predictor]
     return _if_unseen(Answer(question, headline, text, TONES.get(difference.outcome, ""), terms), score)
+
+
+def _aurocs_in_words(score: CohortScore, scale: Scale, verdict: RankingVerdict) -> str:
+    """Give the AUROCs of a predictor and of size, and their difference."""
+    n_compared = score.discrimination[scale].n_compared
+    items = counted(n_compared, "lesion" if scale == Scale.LESION else "non-empty mask")
+    difference = verdict.against_size
+    if difference.reason == Reason.UNDEFINED:
+        return f"Among the {items} that can be compared, no two differ in their error."
+    pair = "the false one of a true and a false lesion" if scale == Scale.LESION else "the lower Dice of two"
+    auroc = fine(score(f"auroc_{scale}_{verdict.predictor}").value)
+    auroc_of_size = fine(score(f"auroc_{scale}_{verdict.baseline}").value)
+    text = (
+        f"On {items}, {_in_sentence(MEASURES[verdict.predictor].title)} has an AUROC of {auroc}, which is the chance "
+        f"that it picks {pair}. Size has {auroc_of_size}."
+    )
+    if difference.reason == Reason.IDENTICAL:
+        return f"{text} The two do equally well here."
+    return f"{text} The difference is {_quote_difference(difference)}{_caveat(difference)}."
+
+
+def _left_out(discrimination: Discrimination, scale: Scale) -> str:
+    """Say which items no AUROC counts. If there are none, the text is empty."""
+    if not discrimination.n_left_out:
+        return ""
+    lacking = " or ".join(_in_sentence(MEASURES[name].title) for name in discrimination.n_lacking)
+    return f"Every AUROC leaves out {counted(discrimination.n_left_out, scale)} with no {lacking}."
+
+
+def _about_error_model(score: CohortScore, run: RunRecord, scale: Scale, verdict: RankingVerdict) -> str:
+    """Say that a calibration's estimate is scored in sample, or that the run lacks it. Otherwise the text is empty."""
+    estimate = "p_real" if scale == Scale.LESION else "an expected Dice"
+    if not verdict.is_fitted:
+        return f"Its calibration gives none of them {estimate}." if run.settings.calibration else ""
+    if score.is_in_sample:
+        cases = counted(score("in_sample_cases").value, "case")
+        return f"This is no held-out score: the model or its calibration was fitted on {cases} of this report."
+    return ""
 
 
 def _in_sentence(title: str) -> str:

@@ -17,7 +17,8 @@ from nnunet_unc.results.records import Provenance
 _TEXTS = {
     Advice.CHECK_MODEL: "Check that its training has finished, and that the images have the channels and the "
     "intensities of its training images.",
-    Advice.USE_UNSEEN_CASES: "Its training cases can neither judge nor calibrate it. {unseen_cases}",
+    Advice.USE_UNSEEN_CASES: "Predictions by members that were trained on the case can neither judge nor calibrate "
+    "it. {unseen_cases}",
     Advice.DROP_FAILED_FOLDS: "Leave out {failed_folds} or train it again, and then report again.",
     Advice.SAVE_PROBABILITIES: "To have the probabilities judged, predict with --save_probabilities. For validation "
     "folders, run nnUNetv2_train with --val --npz for each fold.",
@@ -33,6 +34,8 @@ _TEXTS = {
     Advice.ADD_PATIENTS_OR_CALIBRATE: "{add_patients} This command keeps a correction only if cross-validation on "
     "these patients shows a gain.",
 }
+_ERROR_MODEL = "It also fits p_real and the expected Dice, which review and triage rank by."
+_OUT_OF_FOLD = "Out-of-fold predictions of the training cases will do, except for bounds and a moved threshold."
 _UNKNOWN_PROVENANCE = (
     "Run it only if the model was trained on none of them. That could not be checked, so add --held-out to state it, "
     "or there will be no bounds and no triage."
@@ -81,9 +84,10 @@ def next_steps(
             commands.append(_calibrate_command(result.folder, reference, cases, output))
             if provenance == Provenance.UNKNOWN:
                 sentences.append(_UNKNOWN_PROVENANCE)
+            sentences.append(_ERROR_MODEL)
             sentences.append(f"Then give --calibration {output} to predict or apply, and judge it on other patients.")
             if provenance != Provenance.OUT_OF_FOLD:
-                sentences.append("If these are your final test patients, fit it on others.")
+                sentences.append(f"If these are your final test patients, fit it on others. {_OUT_OF_FOLD}")
         steps[run] = NextStep(" ".join(sentences), commands)
     return steps
 

@@ -42,7 +42,7 @@ def _verdict_cells(label: LabelEvaluation, score: CohortScore, result: Result) -
     if score.calibration:
         calibration = answers.about_calibration(score, result.run)
     if verdicts.judge_ranking(score, Scale.LESION):
-        ranking = answers.about_ranking(score, Scale.LESION)
+        ranking = answers.about_ranking(score, result.run, Scale.LESION)
     for comparison in label.comparisons:
         if (comparison.run, comparison.baseline) == (score.run, label.scores[0].run):
             against_first = answers.about_comparison(comparison, comparison.baseline)

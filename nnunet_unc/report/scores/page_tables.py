@@ -13,7 +13,7 @@ from nnunet_unc.evaluation.verdicts.differences import Outcome
 from nnunet_unc.evaluation.voxels import ALL, CANDIDATES, REGIONS
 from nnunet_unc.metrics.intervals import Estimate
 from nnunet_unc.metrics.measure import Direction, Measure, Need, Scale
-from nnunet_unc.metrics.table import MEASURES, error_predictors
+from nnunet_unc.metrics.table import AUROC_PREDICTORS, MEASURES, error_predictors
 from nnunet_unc.report.figures import short_names
 from nnunet_unc.report.formats import counted, number, printed
 from nnunet_unc.report.scores.answers import TONES, Tone
@@ -92,7 +92,7 @@ def topic_of(measure: Measure) -> Topic:
         Need.MEMBERS: Topic.ENSEMBLE,
         Need.MEMBERS_PER_FOLD: Topic.ENSEMBLE,
     }
-    if measure.name.startswith("retention_"):
+    if measure.scores_a_ranking:
         return Topic.ERRORS
     if measure.needs in by_need:
         return by_need[measure.needs]
@@ -174,6 +174,13 @@ def _difference_cell(source: CohortScore | Comparison, name: str, region: str = 
     return Cell(text.value, text.interval, mark=mark, tone="" if is_flattered else TONES.get(outcome, ""))
 
 
+def _compared_cell(score: CohortScore, scale: Scale) -> Cell:
+    """Return the number of items behind a run's AUROCs, and note those that are left out."""
+    discrimination = score.discrimination[scale]
+    note = f"{number(discrimination.n_left_out, 0)} left out" if discrimination.n_left_out else ""
+    return Cell(number(discrimination.n_compared, 0), note=note)
+
+
 class LabelTables:
     """Makes the tables of one label. Measures are rows and runs are columns, wherever that is possible."""
 
@@ -189,7 +196,7 @@ class LabelTables:
             Topic.SEGMENTATION: self._measures(Topic.SEGMENTATION),
             Topic.DETECTION: self._measures(Topic.DETECTION) + self._of_each_run(_lesion_sizes),
             Topic.DIFFERENCES: self._differences(),
-            Topic.ERRORS: self._retention_areas(),
+            Topic.ERRORS: self._aurocs() + self._retention_areas(),
             Topic.ENSEMBLE: self._measures(Topic.ENSEMBLE) + self._of_each_run(_members) + self._of_each_run(_folds),
             Topic.RATERS: self._measures(Topic.RATERS),
             Topic.BOUNDS: self._measures(Topic.BOUNDS),
@@ -247,6 +254,27 @@ class LabelTables:
             tables += fitted_tables("Difference in", columns, rows)
         return tables
 
+    def _aurocs(self) -> list[Table]:
+        """Tabulate each predictor's AUROC, its difference from that of size, and the number of items behind them."""
+        scores = [score for score in self._scores if verdicts.has_uncertainty(score)]
+        columns = [
+            Heading(self._names[score.run], f"{note}, in sample" if score.is_in_sample else note)
+            for score in scores
+            for note in ("AUROC", "minus that of size")
+        ]
+        rows: list[Row] = []
+        for scale, predictors in AUROC_PREDICTORS.items():
+            items = f"{scale.capitalize()}s"
+            for predictor in predictors:
+                name = f"auroc_{scale}_{predictor}"
+                cells = []
+                for score in scores:
+                    cells += [score_cell(score, name), _difference_cell(score, f"{name}_minus_size")]
+                rows.append((Heading(f"{items}: {MEASURES[predictor].title}", measure=predictor), cells))
+            cells = [cell for score in scores for cell in (_compared_cell(score, scale), None)]
+            rows.append((Heading(f"{items}: {MEASURES[f'auroc_{scale}_compared'].title}"), cells))
+        return fitted_tables("AUROC, ranked by", columns, rows)
+
     def _retention_areas(self) -> list[Table]:
         """Tabulate the area under each retention curve, and its difference from that of size."""
         scores = [score for score in self._scores if verdicts.has_uncertainty(score)]
@@ -264,7 +292,7 @@ class LabelTables:
         paired = MEASURES["retention_lesion_lsu_minus_mean_entropy"]
         cells = [cell for score in scores for cell in (_difference_cell(score, paired.name), None)]
         rows.append((Heading(f"Lesions: {paired.title}", measure=paired.name), cells))
-        return fitted_tables("Ranked by", columns, rows)
+        return fitted_tables("Retention, ranked by", columns, rows)
 
     def _subgroups(self) -> list[Table]:
         unit = self._scores[0].unit
