@@ -12,9 +12,11 @@ import numpy as np
 import pandas as pd
 
 from nnunet_unc import open_result
+from nnunet_unc.calibration.lesion_features import lesion_features
 from nnunet_unc.calibration.lesion_model import LesionModel, fit_lesion_model
 from nnunet_unc.lesions.components import Components
 from nnunet_unc.metrics.detection import TRUE_POSITIVE, match_lesions
+from nnunet_unc.results.maps import mean_logit_probabilities
 from nnunet_unc.uncertainty.findings import Assessment
 from nnunet_unc.uncertainty.ranking import rank_findings
 
@@ -36,10 +38,13 @@ def read(result: Path, reference: Path) -> dict[str, Assessment]:
         truth = case.labels.mask(run.dataset.read_mask(reference / f"{name}{run.dataset.ending}", case.grid), label)
         true_lesions = Components.of_mask(truth, case.thresholds.options.connectivity)
         assessment = assessments[name] = case.assessment(label)
+        probability = mean_logit_probabilities(case.maps)(label)
         for findings, is_in_mask in ((assessment.lesions, True), (assessment.candidates, False)):
             table = findings.table
-            table["outcome"] = match_lesions(findings.components, true_lesions).outcome
-            table["false_count"] = ((table["outcome"] == TRUE_POSITIVE) != is_in_mask).astype(float)
+            for column, values in lesion_features(findings.components, probability, case.grid).items():
+                table[column] = values.to_numpy()
+            table["is_real"] = match_lesions(findings.components, true_lesions).outcome == TRUE_POSITIVE
+            table["false_count"] = (table["is_real"] != is_in_mask).astype(float)
             table["false_ml"] = table["false_count"] * table["volume_ml"]
             wrong_share = findings.means(truth != is_in_mask)
             table["wrong_ml"] = (2 * wrong_share - 1).clip(0) * table["volume_ml"]
@@ -47,15 +52,22 @@ def read(result: Path, reference: Path) -> dict[str, Assessment]:
 
 
 def fit(assessments: dict[str, Assessment]) -> LesionModel:
-    """Fit `p_real` as `calibrate` does."""
-    tables = [assessment.lesions.table.assign(patient=name) for name, assessment in assessments.items()]
-    return fit_lesion_model(pd.concat(tables))[0]
+    """Fit `p_real` on these cases' lesions and candidates."""
+    lesions, candidates = (
+        pd.concat([getattr(assessment, kind).table.assign(patient=name) for name, assessment in assessments.items()])
+        for kind in ("lesions", "candidates")
+    )
+    return fit_lesion_model(lesions, candidates)[0]
 
 
 def orders(assessment: Assessment, model: LesionModel) -> dict[str, pd.DataFrame]:
     """List a case's findings in each of the orders that are compared."""
     lesions, candidates = assessment.lesions.table, assessment.candidates.table
-    calibrated = replace(assessment, lesions=replace(assessment.lesions, table=lesions.assign(p_real=model(lesions))))
+    calibrated = replace(
+        assessment,
+        lesions=replace(assessment.lesions, table=lesions.assign(p_real=model.lesions(lesions))),
+        candidates=replace(assessment.candidates, table=candidates.assign(p_real=model.candidates(candidates))),
+    )
     doubt = lesions["lsu"].fillna(lesions["mean_entropy"])
     most_doubtful_first = lesions.loc[doubt.sort_values(ascending=False, kind="stable").index]
     return {

@@ -57,6 +57,18 @@ def report_name(result: str, kind: str) -> str:
     return f"{cohort}/{name}_{kind}"
 
 
+ERROR_MODELS = {
+    "nodules": ("nodules/Tr/stock", POOLS["nodules"][0], [10, 20, 50, 259], [(0.5, 0.2), (0.7, 0.2), (0.5, 0.1)]),
+    "gliomas": ("gliomas/Tr/stock", POOLS["gliomas"][0], [10, 20, 50], [(0.7, 0.2), (0.7, 0.1), (0.8, 0.2)]),
+    "hippocampus": (
+        "hippocampus/Tr/final",
+        ["hippocampus/Ts/final"],
+        [10, 20, 50, 100],
+        [(0.7, 0.1), (0.75, 0.1), (0.75, 0.2), (0.8, 0.2)],
+    ),
+    "ms": ("ms/Tr/final", ["ms/Ts/final"], [5, 10], []),
+}
+"""For each cohort: the training cases, the held-out results, the numbers of training patients, and triage's limits."""
 REPORTS = {
     "nodules/stock": _in("nodules/Ts", ["stock_logits", "stock", "stock_held_out", "stock_out_of_fold"]),
     "nodules/sampling": _in("nodules/Ts", SAMPLING),
@@ -149,6 +161,11 @@ def script_jobs(lab: Lab) -> list[Job]:
             *(word for limit in limits for word in ("--limit", *limit)),
         ]
         scripts[f"{cohort}/bounds"] = ["bounds.py", *pool, "--repeats", 500]
+    for cohort, (training, results, sizes, limits) in ERROR_MODELS.items():
+        pool = [word for result in results for word in ("--pool", *data(result))]
+        pool += [*patients(lab, f"{cohort}/"), "--patients", *sizes, "--repeats", 100]
+        pool += [word for limit in limits for word in ("--limit", *limit)]
+        scripts[f"{cohort}/error_model"] = ["error_model.py", "--training", *data(training), *pool]
     return [Job(name, ["python", SCRIPTS / script, *arguments]) for name, (script, *arguments) in scripts.items()]
 
 

@@ -273,6 +273,7 @@ def cell(value):
 def row_in_words(row):
     values = [cell(value) for column, value in row.items() if CALIBRATED.fullmatch(column)]
     empty = [column for column, value in row.items() if pd.isna(value) and not CALIBRATED.fullmatch(column)]
+    empty = [column for column in empty if column != "rests_on"]  # only an accepted scan has it
     return " ".join(values + (["empty", f"«{' '.join(empty)}»"] if empty else []))
 
 

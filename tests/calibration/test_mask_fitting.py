@@ -10,9 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import expit
-from sklearn.linear_model import LogisticRegression
 
-from nnunet_unc.calibration import conformal, fitting, lesion_model, mask_fitting
+from nnunet_unc.calibration import conformal, fitting, mask_fitting
 from nnunet_unc.calibration.bounds import generous
 from nnunet_unc.calibration.bounds.intervals import Limits, MaskSize, SizeError
 from nnunet_unc.calibration.file import LabelCalibration
@@ -22,7 +21,7 @@ from nnunet_unc.errors import NotFittedError
 
 def mask_summary(patient, voxels, true_voxels, lesions=1, true_lesions=1):
     size = SizeError(patient, MaskSize(voxels, lesions, 1 + voxels / 5), true_voxels, true_lesions)
-    return mask_fitting.MaskSummary(patient, pd.DataFrame(), size, risk=None, scored=None)
+    return mask_fitting.MaskSummary(patient, pd.DataFrame(), pd.DataFrame(), size, risk=None, scored=None)
 
 
 def unchanged(tuning_patients=()):
@@ -165,19 +164,3 @@ def test_a_generous_mask_of_the_whole_image_is_refused_with_the_patients_that_it
     assert generous.fit_generous_threshold(curves[: needed + 2], list(range(needed + 2)), 0.9) > expit(-20)
     with pytest.raises(NotFittedError, match="More patients would not change that"):
         generous.fit_generous_threshold(risk_pool(30, missed_share=0.2)[1], list(range(30)), 0.9)
-
-
-def test_p_real_is_the_logistic_regression():
-    rng = np.random.default_rng(0)
-    lesions = pd.DataFrame(
-        {"lsu": rng.random(600), "volume_ml": rng.lognormal(size=600), "patient": np.arange(600) % 7}
-    )
-    features = np.c_[lesions["lsu"], np.log(lesions["volume_ml"])]
-    real = rng.random(600) < expit(features @ [-3, 1] + 1.5)
-    lesions["outcome"] = np.where(real, "true_positive", "false_positive")
-    model, scores = lesion_model.fit_lesion_model(lesions)
-    expected = LogisticRegression(C=1e6).fit(features, real).predict_proba(features)[:, 1]
-    np.testing.assert_allclose(model(lesions), expected, atol=0.01)
-    assert 0.7 < scores["p_real_auroc"] < 0.9
-    with pytest.raises(NotFittedError, match="in several patients"):
-        lesion_model.fit_lesion_model(lesions.assign(patient=real))

@@ -81,7 +81,7 @@ def test_a_result_of_format_2_stays_whole_until_it_is_replaced():
         nnunet_unc.predict(*arguments, write_workers=0, progress=stop_at_the_last_case)
     assert fakes.contents(Path("out")) == before
     assert nnunet_unc.predict(*arguments) == ["s2"]
-    assert finished("out") == ["s0", "s1", "s2"] and json.loads(Path("out/run.json").read_text())["format"] == 4
+    assert finished("out") == ["s0", "s1", "s2"] and json.loads(Path("out/run.json").read_text())["format"] == 5
 
 
 def test_another_revision_makes_all_cases_again_and_keeps_the_old_files(members, monkeypatch, caplog):

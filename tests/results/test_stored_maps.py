@@ -220,7 +220,7 @@ def test_out_of_fold_mirrors_count_as_their_fold(tmp_path, monkeypatch):
     fitted = nnunet_unc.calibrate(out, tmp_path / "truth", tmp_path / "c.json")
     fit = fitted.labels["lesion"]
     assert (fitted.members, fitted.checkpoints, fitted.out_of_fold) == (8, 1, True)
-    assert not (fit.lesion_model or fit.case_models or fit.bounds)
+    assert fit.case_models and not fit.bounds
 
     monkeypatch.setattr(report, "page_files", lambda *_, **__: {})
     nnunet_unc.write_report(out, tmp_path / "truth", tmp_path / "report")

@@ -158,7 +158,7 @@ def test_what_is_refused(root, tmp_path, cli):
 
     apply = ["apply", "-o", tmp_path / "out", "--calibration", tmp_path / "c.json", "-i"]
     for change, message in (
-        ({"format": 5}, "Upgrade"),
+        ({"format": 6}, "Upgrade"),
         ({"label_values": {"lesion": [2]}}, "is for the labels"),
         ({"labels": {}}, "is no calibration file"),
         ({"labels": {"lesion": {"threshold": 0.5, "recalibration": {"method": "platt", "slope": -1}}}}, "slope"),
@@ -396,7 +396,7 @@ def test_a_models_validation_folders_are_one_out_of_fold_run(tmp_path, cli):
     assert (tmp_path / "a.json").read_text() == (tmp_path / "b.json").read_text()
     fitted = nnunet_unc.Calibration.read(tmp_path / "a.json").labels["lesion"]
     np.testing.assert_allclose(fitted.recalibration.logits(np.array([-4, 0, 4])), [-2, 0, 2], atol=0.06)
-    assert not fitted.bounds and not fitted.lesion_model
+    assert not fitted.bounds and fitted.lesion_model and fitted.case_models
     for path in model.glob("*/*/*.npz"):
         path.unlink()
     assert "nnUNetv2_train --val --npz" in cli(*fit, tmp_path / "c.json", "-i", model, status=2)
