@@ -61,7 +61,8 @@ def test_validation_folders_give_p_real_and_the_expected_dice(root):
     assert len(candidates) and candidates["p_real"].max() < 0.1
     masks = [[fakes.load(root / f"{each}/{case}.nii.gz") for each in ("raw", "labelsTs")] for case in cases["case"]]
     dice = np.array([2 * (mask & truth).sum() / (mask.sum() + truth.sum()) for mask, truth in masks])
-    assert np.abs(cases["expected_dice"] - dice).mean() < 0.08 and cases["dice_low"].isna().all()
+    assert np.abs(cases["expected_dice"] - dice).mean() < np.abs(np.median(dice) - dice).mean()
+    assert cases["dice_low"].isna().all()
 
 
 def test_triage_says_that_it_rests_on_cross_validation(root, cli, tmp_path):
