@@ -4,7 +4,9 @@ import js from "@eslint/js";
 import { Linter } from "eslint";
 import globals from "globals";
 
-const REVIEW = "nnunet_unc/report/templates/review";
+const TEMPLATES = "nnunet_unc/report/templates";
+/** For each page, how the paths of its scripts begin. */
+const PAGES = [["review/"], ["audit/", "review/viewer/", "review/dom.js", "review/keys.js", "review/panes/table.js"]];
 
 /** Return the global names that a script declares, and those that it takes from elsewhere. */
 function globalNames(path) {
@@ -30,12 +32,14 @@ const markUsed = {
  * The scripts of one page share a global scope, but ESLint sees one file at a time. So each is told what the others
  * declare and use: a name is undefined if no script declares it, and unused if no script uses it.
  */
-function scriptsOfOnePage(folder) {
+function scriptsOfPages(folder, pages) {
   const paths = readdirSync(new URL(folder, import.meta.url), { recursive: true });
   const names = paths.filter(path => path.endsWith(".js")).map(path => path.replaceAll("\\", "/"));
   const scripts = names.map(name => globalNames(`${folder}/${name}`));
+  const isOn = (page, { path }) => page.some(start => path.startsWith(`${folder}/${start}`));
   return scripts.map(script => {
-    const others = scripts.filter(other => other !== script);
+    const ownPages = pages.filter(page => isOn(page, script));
+    const others = scripts.filter(other => other !== script && ownPages.some(page => isOn(page, other)));
     const shared = Object.fromEntries(others.flatMap(other => other.declares).map(name => [name, "readonly"]));
     return {
       files: [script.path],
@@ -66,5 +70,5 @@ export default [
     },
   },
   { files: ["eslint.config.js"], languageOptions: { globals: globals.nodeBuiltin } },
-  ...scriptsOfOnePage(REVIEW),
+  ...scriptsOfPages(TEMPLATES, PAGES),
 ];

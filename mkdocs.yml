@@ -19,6 +19,7 @@ nav:
       - Triage: triage.md
       - Review: review.md
       - Export: export.md
+      - Audit: audit.md
       - Explain: explain.md
   - Reference:
       - Commands: commands.md
@@ -36,6 +37,7 @@ nav:
       - Triage: studies/triage.md
       - Conformal bounds: studies/bounds.md
       - Order of the review: studies/review_ranking.md
+      - Wrong labels: studies/audit.md
       - Intervals: studies/intervals.md
 
 theme:

@@ -18,6 +18,7 @@ from .uncertainty.moments import Moments as Moments
 from .uncertainty.moments import ensemble_moments as ensemble_moments
 from .uncertainty.prediction import Prediction as Prediction
 from .workflows.apply import apply as apply
+from .workflows.audit import audit as audit
 from .workflows.calibrate import calibrate as calibrate
 from .workflows.combine import combine as combine
 from .workflows.configure import configure as configure

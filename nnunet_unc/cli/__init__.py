@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from nnunet_unc import __version__
 from nnunet_unc.cli import (
     apply,
+    audit,
     calibrate,
     combine,
     configure,
@@ -36,6 +37,7 @@ COMMANDS = {
     "export": export,
     "calibrate": calibrate,
     "apply": apply,
+    "audit": audit,
     "explain": explain,
 }
 logger = logging.getLogger(__name__)

@@ -4,7 +4,7 @@
 const ARRAY_OF_BYTES_PER_VOXEL = { 1: Uint8Array, 2: Uint16Array, 4: Uint32Array };
 const CACHE_BYTES = 2 ** 29;
 const CACHE_VOLUMES = 64;
-const VOLUMES_IN_A_SCENE = 6;
+const VOLUMES_IN_A_SCENE = 8;
 
 /**
  * Run a script of the pictures folder, and resolve to what it hands to its element's `receive`.
@@ -121,7 +121,7 @@ class VolumeCache {
 }
 
 /**
- * Resolve to whether `review` has written another page into this folder. Missing pictures are reported elsewhere.
+ * Resolve to whether the command has written another page into this folder. Missing pictures are reported elsewhere.
  * @param {string} build
  */
 async function wasRebuilt(build) {

@@ -40,13 +40,14 @@ class Scene {
    * @param {SceneSource} source
    * @param {SceneVolumes} volumes
    */
-  constructor({ scan, label, channel }, { numbers, mask, map, planes }) {
+  constructor({ scan, label, channel }, { numbers, mask, outlined, map, planes }) {
     this.scan = scan;
     this.label = label;
     this.channel = channel;
     this.geometry = new Geometry(scan.geometry);
     this.numbers = numbers;
     this.mask = mask;
+    this.outlined = outlined;
     this.map = map;
     this.planes = planes;
   }
@@ -59,13 +60,14 @@ class Scene {
     const { scan, label, channel } = source;
     /** @type {<T extends ReviewData.Volume>(description: T) => Promise<Loaded<T>>} */
     const loaded = async description => ({ ...description, volume: await cache.get(description) });
-    const [numbers, mask, map, planes] = await Promise.all([
+    const [numbers, mask, outlined, map, planes] = await Promise.all([
       cache.get(label.numbers),
       scan.mask && cache.get(scan.mask),
+      Promise.all((label.outlined ?? []).map(loaded)),
       source.map && loaded(source.map),
       Promise.all(channel.planes.map(loaded)),
     ]);
-    return new Scene(source, { numbers, mask, map, planes });
+    return new Scene(source, { numbers, mask, outlined, map, planes });
   }
 
   /** @param {Finding} finding */

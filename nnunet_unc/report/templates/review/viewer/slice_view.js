@@ -7,6 +7,8 @@
  */
 const OUTLINES = {
   "other labels": { colour: "#b8b8b8", width: 1 },
+  reference: { colour: "#56b4e9", width: 2 },
+  prediction: { colour: "#ff9f1c", width: 2, dashed: true },
   rejected: { colour: "#e8590c", width: 1, dashed: true },
   candidate: { colour: "#f78fe0", width: 1 },
   "in mask": { colour: "#56b4e9", width: 1 },
@@ -188,6 +190,7 @@ class SliceView {
     const paths = Object.fromEntries(Object.keys(OUTLINES).map(name => [name, new Path2D()]));
     if (mask)
       this.trace(mask.slice(axis, index), value => (label.values.includes(value) ? null : "other labels"), paths);
+    for (const { volume, outline } of scene.outlined) this.trace(volume.slice(axis, index), () => outline, paths);
     this.trace(numbers.slice(axis, index), value => outlineOf(required(scene.findingOf(value))), paths);
     for (const [name, { colour, width, dashed }] of Object.entries(OUTLINES)) {
       this.context.setLineDash(dashed ? [3, 3] : []);

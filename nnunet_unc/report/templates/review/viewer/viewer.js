@@ -17,7 +17,7 @@ const MAX_PREFETCHED_VOXELS = 2 ** 24; // a larger image would slow the reader's
  */
 class Viewer {
   /**
-   * @param {ReviewData} data
+   * @param {Pick<ReviewData, "colours" | "channel">} data
    * @param {ViewerHost} host
    */
   constructor(data, host) {
@@ -290,6 +290,7 @@ class Viewer {
     if (!this.scene) return;
     const { scene, axis, main } = this;
     const { geometry } = scene;
+    const { selectedOutline = "selected" } = this.host;
     /** @type {ViewStyle} */
     const style = {
       window: this.windowing.window,
@@ -297,7 +298,7 @@ class Viewer {
       smooth: this.smooth,
       outlines: this.outlines,
       finding: this.finding,
-      outlineOf: finding => (finding === this.finding ? "selected" : this.host.outlineOf(finding)),
+      outlineOf: finding => (finding === this.finding ? selectedOutline : this.host.outlineOf(finding)),
       points: this.host.pointsOf(scene.scan).map(row => geometry.pointOf(row.voxel)),
     };
     const view = { axis, index: required(this.cursor)[axis], centre: this.centre, field: this.field };

@@ -3,14 +3,17 @@
 
 const CLICK_PIXELS = 4;
 const WHEEL_PIXELS_PER_STEP = 40;
+/** @type {LegendName[]} */
+const REVIEW_LEGEND = ["selected", "in mask", "candidate", "rejected", "other labels", "missed"];
 
 class ViewerControls {
   /**
    * @param {Viewer} viewer
    * @param {ControlsHost} host
    */
-  constructor(viewer, { onPick, onPoint }) {
+  constructor(viewer, { legend = REVIEW_LEGEND, onPick, onPoint }) {
     this.viewer = viewer;
+    this.legend = legend;
     this.onPick = onPick;
     this.onPoint = onPoint;
     this.isPlacing = false;
@@ -33,6 +36,27 @@ class ViewerControls {
       this.drag = null;
     };
     for (const side of viewer.sides) side.canvas.onclick = event => this.onSideClick(side, event);
+  }
+
+  /**
+   * The buttons and keys that move through the pictures.
+   * @returns {Command[]}
+   */
+  commands() {
+    const { viewer } = this;
+    return [
+      { keys: ["PageUp", ","], run: () => viewer.stepSlice(-1) },
+      { keys: ["PageDown", "."], run: () => viewer.stepSlice(1) },
+      { button: "zoom-in", keys: ["+", "="], run: () => viewer.zoomBy(1) },
+      { button: "zoom-out", keys: ["-"], run: () => viewer.zoomBy(-1) },
+      { button: "whole", keys: ["f"], run: () => viewer.showWhole() },
+      { button: "recentre", keys: ["g"], run: () => viewer.recentre() },
+      { button: "outline", keys: ["o"], run: () => viewer.toggle("outlines") },
+      { keys: ["i"], run: () => viewer.toggle("smooth") },
+      { keys: ["c"], run: () => this.nextChannel() },
+      { keys: ["v"], run: () => this.nextPlane() },
+      ...[0, 1, 2].map(layer => ({ keys: [String(layer + 1)], run: () => viewer.setLayer(layer) })),
+    ];
   }
 
   /**
@@ -162,12 +186,11 @@ class ViewerControls {
 
   /** @param {Scene} scene */
   renderLegend({ mask }) {
-    const entries = Object.entries(OUTLINES)
-      .filter(([name]) => mask || name !== "other labels")
-      .reverse();
-    entries.push(["missed", { colour: POINT_COLOUR, width: 2 }]);
+    const names = this.legend.filter(name => mask || name !== "other labels");
     byId("outline-legend").replaceChildren(
-      ...entries.map(([name, outline]) => {
+      ...names.map(name => {
+        /** @type {Outline} */
+        const outline = name === "missed" ? { colour: POINT_COLOUR, width: 2 } : OUTLINES[name];
         const swatch = element("i");
         swatch.style.color = outline.colour;
         swatch.style.borderStyle = outline.dashed ? "dotted" : "solid";
