@@ -91,11 +91,13 @@ def _name(case: Evidence, signs: Mapping[Finding, float], shortfall: Shortfall) 
     lesion = max(_ONE_LESION, key=case.gain)
     if case.gain(whole) >= UNIT and _explains(case, whole, shortfall):
         return whole
-    if _lie_apart(case) and not (case.drawn.is_matched.any() and _explains(case, lesion, shortfall)):
+    is_one_lesion = _explains(case, lesion, shortfall)
+    is_unexplained = signs[Finding.OTHER_CASE] >= 1 and not is_one_lesion
+    if _lie_apart(case) and (is_unexplained or not case.drawn.is_matched.any()):
         return Finding.OTHER_CASE
     if strongest in _ONE_LESION:
         return strongest
-    return lesion if _explains(case, lesion, shortfall) else None
+    return lesion if is_one_lesion else None
 
 
 def _explains(case: Evidence, finding: Finding, shortfall: Shortfall) -> bool:

@@ -356,7 +356,9 @@ class Viewer {
       centre: geometry.shape.map(size => size / 2),
       field: overview.wholeField(geometry, view.axis),
     };
-    overview.draw(scene, whole, { ...style, outlineOf: finding => (finding === style.finding ? "selected" : null) });
+    /** @type {ViewStyle["outlineOf"]} */
+    const outlineOf = finding => (finding === style.finding ? style.outlineOf(finding) : null);
+    overview.draw(scene, whole, { ...style, outlineOf });
     overview.drawFrameOf(this.main);
     overview.drawSides(geometry.sides(view.axis));
   }
