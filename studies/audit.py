@@ -1,6 +1,6 @@
 """Does `audit` find wrong labels? Errors are planted in the references, or come from a single rater.
 
-It needs cleanlab, which nnunet-unc does not depend on. The table of docs/studies/audit.md is printed in Markdown.
+It needs cleanlab, which nnunet-unc does not depend on. It prints the tables of docs/studies/audit.md.
 """
 
 import argparse

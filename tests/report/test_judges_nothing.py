@@ -1,4 +1,4 @@
-"""The pages of `report`, `explain` and `triage` lay verdicts out, and reach none.
+"""The pages of `report`, `explain`, `triage` and `audit` lay verdicts out, and reach none.
 
 Nearly every verdict compares a number with a limit by <, <=, > or >=. So such a comparison must either count items, or
 be listed here. This does not see a decision that is made with ==, `max` or `sorted`.
@@ -31,7 +31,7 @@ LAYOUT_IN_TEMPLATES = {
 
 
 def test_the_code_compares_no_number_with_a_limit():
-    paths = [*REPORT.glob("scores/*.py"), *REPORT.glob("explanation*.py"), REPORT / "triage.py"]
+    paths = [*REPORT.glob("scores/*.py"), *REPORT.glob("explanation*.py"), REPORT / "triage.py", REPORT / "audit.py"]
     statements = [node for path in paths for node in ast.parse(path.read_bytes()).body]
     found = set()
     for statement in statements:
@@ -52,7 +52,7 @@ def name_of(node):
 
 def test_the_templates_compare_no_number_with_a_limit():
     found = set()
-    for path in REPORT.glob("templates/*.html"):
+    for path in [*REPORT.glob("templates/*.html"), REPORT / "templates/audit/page.html"]:
         for node in Environment(autoescape=True).parse(path.read_text("utf-8")).find_all(nodes.Compare):
             sides = (name_of(node.expr), name_of(node.ops[0].expr))
             if node.ops[0].op in ("lt", "lteq", "gt", "gteq") and "length" not in sides:

@@ -124,6 +124,15 @@ def test_triage(home, tmp_path, monkeypatch, from_root):
     assert "Replace each <code>PATH_TO" in (tmp_path / "triaged/triage.html").read_text("utf-8")
 
 
+def test_audit(home, tmp_path):
+    images = shutil.copytree(home / "images", home / tmp_path.name / "scans")
+    (images / f"{CASES[0]}_0000.nii.gz").unlink()
+    with pytest.raises(CasesFailedError):
+        nnunet_unc.audit(home / "out", home / "truth", tmp_path / "audited", images=images, held_out=True)
+    assert_private(tmp_path / "audited", home)
+    assert "scans has no image" in (tmp_path / "audited/audit.html").read_text("utf-8")
+
+
 def test_only_a_path_below_the_working_folder_stays(tmp_path, monkeypatch):
     (tmp_path / "ann").mkdir()
     monkeypatch.setenv("HOME", str(tmp_path / "ann"))
