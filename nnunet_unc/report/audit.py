@@ -18,7 +18,7 @@ from nnunet_unc.io.tables import printable, to_csv
 from nnunet_unc.lesions.boxed_map import BoxedMap
 from nnunet_unc.report.colours import PROBABILITY_COLOURS
 from nnunet_unc.report.pages import render_page
-from nnunet_unc.report.review.case import _channel, _geometry
+from nnunet_unc.report.review.case import describe_geometry, write_channel
 from nnunet_unc.report.review.pictures import PictureWriter
 from nnunet_unc.results.images import ResultImages
 
@@ -46,7 +46,7 @@ def draw_case(images: ResultImages, pictures: Path, comparison: Comparison, rows
     return {
         "name": printable(name),
         "problem": printable(problem),
-        "geometry": _geometry(grid),
+        "geometry": describe_geometry(grid),
         "channels": channels,
         "mask": writer.numbers(BoxedMap.whole(reference.values)) if len(reference.labels.names) > 1 else None,
         "labels": [_label(comparison, row, writer) for row in rows],
@@ -57,7 +57,7 @@ def _channels(images: ResultImages, name: str, grid: Grid, writer: PictureWriter
     files = images.of_case(name, images.result.record(name))
     if not files:
         raise UserError(f"The image of {name} was not found. Name its folder with --images.")
-    return [_channel(images.result, grid, number, path, writer) for number, path in sorted(files.items())]
+    return [write_channel(images.result, grid, number, path, writer) for number, path in sorted(files.items())]
 
 
 def _label(comparison: Comparison, row: Row, writer: PictureWriter) -> dict[str, Any]:

@@ -45,7 +45,7 @@ def prepare_case(images: ResultImages, channel: int, pictures: Path, name: str) 
         raise UserError(f"{name} has more than {MAX_VOXELS:,} voxels, which is too much for a browser. Use `export`.")
     files = images.of_case(name, case.record)
     writer = PictureWriter(pictures, name, to_canonical(case.grid))
-    channels = [_channel(result, case.grid, number, path, writer) for number, path in sorted(files.items())]
+    channels = [write_channel(result, case.grid, number, path, writer) for number, path in sorted(files.items())]
     labels = []
     confidences = []
     estimates = []
@@ -58,7 +58,7 @@ def prepare_case(images: ResultImages, channel: int, pictures: Path, name: str) 
         "name": printable(name),
         "check": case_check_code(case),
         "members": case.members,
-        "geometry": _geometry(case.grid),
+        "geometry": describe_geometry(case.grid),
         "channels": channels,
         "labels": labels,
         "mask": writer.numbers(BoxedMap.whole(case.label_map.values)) if len(case.labels.names) > 1 else None,
@@ -74,7 +74,7 @@ def prepare_case(images: ResultImages, channel: int, pictures: Path, name: str) 
     }
 
 
-def _geometry(grid: Grid) -> dict[str, Any]:
+def describe_geometry(grid: Grid) -> dict[str, Any]:
     """`shape` and `spacing` are as shown. `axes` and `flips` lead back to the stored voxels, and `affine` on to RAS."""
     frame = to_canonical(grid)
     spacing = grid.spacing[list(frame.axes)]
@@ -91,7 +91,7 @@ def _geometry(grid: Grid) -> dict[str, Any]:
     }
 
 
-def _channel(result: Result, grid: Grid, number: int, path: Path, writer: PictureWriter) -> dict[str, Any]:
+def write_channel(result: Result, grid: Grid, number: int, path: Path, writer: PictureWriter) -> dict[str, Any]:
     """A channel has one plane of grey values, or three if it is a colour picture."""
     image_format = result.dataset.reader.format
     names = result.dataset.channels

@@ -68,7 +68,7 @@ class Page {
 
   /** @returns {Command[]} */
   commands() {
-    const { actions, transfer, viewer, controls, worklist, decisions } = this;
+    const { actions, transfer, controls, worklist, decisions } = this;
     /** @param {() => void} step */
     const move = step => () => this.update(step);
     return [
@@ -88,17 +88,7 @@ class Page {
       { keys: ["ArrowLeft"], run: move(() => worklist.stepCase(-1)) },
       { keys: ["ArrowRight"], run: move(() => worklist.stepCase(1)) },
 
-      { keys: ["PageUp", ","], run: () => viewer.stepSlice(-1) },
-      { keys: ["PageDown", "."], run: () => viewer.stepSlice(1) },
-      { button: "zoom-in", keys: ["+", "="], run: () => viewer.zoomBy(1) },
-      { button: "zoom-out", keys: ["-"], run: () => viewer.zoomBy(-1) },
-      { button: "whole", keys: ["f"], run: () => viewer.showWhole() },
-      { button: "recentre", keys: ["g"], run: () => viewer.recentre() },
-      { button: "outline", keys: ["o"], run: () => viewer.toggle("outlines") },
-      { keys: ["i"], run: () => viewer.toggle("smooth") },
-      { keys: ["c"], run: () => controls.nextChannel() },
-      { keys: ["v"], run: () => controls.nextPlane() },
-      ...[0, 1, 2].map(layer => ({ keys: [String(layer + 1)], run: () => viewer.setLayer(layer) })),
+      ...controls.commands(),
 
       { button: "save", keys: ["Ctrl+s"], once: true, run: () => transfer.save() },
       { button: "save-before-reload", once: true, run: () => transfer.save() },
