@@ -27,7 +27,7 @@ def compare(study: Study, name: str, calibrations: list[tuple[int, Calibration]]
     rows = []
     for patients, calibration in calibrations:
         thresholds = Thresholds.of(LesionOptions(), case.labels, calibration)
-        maps = recalibrated(case.maps, calibration, {})
+        maps = recalibrated(case.maps, calibration)
         label_map = make_mask(maps, thresholds)
         for label in study.labels:
             truth = case.labels.mask(reference, label)

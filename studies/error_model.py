@@ -2,6 +2,9 @@
 
 The pool is held out, and was predicted by all folds. Training patients are drawn at random, and each fit is scored on
 the whole pool. With both kinds of case, half of the pool's patients set the limits and the others are scored.
+
+Training and held-out patients also differ by chance. With --single-folds, single folds' predictions of the pool itself
+stand in for the training cases, so that only the step from one fold to the ensemble is tested.
 """
 
 import argparse
@@ -17,6 +20,7 @@ from sklearn.metrics import brier_score_loss, log_loss, roc_auc_score
 from triage_risk import accepted
 
 from nnunet_unc.calibration.case_model import CaseModel, fit_cross_validated_model, number_scans
+from nnunet_unc.calibration.case_signals import CaseSignals
 from nnunet_unc.calibration.lesion_model import LesionModel, fit_lesion_model
 from nnunet_unc.calibration.logistic import WIDE_PRIOR, fit_logistic
 from nnunet_unc.errors import NotFittedError
@@ -77,7 +81,7 @@ def against_size(models: dict[str, LesionModel], pool: list[Scan], earlier: list
         rows[name] = {"AUROC": show(other, 3), "gain of p_real": show(own - other, 3)}
     print_table(f"{len(lesions)} lesions", rows)
 
-    candidates = with_p_real(findings(pool, "candidate"), models)
+    candidates = with_p_real(findings([*earlier, *pool], "candidate"), models)
     rows = {}
     for kind, rows_of_kind in (("lesions", lesions), ("candidates", candidates)):
         is_real = rows_of_kind["is_real"].to_numpy(bool)
@@ -133,6 +137,11 @@ def with_averaged_logits(scan: Scan) -> Scan:
     return replace(scan, labels=labels)
 
 
+class _Unfiltered(CaseModel):
+    def expected_dice(self, signals: CaseSignals) -> float:
+        return 1
+
+
 def outcomes(models: dict[str, CaseModel], new: list[Scan], limits: list[Limit], rule: str) -> Iterator[dict]:
     """Triage the new scans at each limit."""
     dice = np.array([scan.lowest_dice for scan in new])
@@ -141,12 +150,14 @@ def outcomes(models: dict[str, CaseModel], new: list[Scan], limits: list[Limit],
         for scan in new
         for label, summary in scan.labels.items()
     ]
+    unfiltered = {label: _Unfiltered.model_construct(**dict(model)) for label, model in models.items()}
     for limit in limits:
         chosen = accepted(AcceptanceRule(models, limit), new)
         bad_share = np.mean(dice[chosen] < limit.min_dice) if chosen.any() else np.nan
         yield {
             "row": f"{limit.min_dice}, {limit.risk}, {rule}",
             "accepted": chosen.mean(),
+            "without the filter on the expected Dice": accepted(AcceptanceRule(unfiltered, limit), new).mean(),
             "bad among the accepted": bad_share,
             "draws above the risk": float(bad_share > limit.risk),
             "expected Dice: bias": np.nanmean(errors),
@@ -164,6 +175,13 @@ def triage_outcomes(training: list[Scan], pool: list[Scan], arguments: argparse.
             yield from outcomes(models, pool, limits, f"{size} training patients")
             if size == max(arguments.patients):
                 yield from outcomes(models, averaged, limits, f"{size} training patients, averaged logits")
+    if arguments.single_folds:
+        folds = [read_pool(result, arguments.pool[0][1], arguments.cases) for result in arguments.single_folds]
+        dealt = [folds[number % len(folds)][number] for number in range(len(pool))]
+        for drawn in bootstrap_samples(dealt, max(arguments.patients), arguments.repeats):
+            models = cross_validated_models(drawn)
+            yield from outcomes(models, pool, limits, "single folds on the pool")
+            yield from outcomes(models, averaged, limits, "single folds on the pool, averaged logits")
     half = (len({scan.patient for scan in pool}) + 1) // 2
     for known, new in splits(pool, half, arguments.repeats):
         yield from outcomes(case_models(known), new, limits, f"{half} held out")
@@ -175,6 +193,7 @@ def main() -> None:
     pair = {"nargs": 2, "type": Path, "metavar": ("RESULT", "REFERENCE")}
     options.add_argument("--training", required=True, **pair)
     options.add_argument("--limit", nargs=2, type=float, action="append", default=[], metavar=("DICE", "RISK"))
+    options.add_argument("--single-folds", nargs="+", type=Path, help="each fold's own result for the only pool")
     arguments = options.parse_args()
     training = read_pool(*arguments.training, arguments.cases)
     pools = [read_pool(result, reference, arguments.cases) for result, reference in arguments.pool]

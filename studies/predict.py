@@ -28,6 +28,7 @@ from lab import (
 PROBABILITY = ["--maps", "probability", "lesions"]
 LONE_FLAGS = {"alone": ["--disable_tta"], "mirrors": [], "variations": ["--disable_tta", "--passes", 8]}
 """The ways in which fold 0's final checkpoint is run on its own."""
+SINGLE_FOLDS = [f"hippocampus/Ts/fold{fold}" for fold in range(5)]
 MS_CASES = ("ms04", "ms07")
 """The third MS test scan, ms12, is of a training patient."""
 MS_PARTS = {"Ts": np.s_[:, :], "Crops": np.s_[80:176, 32:224]}
@@ -114,6 +115,7 @@ def other_runs(lab: Lab) -> list[Run]:
     return [
         *snapshot_runs("hippocampus", hippocampus),
         *five_fold_runs("hippocampus/Ts/final", [*hippocampus, "-chk", FINAL]),
+        *(Run(name, [*hippocampus, "-chk", FINAL, "-f", name[-1], *PROBABILITY]) for name in SINGLE_FOLDS),
         Run("ms/Crops/snapshots", [*ms, *PROBABILITY]),
         Run("ms/Crops/snapshots_fast", [*ms, "--fast", *PROBABILITY]),
         Run("ms/Crops/final", [*ms, "-chk", FINAL, *PROBABILITY]),

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lab import DROPOUT_RATES, Job, Lab, add_selection, is_selected, parser
-from predict import LONE_FLAGS
+from predict import LONE_FLAGS, SINGLE_FOLDS
 
 SCRIPTS = Path(__file__).absolute().parent
 QUIET = ["-np", 1, "--disable_progress_bar"]
@@ -166,6 +166,7 @@ def script_jobs(lab: Lab) -> list[Job]:
         pool += [*patients(lab, f"{cohort}/"), "--patients", *sizes, "--repeats", 100]
         pool += [word for limit in limits for word in ("--limit", *limit)]
         scripts[f"{cohort}/error_model"] = ["error_model.py", "--training", *data(training), *pool]
+    scripts["hippocampus/error_model"] += ["--single-folds", *_in("results", SINGLE_FOLDS)]
     return [Job(name, ["python", SCRIPTS / script, *arguments]) for name, (script, *arguments) in scripts.items()]
 
 

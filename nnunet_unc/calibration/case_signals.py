@@ -1,5 +1,7 @@
 """What a case's probabilities say about its mask, without a reference. A result stores these with each case."""
 
+from dataclasses import replace
+
 import numpy as np
 from pydantic import NonNegativeFloat, NonNegativeInt
 
@@ -57,12 +59,17 @@ class CaseSignals(ProbabilitySignals):
     of_mean_logits: ProbabilitySignals | None = None
 
     @classmethod
-    def of(cls, probability: BoxedMap, of_mean_logits: BoxedMap, assessment: Assessment, grid: Grid) -> "CaseSignals":
-        """Compute them from the label's raw probability, that of its mean logit, and the assessment of its mask."""
+    def of(
+        cls, probability: BoxedMap, of_mean_logits: BoxedMap, assessment: Assessment, grid: Grid, roi: BoxedMap | None
+    ) -> "CaseSignals":
+        """Compute them from the label's raw probability, that of its mean logit, and the assessment of its mask.
+
+        With an `roi`, a probability outside both it and the mask counts only for `doubt`.
+        """
         lesions = assessment.lesions.components
         pairwise_dice = assessment.case["pairwise_dice"]
         voxels = int(lesions.sizes.sum())
-        raw = _probability_signals(probability, lesions)
+        raw = _probability_signals(probability, lesions, roi)
         return cls(
             **dict(raw),
             pairwise_dice=None if np.isnan(pairwise_dice) else pairwise_dice,
@@ -71,7 +78,7 @@ class CaseSignals(ProbabilitySignals):
             doubt=total_uncertainty(probability.values),
             log_size=float(log_size(voxels, grid)) if voxels else 0,
             log_elongation=float(np.average(log_elongation(lesions, grid), weights=lesions.sizes)) if voxels else 0,
-            of_mean_logits=raw if of_mean_logits is probability else _probability_signals(of_mean_logits, lesions),
+            of_mean_logits=raw if of_mean_logits is probability else _probability_signals(of_mean_logits, lesions, roi),
         )
 
     @property
@@ -94,7 +101,10 @@ class CaseSignals(ProbabilitySignals):
         }
 
 
-def _probability_signals(probability: BoxedMap, lesions: Components) -> ProbabilitySignals:
+def _probability_signals(probability: BoxedMap, lesions: Components, roi: BoxedMap | None) -> ProbabilitySignals:
+    if roi is not None:
+        counted = (roi.dense() > 0) | (lesions.volume() > 0)
+        probability = replace(probability, values=probability.values * counted[probability.box])
     highest = min(float(probability.values.max(initial=0)), 1)
     if not len(lesions):
         return ProbabilitySignals(confidence=1 - highest, max_probability=highest)

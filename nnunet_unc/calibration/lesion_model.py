@@ -66,11 +66,11 @@ def fit_lesion_model(
 
     Args:
         lesions, candidates: those that the regressions are fitted on.
-        held_out: the lesions of other patients, which then set the limits and score the model. Without any, `lesions`
-            do that by cross-fitting.
+        held_out: the lesions of other patients, which then set the limits. Without any, `lesions` do so by
+            cross-fitting.
 
     Returns:
-        The model, and its "p_real_auroc" and "p_real_brier" on lesions that it was not fitted on.
+        The model, and its "p_real_auroc" and "p_real_brier" in cross-validation over the patients of `lesions`.
 
     Raises:
         NotFittedError: if true or false lesions are too rare.

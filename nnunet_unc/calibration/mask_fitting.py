@@ -55,7 +55,8 @@ def with_lesion_model(
     """
     with _optional(f"p_real of {fit.label}", logging.INFO):
         try:
-            held_out = _findings(others, "lesions") if others and is_held_out else None
+            unspent = [case for case in others if case.patient not in fit.tuning_patients]
+            held_out = _findings(unspent, "lesions") if unspent and is_held_out else None
             model, scores = fit_lesion_model(
                 _findings(training, "lesions"), _findings(training, "candidates"), held_out
             )

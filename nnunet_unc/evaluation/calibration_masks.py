@@ -49,7 +49,7 @@ def fit_masks(
         thresholds: those that `fits` have chosen.
         main, training: as `open_sets` returns them.
     """
-    training_cases = training.cases_of_unseen_patients() if training else []
+    training_cases = list(training.of_unseen_patients) if training else []
 
     def read(thresholds: Thresholds, progress: Progress = no_progress) -> _Masks:
         of_training: Summaries = []

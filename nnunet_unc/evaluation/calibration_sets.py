@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from nnunet_unc.calibration.file import RestsOn
@@ -53,21 +54,28 @@ class CalibrationSet:
             for checksums in (record.inputs.files, record.images, study.reference_checksums(case))
         ]
 
-    def cases_of_unseen_patients(self) -> list[str]:
-        """List the out-of-fold cases, without those whose patient has a scan in another fold."""
+    @cached_property
+    def of_unseen_patients(self) -> dict[str, str]:
+        """Each out-of-fold case's patient, without the patients who have, or may have, a scan in another fold."""
         patients = self.reader.patients
         folds: dict[str, set[object]] = {patient: set() for patient in self.patients}
         for case, record in self.records.items():
-            folds[patients[case]].add((self.result.mask_path(case).parent, *record.inputs.members))
+            known = tuple(record.inputs.members) if self.result.run.knows_checkpoints else record.fold
+            folds[patients[case]].add(known or (case,))
         if split := sorted(patient for patient, found in folds.items() if len(found) > 1):
             logger.warning(
-                "%d of the %d training patients have scans in several folds, so each fold was trained on their other "
-                "scans: %s. They are left out of the error model. To use them, train on a split by patient.",
+                "%d of the %d training patients have scans in several folds, or in unknown ones, so a fold may have "
+                "been trained on their other scans: %s. They are left out of the error model. To use them, train on a "
+                "split by patient.",
                 len(split),
                 len(folds),
                 name_some(split),
             )
-        return [case for case in self.records if len(folds[patients[case]]) == 1]
+        return {case: patient for case, patient in patients.items() if len(folds[patient]) == 1}
+
+    def has_foreground(self, case: str) -> bool:
+        """Say whether a case's reference is not empty."""
+        return bool(self.result.dataset.read_mask(self.reader.study.references[case], self.result.grid(case)).any())
 
 
 def open_sets(
@@ -172,7 +180,7 @@ def _require_one_model(held_out: Result, training: Result) -> None:
     ):
         raise UserError(
             f"{held_out.folder} and {training.folder} were not predicted with the same checkpoints. Predict the "
-            "training cases with --out-of-fold, and with the model and the flags of the held-out ones."
+            "training cases with --out-of-fold, and with the checkpoints that predicted the held-out ones."
         )
     if held_out.run.settings.masked != training.run.settings.masked:
         raise UserError(f"Only one of {held_out.folder} and {training.folder} was made with --mask. Make both alike.")
@@ -181,14 +189,21 @@ def _require_one_model(held_out: Result, training: Result) -> None:
 def _require_other_patients(held_out: CalibrationSet, training: CalibrationSet) -> None:
     """A held-out case that the model's splits do not name may still be of a training patient, or be a renamed copy."""
     training_scans = {tuple(record.images) for record in training.records.values() if record.images}
+    training_references = {tuple(training.reader.study.reference_checksums(case)) for case in training.records}
     training_patients = training.patients
     shared = [
         case
         for case, record in held_out.records.items()
-        if held_out.reader.patients[case] in training_patients or tuple(record.images) in training_scans
+        if held_out.reader.patients[case] in training_patients
+        or tuple(record.images) in training_scans
+        or (
+            tuple(held_out.reader.study.reference_checksums(case)) in training_references
+            and held_out.has_foreground(case)
+        )
     ]
     if shared:
         raise UserError(
-            f"{name_some(shared)} of {held_out.result.folder} has the name, the patient or the image of a training "
-            f"case in {training.result.folder}, and so is not held out. Take such cases out of its references."
+            f"{name_some(shared)} of {held_out.result.folder} has the name, the patient, the image or the reference "
+            f"of a training case in {training.result.folder}, and so is not held out. Take such cases out of its "
+            "references."
         )

@@ -9,7 +9,7 @@ from nnunet_unc.lesions.label_map import LabelMap
 from nnunet_unc.pipeline.folder_writer import ResultWriter
 from nnunet_unc.pipeline.outputs import Outputs
 from nnunet_unc.pipeline.p_real import LesionJudge
-from nnunet_unc.pipeline.recalibrated import recalibrated, with_generous_masks
+from nnunet_unc.pipeline.recalibrated import recalibrated, with_bounds
 from nnunet_unc.pipeline.source import timed
 from nnunet_unc.pipeline.tables import MapMeasures, tabulate
 from nnunet_unc.results.applicability import applicable
@@ -44,13 +44,13 @@ def write_case(
     }
     with writer.staging() as stage:
         with timed("write", record):
-            maps = recalibrated(source_maps.rounded(), outputs.calibration, holds)
+            maps = recalibrated(source_maps.rounded(), outputs.calibration)
             if outputs.roi:
                 maps = outputs.roi.added_to(maps, name)
             judge = LesionJudge(maps, mean_logit_probabilities(maps), outputs.thresholds, holds, count)
             mask = judge.mask() if maps.mask is None else LabelMap(maps.mask, maps.labels)
-            if source_maps.calibration is None:
-                maps = with_generous_masks(maps, mask, outputs.thresholds, holds)
+            if source_maps.calibration is None or outputs.roi:
+                maps = with_bounds(maps, mask, outputs.thresholds, holds)
             assessments = assess_labels(
                 maps, mask, outputs.labels, outputs.thresholds, stores_probability="probability" in outputs.maps
             )
@@ -61,7 +61,7 @@ def write_case(
                 boxes |= _write_numbered_maps(stage, name, maps, assessments, threads)
             if maps.save_as_stock:
                 maps.save_as_stock(stage.folder)
-            fields = tabulate(judge, mask, assessments, measured, record.signals)
+            fields = tabulate(maps, judge, mask, assessments, measured, record.signals)
             fields["mask"] = describe_mask(mask.values, maps.grid)
         members = [result.run.members[number] for number in record.inputs.members]
         fields["group_dice"] = {label: group_dice(each.member_dice, members) for label, each in assessments.items()}

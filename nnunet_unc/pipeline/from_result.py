@@ -54,6 +54,7 @@ class ResultSource(MemberSource[CaseResult]):
         self.ensemble = result.run.ensemble
         self.settings = dict(result.run.settings) | {"reviewed": reviewed, "save_probabilities": False}
         self.inputs = [*result.input_folders, *other_inputs]
+        self.validated_checkpoints = [] if result.run.knows_checkpoints else result.checkpoints()
         self.images = result.image_folder()
         self.earlier_result = result.folder
 
@@ -69,6 +70,7 @@ class ResultSource(MemberSource[CaseResult]):
             inputs=inputs,
             images=earlier.images,
             provenance=earlier.provenance,
+            fold=earlier.fold,
             device=earlier.device,
             precision=earlier.precision,
             network=earlier.network,
@@ -81,7 +83,7 @@ class ResultSource(MemberSource[CaseResult]):
     def compute(
         self, case: PendingCase, loaded: CaseResult, scratch: Path, progress: Progress
     ) -> tuple[CaseMaps, CaseRecord]:
-        maps = replace(loaded.maps, scores=loaded.stored_scores)
+        maps = replace(loaded.maps, scores=loaded.stored_scores, earlier_assessment=loaded.assessment)
         scan = self._images.scan_record(case.name, loaded.record) if self._images else loaded.record.scan
         if self._new_masks:
             self._require_unedited(loaded)

@@ -60,6 +60,10 @@ class StockSource(MemberSource[None]):
             "from_masks": self.from_masks,
         }
         self.inputs = [folder for member in members for folder in member.input_folders]
+        checkpoints = [member.checkpoints() for member in members]
+        self.validated_checkpoints = (
+            [each for of_member in checkpoints for each in of_member] if all(checkpoints) else []
+        )
         self.images = first.image_folder()
 
     def _require_cases(self, member: StockResult, cases: Sequence[str]) -> None:
@@ -88,7 +92,10 @@ class StockSource(MemberSource[None]):
             context=digest([record.inputs.context for record in records]),
         )
         provenance = Provenance.merge(record.provenance for record in records)
-        return PendingCase(name, self._grids[name][0], CaseRecord(inputs=inputs, provenance=provenance, scan=scan))
+        folds = [record.fold for record in records if record.fold]
+        fold = ",".join(folds) if len(folds) == len(records) else None
+        record = CaseRecord(inputs=inputs, provenance=provenance, fold=fold, scan=scan)
+        return PendingCase(name, self._grids[name][0], record)
 
     def check_together(self, cases: Sequence[PendingCase]) -> None:
         """The members must share each case's grid, up to the order of its axes."""

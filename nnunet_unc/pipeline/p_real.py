@@ -69,13 +69,13 @@ class LesionJudge:
             probability = self.from_mean_logits(label)
             lesions, p_real = self._judge_lesions(label, model, probability)
             for findings in (assessment.lesions, assessment.candidates):
-                values = np.full(len(findings.components), np.nan)
-                overlaps = Overlaps.between(findings.components, lesions)
-                np.fmax.at(values, overlaps.predicted_index, p_real[overlaps.reference_index])
+                values = _highest_overlapping(findings.components, lesions, p_real)
                 if model.candidates and (is_new := np.isnan(values)).any():
                     features = lesion_features(findings.components.select(is_new), probability, self.maps.grid)
                     values[is_new] = model.candidates(features)
                 findings.table["p_real"] = values
+        elif model and self.maps.earlier_assessment:
+            _carry_over(self.maps.earlier_assessment(label), assessment)
 
     def _add_from_lsu(self, label: str, assessment: Assessment, model: LsuModel) -> None:
         lesions = assessment.lesions.table
@@ -98,3 +98,23 @@ class LesionJudge:
             return None
         foreground = np.array([maps.boxed_map(RAW_PROBABILITY, name).at(lesions.indices) for name in competing])
         return lesions.means(entropy(np, foreground, regions=maps.labels.regions)[0])
+
+
+def _highest_overlapping(components: Components, known: Components, p_real: np.ndarray) -> np.ndarray:
+    """Return for each component the highest `p_real` of the `known` ones that it overlaps, or NaN if there is none."""
+    values = np.full(len(components), np.nan)
+    overlaps = Overlaps.between(components, known)
+    np.fmax.at(values, overlaps.predicted_index, p_real[overlaps.reference_index])
+    return values
+
+
+def _carry_over(earlier: Assessment, assessment: Assessment) -> None:
+    """Give findings the `p_real` that they had in a result which stores too few maps to compute it again."""
+    if "p_real" not in earlier.lesions.table:
+        return
+    for findings in (assessment.lesions, assessment.candidates):
+        as_lesion, as_candidate = (
+            _highest_overlapping(findings.components, known.components, known.table["p_real"].to_numpy())
+            for known in (earlier.lesions, earlier.candidates)
+        )
+        findings.table["p_real"] = np.where(np.isnan(as_lesion), as_candidate, as_lesion)

@@ -26,12 +26,8 @@ from nnunet_unc.uncertainty.accessors import RAW_PROBABILITY
 from nnunet_unc.uncertainty.quantization import quantizer_of
 
 
-def recalibrated(raw: CaseMaps, calibration: Calibration | None, holds: Mapping[str, Applicability]) -> CaseMaps:
-    """Apply a calibration to a case's maps, unless it is in them already. The uncertainty stays that of the members.
-
-    Args:
-        holds: for each label, the parts of the calibration that hold for the case.
-    """
+def recalibrated(raw: CaseMaps, calibration: Calibration | None) -> CaseMaps:
+    """Apply a calibration to a case's maps, unless it is in them already. The uncertainty stays that of the members."""
     if calibration is None or raw.calibration is not None:
         return raw
     labels = raw.labels
@@ -43,34 +39,44 @@ def recalibrated(raw: CaseMaps, calibration: Calibration | None, holds: Mapping[
     for label in changed:
         table[RAW_PROBABILITY, label] = raw.table["probability", label]
         table["probability", label] = LazyMap(partial(probability, label))
+    return replace(raw, table=table, calibration=calibration)
+
+
+def with_bounds(maps: CaseMaps, mask: LabelMap, thresholds: Thresholds, holds: Mapping[str, Applicability]) -> CaseMaps:
+    """Give recalibrated maps their intervals and generous masks anew. `mask` is what `thresholds` made of them.
+
+    Args:
+        holds: for each label, the parts of the calibration that hold for the case.
+    """
+    calibration = maps.calibration
+    if calibration is None:
+        return maps
 
     def scores(label: str, mask: LabelMap) -> dict[str, float]:
         bounds = holds[label].intervals
-        intervals = _intervals(raw, label, mask, bounds, calibration.connectivity) if bounds else {}
-        return raw.scores(label, mask) | intervals
+        intervals = _intervals(maps, label, mask, bounds, calibration.connectivity) if bounds else {}
+        return maps.scores(label, mask) | intervals
 
-    return replace(raw, table=table, scores=scores, calibration=calibration)
+    table = {key: entry for key, entry in maps.table.items() if key[0] != GENEROUS}
+    return replace(maps, table=table | _generous_masks(maps, mask, thresholds, holds), scores=scores)
 
 
-def with_generous_masks(
+def _generous_masks(
     maps: CaseMaps, mask: LabelMap, thresholds: Thresholds, holds: Mapping[str, Applicability]
-) -> CaseMaps:
-    """Add the generous masks to maps that have just been recalibrated. `mask` is what `thresholds` made of them.
-
-    A generous mask has one threshold where the calibration's own mask is empty, and another where it is not.
-    """
+) -> dict[tuple[str, str], LazyMap]:
+    """A generous mask has one threshold where the calibration's own mask is empty, and another where it is not."""
     bounds = {label: parts.generous for label, parts in holds.items() if parts.generous}
     if not bounds or maps.calibration is None:
-        return maps
+        return {}
     fitted = Thresholds.of(maps.calibration.lesion_options, maps.labels, maps.calibration)
     fitted_mask = mask if thresholds == fitted else make_mask(maps, fitted)
-    table = dict(maps.table)
+    table = {}
     for label, of_label in bounds.items():
         is_empty = not len(fitted_mask.runs(label).edges)
         threshold = of_label.empty_generous_threshold if is_empty else of_label.generous_threshold
         if threshold is not None:
             table[GENEROUS, label] = LazyMap(partial(_generous_mask, maps, label, threshold))
-    return replace(maps, table=table)
+    return table
 
 
 def _recalibrated_probabilities(raw: CaseMaps, calibration: Calibration) -> Callable[[str], BoxedMap]:
@@ -118,11 +124,11 @@ def _generous_mask(maps: CaseMaps, label: str, threshold: float) -> BoxedMap:
     return replace(probability, values=generous_mask(probability.values, threshold), outside=int(outside)).tightened()
 
 
-def _intervals(raw: CaseMaps, label: str, mask: LabelMap, bounds: Bounds, connectivity: int) -> dict[str, float]:
+def _intervals(maps: CaseMaps, label: str, mask: LabelMap, bounds: Bounds, connectivity: int) -> dict[str, float]:
     """Return the interval columns of one label. They are NaN if its kind of mask has no limits."""
     lesions = mask.components(label, connectivity)
-    probability = raw.boxed_map("probability", label).values
+    probability = maps.boxed_map(RAW_PROBABILITY, label).values
     voxels = int(lesions.sizes.sum())
     if bounds.volume_factor is not None:
-        return volume_columns(*format_1_volume_interval(probability, voxels, bounds.volume_factor), raw.grid.voxel_ml)
-    return bounds.interval_columns(MaskSize(voxels, len(lesions), total_uncertainty(probability)), raw.grid.voxel_ml)
+        return volume_columns(*format_1_volume_interval(probability, voxels, bounds.volume_factor), maps.grid.voxel_ml)
+    return bounds.interval_columns(MaskSize(voxels, len(lesions), total_uncertainty(probability)), maps.grid.voxel_ml)

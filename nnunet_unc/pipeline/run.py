@@ -93,6 +93,7 @@ def _describe_run(source: MemberSource[Any], outputs: Outputs, folder: Path) -> 
         revision=REVISIONS[source.command],
         versions={package: version(package) for package in _PACKAGES},
         members=source.members,
+        validated_checkpoints=list(source.validated_checkpoints),
         cases=sorted(source.cases),
         images=str(images) if images else None,
         images_relative=images_relative,

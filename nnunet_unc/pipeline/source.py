@@ -37,6 +37,7 @@ class MemberSource(ABC, Generic[Loaded]):
         settings: the fields of `RunSettings` that the source decides.
         inputs: the files and folders that it reads, which must not be written to.
         images: the folder of the images, if that is known.
+        validated_checkpoints: as in `RunRecord`.
         earlier_result: the result that it reads, if it is one.
     """
 
@@ -48,6 +49,7 @@ class MemberSource(ABC, Generic[Loaded]):
     settings: dict[str, Any]
     inputs: list[Path]
     images: Path | None = None
+    validated_checkpoints: Sequence[str] = ()
     earlier_result: Path | None = None
 
     @abstractmethod

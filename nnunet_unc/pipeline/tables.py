@@ -12,6 +12,7 @@ from nnunet_unc.lesions.boxed_map import BoxedMap
 from nnunet_unc.lesions.label_map import LabelMap
 from nnunet_unc.pipeline.p_real import LesionJudge
 from nnunet_unc.results.applicability import Applicability
+from nnunet_unc.results.maps import CaseMaps
 from nnunet_unc.results.records import DICE_COLUMNS, INTERVAL_COLUMNS, StoredTable
 from nnunet_unc.uncertainty.accessors import MAPS, MEAN_LOGIT, RAW_PROBABILITY
 from nnunet_unc.uncertainty.findings import Assessment, Columns
@@ -41,10 +42,11 @@ class MapMeasures:
 
 def _signals(judge: LesionJudge, label: str, probability: BoxedMap, assessment: Assessment) -> CaseSignals:
     of_mean_logits = judge.from_mean_logits(label) if judge.maps.has(MEAN_LOGIT, label) else probability
-    return CaseSignals.of(probability, of_mean_logits, assessment, judge.maps.grid)
+    return CaseSignals.of(probability, of_mean_logits, assessment, judge.maps.grid, judge.maps.roi)
 
 
 def tabulate(
+    maps: CaseMaps,
     judge: LesionJudge,
     mask: LabelMap,
     assessments: Mapping[str, Assessment],
@@ -54,12 +56,11 @@ def tabulate(
     """Return the fields `tables` and `signals` of a case's record.
 
     Args:
-        judge: the case's maps, and the parts of the calibration that hold for it.
+        judge: gives `p_real`, and knows the parts of the calibration that hold for the case.
         assessments: for each label that gets tables, what the members say about its part of `mask`.
         measured: what each of the result's maps says about it.
         known: the signals that an earlier result has of this very mask. It may have had more labels' maps.
     """
-    maps = judge.maps
     by_label: dict[str, list[MapMeasures]] = {label: [] for label in assessments}
     for measures in measured:
         by_label[measures.label].append(measures)

@@ -127,7 +127,7 @@ def applicable(
     case_model = _case_model(calibration, result, label)
     folds = calibration.training_model if calibration.out_of_fold else None
     is_own_ensemble = _is_own_ensemble(calibration, result)
-    knows_checkpoints = run.knows_checkpoints and (folds is None or folds.checkpoints is not None)
+    knows_checkpoints = bool(folds.checkpoints and run.checkpoints) if folds else run.knows_checkpoints
     has_member_count = isinstance(fit.lesion_model, LesionModel) or _has_member_count(calibration, run, members)
     options = result.thresholds.options
     found |= {
@@ -227,7 +227,11 @@ def caveats(result: Result) -> Iterator[str]:
     yield from _mask_caveats(calibration, limitations)
     models = {label: calibration.labels[label].lesion_model for label in result.labels}
     if Limitation.DROPPED_LESIONS in limitations and (whole := [label for label in models if not models[label]]):
-        yield f"Its calibration has no p_real for {', '.join(whole)}, so --max-false-share drops none of those lesions."
+        but = ", except with a region around them" if result.dataset.labels.regions else ""
+        yield (
+            f"Its calibration has no p_real for {', '.join(whole)}, so --max-false-share drops none of those "
+            f"lesions{but}."
+        )
 
 
 def _ensemble_caveats(calibration: Calibration, limitations: Set[Limitation]) -> Iterator[str]:
@@ -251,6 +255,11 @@ def _ensemble_caveats(calibration: Calibration, limitations: Set[Limitation]) ->
         yield (
             f"Its calibration was fitted on another ensemble, or other settings, with {calibration.members} member(s) "
             f"and may fit these less well.{consequence}"
+        )
+    elif calibration.out_of_fold and Limitation.UNKNOWN_CHECKPOINTS in limitations:
+        yield (
+            "Stock folders do not record their checkpoints. p_real and the expected Dice hold only if these are the "
+            "ones that the calibration was fitted with."
         )
     elif has_bounds and Limitation.UNKNOWN_CHECKPOINTS in limitations:
         yield (
@@ -279,7 +288,11 @@ def _mask_caveats(calibration: Calibration, limitations: Set[Limitation]) -> Ite
             views = f" from {calibration.checkpoints} checkpoint(s)" if calibration.checkpoints else ""
             yield f"p_real was fitted for {calibration.members} member(s){views}, and is left out for other numbers."
     if Limitation.DROPPED_LESIONS in limitations:
-        yield "--max-false-share changes the masks, so they have no expected Dice and no intervals."
+        basis = "the cross-validation of the training cases" if calibration.out_of_fold else "held-out patients"
+        yield (
+            f"Its share of false lesions is an average over many scans, and rests on {basis}. Its masks have no "
+            "expected Dice and no intervals."
+        )
     if Limitation.MASKED in limitations:
         yield (
             "It was made with --mask and its calibration's cases were not, so it has no expected Dice and no bounds. "
@@ -313,7 +326,7 @@ def require_false_share(result: Result) -> None:
         if holds.lesion_model is None or Limitation.OTHER_ENSEMBLE in holds.limitations:
             raise UserError(
                 "--max-false-share holds only for lesions that are made as those of the calibration were. Use the "
-                "same checkpoints, flags of `predict`, lesion options and --mask for both."
+                "same checkpoints, flags of `predict` and lesion options, and --mask if its cases had one."
             )
         if not model.limits:
             raise UserError(

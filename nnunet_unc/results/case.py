@@ -197,7 +197,7 @@ class CaseResult(MapAccessors):
         if stored and stored.of_mean_logits and not self.mask_changed:
             return stored
         probability = self.boxed_map(RAW_PROBABILITY, label)
-        return CaseSignals.of(probability, self._from_mean_logits(label), assessment, self.grid)
+        return CaseSignals.of(probability, self._from_mean_logits(label), assessment, self.grid, self.maps.roi)
 
     @cached_property
     def _from_mean_logits(self) -> Callable[[str], BoxedMap]:

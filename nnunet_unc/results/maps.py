@@ -21,6 +21,7 @@ from nnunet_unc.results.layout import GENEROUS, NUMBERED_MAPS, Layout, copy_file
 from nnunet_unc.results.records import REPAIR, CaseRecord
 from nnunet_unc.uncertainty.accessors import MAPS, MEAN_LOGIT, RAW_PROBABILITY
 from nnunet_unc.uncertainty.blocks.maps import BlockMaps
+from nnunet_unc.uncertainty.findings import Assessment
 from nnunet_unc.uncertainty.moments import argmax_labels, background_probability
 from nnunet_unc.uncertainty.prediction import Prediction
 from nnunet_unc.uncertainty.quantization import quantizer_of
@@ -57,6 +58,7 @@ class CaseMaps:
         scores: gives a label's columns of cases.csv that the members' masks cannot give, for a mask of the case.
         calibration: the calibration that is in the maps already.
         mask: the label map (z, y, x) that goes with the maps, or None if it is to be made from them.
+        earlier_assessment: gives a label's findings in the result that these maps are from, if there is one.
         contradicts_mask: whether the probabilities of a stock folder show that the mask beside them was edited.
         save_as_stock: writes nnU-Net's own .npz and .pkl into a folder, if those are wanted.
     """
@@ -71,6 +73,7 @@ class CaseMaps:
     scores: Callable[[str, LabelMap], dict[str, float]]
     calibration: Calibration | None = None
     mask: np.ndarray | None = None
+    earlier_assessment: Callable[[str], Assessment] | None = None
     contradicts_mask: bool = False
     save_as_stock: Callable[[Path], None] | None = None
 
@@ -143,6 +146,12 @@ class CaseMaps:
     def has(self, kind: str, label: str) -> bool:
         """Say whether `table` has a map of a kind, such as "variance", for a label."""
         return (kind, label) in self.table
+
+    @property
+    def roi(self) -> BoxedMap | None:
+        """The user's region of interest, which is 1 where lesions may lie, if there is one."""
+        label = self.labels.names[0]
+        return self.boxed_map(ROI, label) if self.has(ROI, label) else None
 
     @property
     def has_all_probabilities(self) -> bool:

@@ -6,7 +6,6 @@ from functools import partial
 import numpy as np
 
 from nnunet_unc.calibration.thresholds import Thresholds
-from nnunet_unc.io.labels import ROI
 from nnunet_unc.lesions.boxed_map import BoxedMap
 from nnunet_unc.lesions.components import Components
 from nnunet_unc.lesions.label_map import LabelMap
@@ -19,12 +18,10 @@ from nnunet_unc.uncertainty.findings import Assessment, assess
 def make_mask(maps: CaseMaps, thresholds: Thresholds) -> LabelMap:
     """Make a case's mask from its probabilities, within its ROI if it has one. `max_false_share` is not applied."""
     mask = _threshold(maps, thresholds)
-    outside = {}
-    for label in maps.labels.names:
-        if maps.has(ROI, label):
-            lesions = mask.components(label, thresholds.options.connectivity)
-            outside[label] = lesions.select(~_is_within(lesions, maps.boxed_map(ROI, label))).indices
-    return mask.without(outside)
+    if (roi := maps.roi) is None:
+        return mask
+    lesions = {label: mask.components(label, thresholds.options.connectivity) for label in maps.labels.names}
+    return mask.without({label: each.select(~_is_within(each, roi)).indices for label, each in lesions.items()})
 
 
 def _is_within(components: Components, roi: BoxedMap) -> np.ndarray:
@@ -32,8 +29,9 @@ def _is_within(components: Components, roi: BoxedMap) -> np.ndarray:
     return 2 * components.sum_runs(roi.sum_runs(components.runs)) >= components.sizes
 
 
-def _within_roi(components: Components, maps: CaseMaps, label: str) -> Components:
-    return components.select(_is_within(components, maps.boxed_map(ROI, label))) if maps.has(ROI, label) else components
+def _within_roi(components: Components, maps: CaseMaps) -> Components:
+    roi = maps.roi
+    return components if roi is None else components.select(_is_within(components, roi))
 
 
 def _threshold(maps: CaseMaps, thresholds: Thresholds) -> LabelMap:
@@ -68,31 +66,28 @@ def assess_labels(
                 return
             for member in range(maps.members):
                 voxels_of = stored.binarize(member, thresholds.members)
-                yield _within_roi(lesions_of(voxels_of, label, maps.grid.shape, maps.labels, options), maps, label)
+                yield _within_roi(lesions_of(voxels_of, label, maps.grid.shape, maps.labels, options), maps)
 
         for label in labels:
             lesions = mask.components(label, options.connectivity)
-            others = _probable_components(maps, label, options) if stores_probability else []
-            if before_dropping:
-                others.append(before_dropping.components(label, options.connectivity))
+            probable = _probable_components(maps, label, options) if stores_probability else None
+            predicted = before_dropping.components(label, options.connectivity) if before_dropping else None
             members = partial(member_lesions, label)
-            assessments[label] = assess(lesions, members, maps.grid, options.connectivity, others)
+            assessments[label] = assess(lesions, members, maps.grid, options.connectivity, probable, predicted)
     return assessments
 
 
-def components_above(
-    probability: BoxedMap, threshold: float, maps: CaseMaps, label: str, options: LesionOptions
-) -> Components:
-    """Return the components of a probability of `label` above a threshold, that are large enough and within the ROI."""
+def components_above(probability: BoxedMap, threshold: float, maps: CaseMaps, options: LesionOptions) -> Components:
+    """Return the components of a probability above a threshold, that are large enough and within the ROI."""
     voxels = probability.runs_where(probability.values > np.float32(threshold))
-    return _within_roi(remove_small_components(voxels, maps.grid.shape, options), maps, label)
+    return _within_roi(remove_small_components(voxels, maps.grid.shape, options), maps)
 
 
-def _probable_components(maps: CaseMaps, label: str, options: LesionOptions) -> list[Components]:
-    """List the components of a label's calibrated probability above its `candidate_threshold`, if it has one."""
+def _probable_components(maps: CaseMaps, label: str, options: LesionOptions) -> Components | None:
+    """Return the components of a label's calibrated probability above its `candidate_threshold`, if it has one."""
     if maps.calibration is None or not maps.has("probability", label):
-        return []
+        return None
     threshold = maps.calibration.labels[label].recalibration.candidate_threshold
     if threshold is None:
-        return []
-    return [components_above(maps.boxed_map("probability", label), threshold, maps, label, options)]
+        return None
+    return components_above(maps.boxed_map("probability", label), threshold, maps, options)

@@ -189,6 +189,8 @@ class RunRecord(_Record):
     """The revision of the command that made the result. See `runtime.code_version.REVISIONS`."""
     versions: dict[str, str] = {}
     members: list[MemberRecord]
+    validated_checkpoints: list[str] = []
+    """The checksums of the checkpoints, if the members are a model's validation folders."""
     cases: list[str]
     superseded: dict[str, str] = {}
     """The cases that --overwrite has yet to replace, each with a hash of the other inputs that its files are from."""
@@ -240,8 +242,8 @@ class RunRecord(_Record):
 
     @property
     def checkpoints(self) -> list[str]:
-        """The checksums of the members' checkpoints. There are none for folders of stock nnU-Net."""
-        return [member.sha256 for member in self.members if member.sha256]
+        """The checksums of the members' checkpoints. There are none for output folders of nnUNetv2_predict."""
+        return [member.sha256 for member in self.members if member.sha256] or self.validated_checkpoints
 
     @property
     def ensemble_id(self) -> str:
@@ -309,6 +311,8 @@ class CaseRecord(_Record):
     images: list[str] = []
     """The checksum of each image that was predicted. It is empty if those are unknown, as for stock folders."""
     provenance: Provenance
+    fold: str | None = None
+    """The fold that predicted it, if it comes from validation folders. Formats 1 to 4 do not say."""
     mask: MaskRecord | None = None
     edited: bool = False
     """Whether the mask was edited by hand in the result that `apply` took it from."""

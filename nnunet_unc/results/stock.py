@@ -19,7 +19,7 @@ from nnunet_unc.io.labels import LabelScheme
 from nnunet_unc.io.nnunet import npz
 from nnunet_unc.io.nnunet.dataset import Dataset
 from nnunet_unc.io.nnunet.folders import FINAL, fold_name
-from nnunet_unc.io.nnunet.splits import find_splits
+from nnunet_unc.io.nnunet.splits import Split, find_splits
 from nnunet_unc.io.output_folder import RUN_FILE
 from nnunet_unc.lesions.masks import LesionOptions
 from nnunet_unc.results.case import CaseResult
@@ -287,9 +287,22 @@ class StockResult(Result):
         return [sha256(fold / FINAL) for fold in folds if (fold / FINAL).is_file()]
 
     @cached_property
+    def _splits(self) -> list[Split] | None:
+        return find_splits(self.dataset, self.folder)
+
+    @cached_property
     def _training_cases(self) -> set[str] | None:
-        splits = find_splits(self.dataset, self.folder)
-        return None if splits is None else {case for split in splits for case in split.training | split.validation}
+        if self._splits is None:
+            return None
+        return {case for split in self._splits for case in split.training | split.validation}
+
+    def _fold(self, case: str) -> str | None:
+        """Name the fold that predicted an out-of-fold case. Where the folds were gathered, only the splits tell."""
+        if not self.run.settings.out_of_fold:
+            return None
+        if is_validation_folder(folder := self._masks[case].parent):
+            return fold_name(folder.resolve().parent)
+        return next((str(fold) for fold, split in enumerate(self._splits or ()) if case in split.validation), None)
 
     def _provenance(self, case: str) -> Provenance:
         if self.run.settings.out_of_fold:
@@ -313,7 +326,7 @@ class StockResult(Result):
         files = [npz.checksum(self._probabilities.path(case))] if self._probabilities else mask_checksums
         inputs = CaseInputs(files=files, members=[0], context=digest(mask_checksums))  # the mask holds the geometry
         if self._our_result is None:
-            return CaseRecord(run=self.run.id, inputs=inputs, provenance=self._provenance(case))
+            return CaseRecord(run=self.run.id, inputs=inputs, provenance=self._provenance(case), fold=self._fold(case))
         ours = self._our_result.record(case)
         return CaseRecord(
             run=self.run.id, inputs=inputs, images=ours.images, provenance=ours.provenance, scan=ours.scan

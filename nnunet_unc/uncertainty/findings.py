@@ -109,7 +109,8 @@ def assess(
     members: Callable[[], Iterable[Components]],
     grid: Grid,
     connectivity: int,
-    others: Iterable[Components] = (),
+    probable: Components | None = None,
+    predicted: Components | None = None,
 ) -> Assessment:
     """Measure how well the members agree with the ensemble's lesions and with each other.
 
@@ -118,12 +119,13 @@ def assess(
         members: gives each member's components. It may be called twice, since candidates are known only after one pass.
         grid: the geometry, for volumes and positions.
         connectivity: the neighbours that join a candidate's voxels: 6, 18 or 26.
-        others: the components of other masks, such as that of a calibrated probability. Those that the mask lacks are
-            candidates, even if no member finds them.
+        probable: the components of a calibrated probability. Those that the mask lacks are candidates, even if no
+            member finds them.
+        predicted: the lesions before any were dropped. Each that the mask lacks is a candidate with its own voxels.
     """
     lesion_matches = []
     in_any = Runs.empty()
-    unmatched = Runs.union(_untouched(other, Overlaps.between(lesions, other)) for other in others)
+    unmatched = Runs.empty() if probable is None else _untouched(probable, Overlaps.between(lesions, probable))
     member_voxels = []
     shared_voxels = []
     held = []
@@ -141,6 +143,10 @@ def assess(
             held.append(member)
 
     candidates = Components.find(unmatched, lesions.shape, connectivity)
+    if predicted is not None:
+        dropped = _untouched(predicted, Overlaps.between(lesions, predicted))
+        others = _untouched(candidates, Overlaps.between(predicted, candidates))
+        candidates = Components.find(dropped | others, lesions.shape, connectivity)
     candidate_matches = []
     member_overlaps = None
     if len(member_voxels) > 1:

@@ -168,6 +168,6 @@ def _describe_cases(main: CalibrationSet, training: CalibrationSet | None) -> di
     result = training.result
     return {
         "fitted_on": tuple(sorted(marks)),
-        "training_patients": len(training.patients),
+        "training_patients": len(set(training.of_unseen_patients.values())),
         "training_model": TrainingModel.of(result.checkpoints(), result.dataset, dict(result.run.settings)),
     }

@@ -61,7 +61,7 @@ def test_validation_folders_give_p_real_and_the_expected_dice(root):
     assert len(candidates) and candidates["p_real"].max() < 0.1
     masks = [[fakes.load(root / f"{each}/{case}.nii.gz") for each in ("raw", "labelsTs")] for case in cases["case"]]
     dice = np.array([2 * (mask & truth).sum() / (mask.sum() + truth.sum()) for mask, truth in masks])
-    assert np.abs(cases["expected_dice"] - dice).mean() < np.abs(np.median(dice) - dice).mean()
+    assert np.corrcoef(cases["expected_dice"], dice)[0, 1] > 0.3 and abs((cases["expected_dice"] - dice).mean()) < 0.1
     assert cases["dice_low"].isna().all()
 
 
@@ -102,6 +102,9 @@ def test_both_kinds_of_case(root, cli, tmp_path):
     rows = "".join(f"{name},{'t000' if name == 'n03' else name}\n" for name in names)
     (tmp_path / "cases.csv").write_text(f"case,patient\n{rows}")
     assert "n03 of" in cli(*fit, *references, "--cases", tmp_path / "cases.csv", status=2)
+    copied = shutil.copytree(root / "labelsTs", tmp_path / "copied")
+    shutil.copy(root / "labelsTr/t001.nii.gz", copied / "n05.nii.gz")
+    assert "n05 of" in cli(*fit, "--reference", root / "labelsTr", copied, status=2)
     assert "No mask in" in cli(*fit, *references[:2], status=2)
 
 
@@ -109,10 +112,17 @@ def test_a_patient_in_several_folds_is_left_out(root, cli, tmp_path):
     names = [path.name.partition(".")[0] for path in sorted(root.glob("labelsTr/*"))]
     patients = {"t100": "t000", "t201": "t200"}
     (tmp_path / "cases.csv").write_text("case,patient\n" + "".join(f"{n},{patients.get(n, n)}\n" for n in names))
-    fit = ["calibrate", "-i", root / "model", "--reference", root / "labelsTr", "--cases", tmp_path / "cases.csv"]
-    assert "1 of the 28 training patients have scans in several folds" in cli(*fit, "-o", tmp_path / "c.json")
-    (model,) = nnunet_unc.Calibration.read(tmp_path / "c.json").labels["lesion"].case_models
-    assert (len(model.scores), model.patients) == (28, 27)
+    cli("combine", "-i", root / "model", "-o", tmp_path / "combined")
+    cli("apply", "-i", tmp_path / "combined", "-o", tmp_path / "applied")
+    gathered = tmp_path / "crossval_results_folds_0_1_2"  # which does not say which fold a case is of
+    for folder in root.glob("model/*/validation"):
+        shutil.copytree(folder, gathered, dirs_exist_ok=True)
+    fit = ["calibrate", "--reference", root / "labelsTr", "--cases", tmp_path / "cases.csv", "-o", tmp_path / "c.json"]
+    for result, left_out in ((root / "model", 1), (tmp_path / "applied", 1), (gathered, 2)):
+        assert f"{left_out} of the 28 training patients have scans" in cli(*fit, "--overwrite", "-i", result)
+        fitted = nnunet_unc.Calibration.read(tmp_path / "c.json")
+        (model,) = fitted.labels["lesion"].case_models
+        assert (len(model.scores), model.patients) == (30 - 2 * left_out, fitted.training_patients)
 
 
 def test_a_model_is_known_by_its_checkpoints(cli, tmp_path):
@@ -123,7 +133,9 @@ def test_a_model_is_known_by_its_checkpoints(cli, tmp_path):
         fakes.make_stock_folder(model / f"fold_{fold}/validation", maps)
         for case, probability in maps.items():
             fakes.save(tmp_path / f"truth/{case}.nii.gz", (probability > 0.6).astype(np.uint8))
-    cli("calibrate", "-i", model, "--reference", tmp_path / "truth", "-o", tmp_path / "c.json")
+    cli("combine", "-i", model, "-o", tmp_path / "combined")
+    cli("apply", "-i", tmp_path / "combined", "-o", tmp_path / "applied")
+    cli("calibrate", "-i", tmp_path / "applied", "--reference", tmp_path / "truth", "-o", tmp_path / "c.json")
     predict = ["predict", "-m", model, "-i", images, "--calibration", tmp_path / "c.json", "--overwrite"]
     for flags, holds in (([], True), (["-f", 0], False), (["--disable_tta"], False)):
         printed = cli(*predict, *flags, "-o", tmp_path / "out")
@@ -135,7 +147,7 @@ def test_a_model_is_known_by_its_checkpoints(cli, tmp_path):
 def test_dropped_lesions_become_candidates_that_a_reader_can_take_back(root, source, cli, tmp_path):
     apply = ["apply", "-i", root / source, "--calibration", root / "fit.json", "-o"]
     cli(*apply, tmp_path / "whole")
-    assert "no expected Dice" in cli(*apply, tmp_path / "clean", "--max-false-share", 0.1)
+    assert "rests on the cross-validation" in cli(*apply, tmp_path / "clean", "--max-false-share", 0.1)
     before, after = (fakes.table(tmp_path / f"{name}/lesions.csv") for name in ("whole", "clean"))
     threshold = nnunet_unc.Calibration.read(root / "fit.json").labels["lesion"].lesion_model.threshold(0.1)
     columns = ["case", "voxels", "x", "y", "p_real"]
@@ -150,6 +162,16 @@ def test_dropped_lesions_become_candidates_that_a_reader_can_take_back(root, sou
     (tmp_path / "decisions.csv").write_text(f"case,label,kind,number,decision\n{rows}")
     cli("apply", "-i", tmp_path / "clean", "--decisions", tmp_path / "decisions.csv", "-o", tmp_path / "back")
     assert sorted(fakes.table(tmp_path / "back/lesions.csv")["p_real"]) == sorted(before["p_real"])
+    for case in before["case"].unique():
+        np.testing.assert_array_equal(*(fakes.load(tmp_path / f"{name}/{case}.nii.gz") for name in ("back", "whole")))
+
+
+def test_p_real_stays_in_a_copy_of_a_result_without_probabilities(root, cli, tmp_path):
+    members = sorted(root.glob("m?"))
+    cli("combine", "-i", *members, "--calibration", root / "fit.json", "--maps", "lesions", "-o", tmp_path / "few")
+    cli("apply", "-i", tmp_path / "few", "-o", tmp_path / "copy")
+    expected = fakes.table(root / "calibrated/lesions.csv")["p_real"]
+    pd.testing.assert_series_equal(fakes.table(tmp_path / "copy/lesions.csv")["p_real"], expected)
 
 
 def test_a_false_share_without_support_is_refused(root, cli, tmp_path):
@@ -201,6 +223,23 @@ def test_a_mask_keeps_whole_lesions_and_stays_with_the_result(root, cli, tmp_pat
     cli(*triage, tmp_path / "masked.json")
     assert "accept" in set(fakes.table(tmp_path / "t/triage.csv")["verdict"])
 
+    cli("apply", "-i", root / "raw", "--calibration", tmp_path / "masked.json", "-o", tmp_path / "first")
+    cli("apply", "-i", tmp_path / "first", "--mask", roi, "-o", tmp_path / "two_steps")
+    cli(
+        "apply",
+        "-i",
+        root / "raw",
+        "--calibration",
+        tmp_path / "masked.json",
+        "--mask",
+        roi,
+        "-o",
+        tmp_path / "at_once",
+    )
+    two_steps, at_once = (fakes.table(tmp_path / f"{name}/cases.csv") for name in ("two_steps", "at_once"))
+    pd.testing.assert_frame_equal(two_steps, at_once, check_like=True)
+    assert "expected_dice" in at_once and "expected_dice" not in fakes.table(tmp_path / "first/cases.csv")
+
     fakes.save(roi / "n02.nii.gz", np.zeros(SHAPE, np.uint8))
     assert "other input files (n02)" in cli(*combine, status=2)
     (roi / "n03.nii.gz").unlink()
@@ -219,4 +258,6 @@ def test_a_mask_with_several_labels(labels, cli, tmp_path):
     fakes.save(tmp_path / "roi/a.nii.gz", (np.indices(SHAPE)[1] < 12).astype(np.uint8))
     cli("apply", "-i", folder, "--mask", tmp_path / "roi", "-o", tmp_path / "out")
     np.testing.assert_array_equal(fakes.load(tmp_path / "out/a.nii.gz"), expected)
+    signals = nnunet_unc.open_result(tmp_path / "out").record("a").signals
+    assert [each.confidence for each in signals.values()] == [1] * len(signals), "what was removed does not count"
     assert [path.name for path in (tmp_path / "out/roi").iterdir()] == ["a.nii.gz"]
