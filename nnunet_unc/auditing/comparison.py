@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from nnunet_unc.auditing.soft_dice import cut
+from nnunet_unc.errors import UserError
 from nnunet_unc.evaluation.study import Reference
 from nnunet_unc.io.images.grid import Box, Grid, enclosing_box
 from nnunet_unc.lesions.boxed_map import BoxedMap
@@ -37,8 +38,15 @@ class Comparison:
 
     @classmethod
     def read(cls, result: Result, name: str, reference_path: Path) -> "Comparison":
-        """Read a case's mask and its reference. Its probabilities are read when they are asked for."""
+        """Read a case's prediction and its reference. Raises `UserError` if the mask is no longer the model's own."""
         case = result.case_for_mask(name)
+        # Without probabilities, `edited` would build maps from the mask only to find that they agree with it.
+        is_edited = case.edited if result.probability_labels else case.record.edited or case.mask_changed
+        if is_edited:
+            raise UserError(
+                f"{case.mask_path} was edited or postprocessed, so it may repeat the errors of its reference. Audit "
+                "the masks as they were predicted; `nnunet-unc combine` makes them anew from stock .npz files."
+            )
         reference = Reference.read(reference_path, result.dataset, case.grid)
         predicted = case.label_map
         if reference.annotated.mask is not None:

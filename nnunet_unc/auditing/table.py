@@ -37,6 +37,9 @@ class Row:
     @property
     def reason(self) -> str:
         """Why the label is suspect, in words. It is empty if it is not."""
+        if self.repair and self.finding == Finding.MISSING_SLICE and not self.evidence.gain(self.finding):
+            probability = self.evidence.gap_probability
+            return f"{self.repair.action} may be right: the mean probability there is {probability:.2f}."
         if self.repair:
             before = self.evidence.soft_dice
             return f"{self.repair.action} takes the soft Dice from {before:.2f} to {self.repair.soft_dice:.2f}."
@@ -96,6 +99,11 @@ def caveats(rows: Sequence[Row]) -> list[str]:
     for row in rows:
         drawn_in[row.label] += row.evidence.drawn.voxels > 0
     notices = []
+    if disjoint := list(dict.fromkeys(row.case for row in rows if not row.is_suspect and row.evidence.dice == 0)):
+        notices.append(
+            f"{len(disjoint)} case(s) have a label with a Dice of 0 that is not suspect: {name_some(disjoint)}. An "
+            "error hardly stands out if many cases share it, if the cases are few, or if the lesion is small."
+        )
     if rare := [label for label, count in drawn_in.items() if count < MIN_CASES]:
         notices.append(
             f"Fewer than {MIN_CASES} references have {name_some(rare)}, so the usual agreement is unknown. Errors that "

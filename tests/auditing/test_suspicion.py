@@ -101,6 +101,23 @@ def test_one_case_is_enough_for_a_flip_and_gets_a_caveat():
     assert "Fewer than 5 references have liver, tumour" in notice
 
 
+def test_empty_references_that_are_too_common_to_be_suspect_get_a_caveat():
+    evidence = {f"good{seed}": case(seed) for seed in range(5)}
+    assert caveats(ranked(evidence)) == []
+    rows = ranked(evidence | {f"empty{seed}": case(seed, np.zeros_like) for seed in range(4)})
+    assert not any(row.is_suspect for row in rows)
+    (notice,) = caveats(rows)
+    assert notice.startswith("4 case(s) have a label with a Dice of 0") and "good" not in notice
+
+
+def test_a_gap_that_no_voxel_of_the_mask_fills_claims_no_gain():
+    probability = np.zeros((5, 6, 6))
+    probability[:, 2:4, 2:4] = 0.9
+    probability[2] /= 3
+    (row,) = ranked({"gap": evidence_of(probability > 0.5, probability > 0.5, [probability])})
+    assert row.reason == "Filling slice 3 along z may be right: the mean probability there is 0.30."
+
+
 def test_a_label_that_is_nowhere_is_not_suspect():
     empty = np.zeros(SHAPE)
     rows = ranked({name: evidence_of(empty, empty, [empty]) for name in "ab"})

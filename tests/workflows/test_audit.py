@@ -1,5 +1,6 @@
 """`audit` from folders to its table and its page."""
 
+import json
 import shutil
 
 import browsers
@@ -10,6 +11,7 @@ import pytest
 
 import nnunet_unc
 from nnunet_unc.errors import CasesFailedError, UserError
+from nnunet_unc.lesions.masks import LesionOptions
 from nnunet_unc.workflows import audit as workflow
 
 SHAPE = (8, 30, 28)
@@ -70,6 +72,10 @@ def run(root, output, **options):
     return nnunet_unc.audit(output=output, **options)
 
 
+def page_of(output):
+    return (output / "audit.html").read_text("utf-8")
+
+
 def columns_of(reader, colour):
     """The mean column, as a share of the width, of the large picture's pixels that have a colour. None without any."""
     code = """const canvas = document.getElementById("main-view");
@@ -112,6 +118,10 @@ def test_the_page_shows_each_mask_where_it_is(root, table, reader):
     assert columns_of(reader, BLUE)
     assert reader.text("#bar span:first-child") == "probability 0"
 
+    reader.press("ArrowDown")
+    assert reader.text("#reason") == "It is not suspect, but may still be wrong."
+    assert reader.column("rows", "Suspicion") == [f"{value:.2f}" for value in table["suspicion"]]
+
     reader.sort_by("rows", "Dice")
     reader.sort_by("rows", "Dice")
     assert reader.column("rows", "Case")[-2:] == ["gap", ODD]
@@ -126,7 +136,7 @@ def test_the_command_changes_no_input_and_names_no_path(root, table, tmp_path, c
     assert "audit.html" in printed
     assert fakes.contents(root) == before
     assert (tmp_path / "out/audit.csv").read_bytes() == (root / "out/audit.csv").read_bytes()
-    page = (tmp_path / "out/audit.html").read_text("utf-8")
+    page = page_of(tmp_path / "out")
     assert "the first 2 are shown" in page
     assert "good" not in page.partition('id="data"')[2].partition("</script>")[0]
     assert "Confidential" not in page
@@ -135,10 +145,10 @@ def test_the_command_changes_no_input_and_names_no_path(root, table, tmp_path, c
 def test_large_images_shorten_the_page_unless_top_is_given(root, tmp_path, monkeypatch):
     monkeypatch.setattr(workflow, "MAX_SHOWN_VOXELS", 3 * np.prod(SHAPE))
     run(root, tmp_path, top=5)
-    assert "the first 5 are shown" in (tmp_path / "audit.html").read_text("utf-8")
+    assert "the first 5 are shown" in page_of(tmp_path)
     pictures = set((tmp_path / "pictures").iterdir())
     assert len(run(root, tmp_path)) == len(CASES)
-    assert "the first 3 are shown" in (tmp_path / "audit.html").read_text("utf-8")
+    assert "the first 3 are shown" in page_of(tmp_path)
     assert set((tmp_path / "pictures").iterdir()) < pictures
 
 
@@ -175,6 +185,86 @@ def test_predictions_that_may_have_seen_their_labels_are_refused(root, tmp_path)
         run(root, tmp_path / "out", result=[unknown, root / "model"], held_out=True)
     assert not (tmp_path / "out").exists()
     assert run(root, tmp_path / "out", result=unknown, held_out=True)["finding"][0] == "flipped"
+    assert "8 of these cases was stated with --held-out, not checked" in page_of(tmp_path / "out")
+
+
+def test_a_fold_that_was_validated_on_its_training_cases_is_refused(root, tmp_path):
+    model = shutil.copytree(root / "model", tmp_path / "model")
+    splits = [{"train": CASES[1::2], "val": CASES[::2]}, {"train": CASES[::2], "val": CASES[1::2]}]
+    (model / "splits_final.json").write_text(json.dumps(splits))
+    run(root, tmp_path / "out", result=model, top=1)
+    splits[0]["train"].append("gap")
+    (model / "splits_final.json").write_text(json.dumps(splits))
+    with pytest.raises(UserError, match="both trained and validated on gap, so"):
+        run(root, tmp_path / "out", result=model, held_out=True)
+
+
+def test_a_reviewed_or_calibrated_result_is_refused(root, tmp_path):
+    nnunet_unc.combine([root / "model"], tmp_path / "raw")
+    (tmp_path / "decisions.csv").write_text(f"case,label,kind,number,decision\ngap,{LABEL},lesion,1,reject\n")
+    nnunet_unc.apply(tmp_path / "raw", tmp_path / "reviewed", decisions=tmp_path / "decisions.csv")
+    nnunet_unc.calibrate(tmp_path / "raw", root / "labelsTr", tmp_path / "calibration.json")
+    nnunet_unc.apply(tmp_path / "raw", tmp_path / "calibrated", calibration=tmp_path / "calibration.json")
+    for name, cause in (("reviewed", "a reader's decisions"), ("calibrated", "a calibration")):
+        with pytest.raises(UserError, match=f"was made with {cause}"):
+            run(root, tmp_path / "out", result=tmp_path / name, held_out=True)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("kind", ["stock", "ours", "applied", "ours without probabilities"])
+def test_a_prediction_that_was_edited_to_match_its_reference_does_not_clear_it(root, tmp_path, kind):
+    ignored = shutil.ignore_patterns("*.npz") if kind == "ours without probabilities" else None
+    result = shutil.copytree(root / "model", tmp_path / "model", ignore=ignored)
+    mask = result / "fold_0/validation/gap.nii.gz"
+    if kind != "stock":
+        nnunet_unc.combine([result], tmp_path / "ours")
+        result = tmp_path / "ours"
+        mask = result / "gap.nii.gz"
+    shutil.copyfile(root / "labelsTr/gap.nii.gz", mask)
+    if kind == "applied":
+        nnunet_unc.apply(result, tmp_path / "applied")
+        result = tmp_path / "applied"
+    with pytest.raises(CasesFailedError, match=r"gap\.nii\.gz was edited"):
+        run(root, tmp_path / "out", result=result, top=1)
+    assert len(fakes.table(tmp_path / "out/audit.csv")) == len(CASES) - 1
+
+
+def test_the_page_says_what_the_options_of_a_result_hide(tmp_path):
+    heads = np.stack([1 - 0.9 * lesion("gap"), 0.9 * lesion("gap"), np.zeros(SHAPE)])
+    make_validation(tmp_path / "model", {"a": heads}, fakes.CLASSES, folds=[0])
+    fakes.save(tmp_path / "labelsTr/a.nii.gz", lesion("gap"), AFFINE)
+    fakes.save(tmp_path / "organs/a.nii.gz", np.ones(SHAPE, np.uint8), AFFINE)
+    options = {"labels": ["liver"], "lesions": LesionOptions(min_lesion_voxels=3), "mask": tmp_path / "organs"}
+    nnunet_unc.combine([tmp_path / "model"], tmp_path / "ours", **options)
+    assert list(run(tmp_path, tmp_path / "out", result=tmp_path / "ours", images=None)["label"]) == ["liver"]
+    for words in ("were not audited: tumour.", "made with --mask", "fewer than 3 voxels"):
+        assert words in page_of(tmp_path / "out")
+
+
+@pytest.mark.parametrize(("image_reader", "is_named"), [("SimpleITKIO", True), ("NibabelIOWithReorient", False)])
+def test_a_reference_in_another_axis_order_is_named_if_nnunet_misreads_it(root, tmp_path, image_reader, is_named):
+    model = shutil.copytree(root / "model", tmp_path / "model", ignore=shutil.ignore_patterns("*.npz"))
+    fakes.describe(model, fakes.plans_json(image_reader), fakes.dataset_json(LABELS))
+    references = shutil.copytree(root / "labelsTr", tmp_path / "labelsTr")
+    fakes.reorient(references / "good1.nii.gz", [[0, -1], [1, 1], [2, 1]])
+    table = run(root, tmp_path / "out", result=model, reference=references, top=1)
+    assert table.set_index("case").loc["good1", "dice"] == 1
+    assert ("another axis order than their images: good1." in page_of(tmp_path / "out")) == is_named
+
+
+def test_a_case_that_is_too_large_for_the_page_is_named_on_it(root, tmp_path, monkeypatch):
+    monkeypatch.setattr(workflow, "MAX_VOXELS", 100)
+    run(root, tmp_path, top=2)
+    assert "2 case(s) have more than 100 voxels, so only audit.csv lists them" in page_of(tmp_path)
+
+
+def test_a_corrected_label_is_cleared_by_a_rerun(root, table, tmp_path):
+    output = shutil.copytree(root / "out", tmp_path / "out")
+    references = shutil.copytree(root / "labelsTr", tmp_path / "labelsTr")
+    fakes.save(references / "gap.nii.gz", lesion("gap").astype(np.float32), AFFINE)
+    run(root, output, reference=references)
+    assert list(fakes.table(output / "audit.csv")["finding"].dropna()) == ["flipped"]
+    assert "1 of 8 cases suspect" in page_of(output)
 
 
 def test_bad_arguments(root, tmp_path):
@@ -193,11 +283,13 @@ def test_references_that_were_not_audited_are_named_and_the_fuller_page_is_kept(
     references = shutil.copytree(root / "labelsTr", tmp_path / "labelsTr")
     fakes.save(references / "good0.nii.gz", 7 * lesion("good0"), AFFINE)
     fakes.save(references / "added.nii.gz", lesion("good0"), AFFINE)
+    (references / "good1.nii.gz").unlink()
     with pytest.raises(CasesFailedError, match="holds the values 7"):
         run(root, output, reference=references)
-    page = (output / "audit.html").read_text("utf-8")
+    page = page_of(output)
     assert "since they failed: good0" in page and "since they have no prediction: added" in page
-    assert len(fakes.table(output / "audit.csv")) == len(CASES) - 1
+    assert "have no reference: good1" in page
+    assert len(fakes.table(output / "audit.csv")) == len(CASES) - 2
     assert [len(fakes.table(path)) for path in output.glob("set_aside/*/audit.csv")] == [len(CASES)]
 
 

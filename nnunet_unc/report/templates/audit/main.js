@@ -10,9 +10,9 @@ const COLUMNS = [
   { title: "Label", valueOf: row => row.label.name, textOf: row => row.label.name },
   {
     title: "Suspicion",
-    hint: "About 1 or less is ordinary disagreement. It is no probability.",
+    hint: "From 1.5 a label is suspect. It depends on the other cases, and is no probability.",
     valueOf: row => row.label.suspicion,
-    textOf: row => fixed(row.label.suspicion, 1),
+    textOf: row => fixed(row.label.suspicion, 2),
     descending: true,
   },
   { title: "Finding", valueOf: findingOf, textOf: findingOf, descending: true },
@@ -114,7 +114,7 @@ class Page {
     this.viewer.show(row);
     byId("heading").textContent = row ? `${row.scan.name}, ${row.label.name}` : "Nothing matches";
     byId("finding").textContent = row?.label.finding ? `${findingOf(row)}:` : "";
-    byId("reason").textContent = row ? row.label.reason || "The disagreement is ordinary." : "";
+    byId("reason").textContent = row ? row.label.reason || "It is not suspect, but may still be wrong." : "";
     byId("sizes").textContent = row
       ? `The reference has ${counted(row.label.reference_voxels, "voxel")}, ` +
         `and the prediction ${row.label.predicted_voxels.toLocaleString("en")}.`
