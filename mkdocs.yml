@@ -16,6 +16,7 @@ nav:
       - Trainers: training.md
       - Report: report.md
       - Calibrate: calibration.md
+      - The error model: error-model.md
       - Triage: triage.md
       - Review: review.md
       - Export: export.md
@@ -34,6 +35,7 @@ nav:
       - Checkpoint sampling: studies/checkpoint-sampling.md
       - Lesion uncertainty: studies/lesion-uncertainty.md
       - Calibration: studies/calibration.md
+      - The error model: studies/error-model.md
       - Triage: studies/triage.md
       - Conformal bounds: studies/bounds.md
       - Order of the review: studies/review_ranking.md

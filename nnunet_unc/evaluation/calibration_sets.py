@@ -1,8 +1,9 @@
 """Opening the cases that `calibrate` is given: training cases out of fold, held-out cases, or both."""
 
 import logging
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -73,10 +74,6 @@ class CalibrationSet:
             )
         return {case: patient for case, patient in patients.items() if len(folds[patient]) == 1}
 
-    def has_foreground(self, case: str) -> bool:
-        """Say whether a case's reference is not empty."""
-        return bool(self.result.dataset.read_mask(self.reader.study.references[case], self.result.grid(case)).any())
-
 
 def open_sets(
     folders: Sequence[StrPath], references: Sequence[Path], cases: Path | None, *, held_out: bool
@@ -109,7 +106,8 @@ def open_sets(
         raise _too_many_runs(runs)
     _require_one_model(others[0].result, training.result)
     _require_other_patients(others[0], training)
-    return others[0], training
+    study = _without_copies(others[0], training)
+    return others[0] if study == others[0].reader.study else _open_set(study, cohort, held_out=held_out), training
 
 
 def _too_many_runs(runs: Mapping[str, Result]) -> UserError:
@@ -137,13 +135,13 @@ def _open_set(study: Study, cohort: Cohort, *, held_out: bool) -> CalibrationSet
     if result.run.settings.calibration:
         raise UserError(f"{result.folder} is calibrated already. Fit on the raw result that it came from.")
     records = {case: result.record(case) for case in study.cases}
-    rests_on = _check_provenance(result, records, held_out=held_out)
     patients = {case: cohort.patients[case] for case in study.cases}
     if (count := len(set(patients.values()))) < MIN_PATIENTS:
         raise UserError(
             f"Cross-validation needs at least {MIN_PATIENTS} patients with a reference; {result.folder} has {count}. "
             "Add more."
         )
+    rests_on = _check_provenance(result, records, held_out=held_out)
     return CalibrationSet(CalibrationCases(study, patients, out_of_fold=rests_on == "out_of_fold"), records, rests_on)
 
 
@@ -189,21 +187,33 @@ def _require_one_model(held_out: Result, training: Result) -> None:
 def _require_other_patients(held_out: CalibrationSet, training: CalibrationSet) -> None:
     """A held-out case that the model's splits do not name may still be of a training patient, or be a renamed copy."""
     training_scans = {tuple(record.images) for record in training.records.values() if record.images}
-    training_references = {tuple(training.reader.study.reference_checksums(case)) for case in training.records}
     training_patients = training.patients
     shared = [
         case
         for case, record in held_out.records.items()
-        if held_out.reader.patients[case] in training_patients
-        or tuple(record.images) in training_scans
-        or (
-            tuple(held_out.reader.study.reference_checksums(case)) in training_references
-            and held_out.has_foreground(case)
-        )
+        if held_out.reader.patients[case] in training_patients or tuple(record.images) in training_scans
     ]
     if shared:
         raise UserError(
-            f"{name_some(shared)} of {held_out.result.folder} has the name, the patient, the image or the reference "
-            f"of a training case in {training.result.folder}, and so is not held out. Take such cases out of its "
-            "references."
+            f"{name_some(shared)} of {held_out.result.folder} has the name, the patient or the image of a training "
+            f"case in {training.result.folder}, and so is not held out. Take such cases out of its references."
         )
+
+
+def _without_copies(held_out: CalibrationSet, training: CalibrationSet) -> Study:
+    """Leave out the cases whose reference is the very file of one training case. Stock folders show no other sign.
+
+    An empty reference, or one that several training cases have, says nothing about the scan.
+    """
+    study = held_out.reader.study
+    counts = Counter(tuple(training.reader.study.reference_checksums(case)) for case in training.records)
+    same = [case for case in study.cases if counts[tuple(study.reference_checksums(case))] == 1]
+    read_mask = held_out.result.dataset.read_mask
+    if copies := [case for case in same if read_mask(study.references[case], held_out.result.grid(case)).any()]:
+        logger.warning(
+            "%d held-out case(s) have the same reference as a training case, so they may be renamed copies and are "
+            "left out: %s.",
+            len(copies),
+            name_some(copies),
+        )
+    return replace(study, cases=[case for case in study.cases if case not in copies])

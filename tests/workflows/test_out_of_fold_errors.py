@@ -7,8 +7,8 @@ import fakes
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import ndimage
-from scipy.special import expit
+from scipy import ndimage, stats
+from scipy.special import expit, logit
 
 import nnunet_unc
 
@@ -25,6 +25,7 @@ def make_case(rng, members):
     for strength, distance in zip(strengths[:3], distances, strict=False):
         if rng.random() < expit(2 * (strength - 2.5)):
             truth[(distance < 4) & (logits > 0)] = 1
+    truth[0, rng.integers(24), rng.integers(24)] = 1  # so that no two references are alike
     return expit([logits + 0.4 * fakes.noise(SHAPE, rng.integers(10**6)) for _ in range(members)]), truth
 
 
@@ -59,10 +60,19 @@ def test_validation_folders_give_p_real_and_the_expected_dice(root):
     real = np.array([is_real(root, root / "calibrated", row) for row in lesions.itertuples()])
     assert lesions["p_real"][real].mean() > 0.75 and lesions["p_real"][~real].mean() < 0.45
     assert len(candidates) and candidates["p_real"].max() < 0.1
-    masks = [[fakes.load(root / f"{each}/{case}.nii.gz") for each in ("raw", "labelsTs")] for case in cases["case"]]
-    dice = np.array([2 * (mask & truth).sum() / (mask.sum() + truth.sum()) for mask, truth in masks])
-    assert np.corrcoef(cases["expected_dice"], dice)[0, 1] > 0.3 and abs((cases["expected_dice"] - dice).mean()) < 0.1
     assert cases["dice_low"].isna().all()
+
+    regression = nnunet_unc.Calibration.read(root / "fit.json").labels["lesion"].case_models[0].regression.non_empty
+    members = [np.load(folder / "n00.npz")["probabilities"][1] for folder in root.glob("m?")]
+    probability, mask = expit(logit(members).mean(axis=0)), fakes.load(root / "raw/n00.nii.gz") > 0
+    features = {
+        "confidence_log_odds": logit(2 * probability[mask].sum() / (probability.sum() + mask.sum())),
+        "log_size": np.log(mask.sum() / 1000),
+        "entropy": stats.bernoulli.entropy(probability[mask].clip(0.5)).mean(),
+        "log_elongation": nnunet_unc.open_result(root / "raw").record("n00").signals["lesion"].log_elongation,
+    }
+    by_hand = expit(regression.intercept + sum(regression.coefficients[name] * features[name] for name in features))
+    assert cases.loc[0, "expected_dice"] == pytest.approx(by_hand, abs=2e-4)
 
 
 def test_triage_says_that_it_rests_on_cross_validation(root, cli, tmp_path):
@@ -104,7 +114,8 @@ def test_both_kinds_of_case(root, cli, tmp_path):
     assert "n03 of" in cli(*fit, *references, "--cases", tmp_path / "cases.csv", status=2)
     copied = shutil.copytree(root / "labelsTs", tmp_path / "copied")
     shutil.copy(root / "labelsTr/t001.nii.gz", copied / "n05.nii.gz")
-    assert "n05 of" in cli(*fit, "--reference", root / "labelsTr", copied, status=2)
+    printed = cli(*fit, "--reference", root / "labelsTr", copied)
+    assert "copies and are left out: n05" in printed and "Fitted on 13 patients" in printed
     assert "No mask in" in cli(*fit, *references[:2], status=2)
 
 
