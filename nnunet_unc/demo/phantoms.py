@@ -16,7 +16,10 @@ _ENDING = ".nii.gz"
 
 
 def phantom(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Draw an image and its lesion mask, each (z, y, x). The faintest lesions are near the noise, and so uncertain."""
+    """Draw an image and its lesion mask, each (z, y, x). The faintest lesions are near the noise, and so uncertain.
+
+    The mask lacks some of the fainter lesions, as a rater's would. A model that finds those has false lesions.
+    """
     position = np.indices(SHAPE) - (np.array(SHAPE)[:, None, None, None] - 1) / 2
 
     def ripple(smoothness: float) -> np.ndarray:
@@ -35,8 +38,10 @@ def phantom(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     for centre in rng.choice(position[:, white_matter & (depth < 0.72)].T, rng.integers(4, 10)):
         radii = rng.uniform(1.2, 4.2) * rng.uniform(0.75, 1.3, 3)
         lesion = (distance(centre, radii) + 0.15 * ripple(1.2) < 1) & white_matter
-        image[lesion] = 100 + rng.uniform(18, 75)
-        mask |= lesion
+        contrast = rng.uniform(18, 75)
+        image[lesion] = 100 + contrast
+        if contrast > 55 or lesion.sum() > 60 or rng.random() < 0.5:
+            mask |= lesion
     image = ndimage.gaussian_filter(image, 0.6) * np.exp(0.04 * ripple(10)) + rng.normal(0, 7, SHAPE)
     return (image * (depth < 1.05)).clip(0).astype(np.int16), mask.astype(np.uint8)
 
@@ -44,6 +49,11 @@ def phantom(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
 def _write_image(path: Path, voxels: np.ndarray) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     Itk().write(path, voxels, itk_grid(voxels.shape, [SPACING_MM] * 3, [0.0] * 3, np.eye(3).ravel().tolist(), path))
+
+
+def flip_label(path: Path) -> None:
+    """Flip a mask from left to right in its file, as a faulty conversion would."""
+    _write_image(path, np.flip(Itk().read(path, Itk().grid(path)), 2).copy())
 
 
 def write_new_scans(folder: Path, count: int, seed: int = 1) -> None:

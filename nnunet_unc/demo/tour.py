@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from importlib.metadata import entry_points
 from pathlib import Path
 
-from nnunet_unc.demo.phantoms import write_dataset, write_new_scans
+from nnunet_unc.demo.phantoms import flip_label, write_dataset, write_new_scans
 from nnunet_unc.errors import UserError
 from nnunet_unc.io.files import write_json
 from nnunet_unc.io.output_folder import OutputFolder, checksums_of
@@ -81,22 +81,32 @@ def _run_steps(folder: Path, destination: Path) -> None:
         f"nnunet-unc predict -i {_RAW}/imagesCal -o results/held_out {model}",
         f"nnunet-unc predict -i {_RAW}/imagesTs -o results/sampled {model}",
         f"nnunet-unc predict -i new_scans -o results/new {model}",
+        f"nnunet-unc predict -i {_RAW}/imagesTr -o results/out_of_fold {model} --out-of-fold",
     )
     stock = f"nnUNetv2_predict -i {_CORRECTED}/imagesTs {model} -device cpu -npp 0 -nps 0 --save_probabilities"
     step(
         "For comparison, stock nnU-Net with each fold's final checkpoint.",
         *(f"{stock} -f {fold} -o results/fold{fold}" for fold in _FOLDS),
     )
+    print("\nFlipping the label of the first training case, for `audit` to find.")
+    flip_label(folder / _RAW / "labelsTr/phantom01.nii.gz")
     step(
-        "Combining those, and fitting a calibration on the held-out cases.",
+        "Combining those. Fitting one calibration on the training cases alone, and one on the held-out cases too. "
+        "Finding the training labels that are wrong.",
         "nnunet-unc combine -i results/fold0 results/fold1 -o results/stock",
-        f"nnunet-unc calibrate -i results/held_out --reference {_RAW}/labelsCal -o results/calibration.json",
+        f"nnunet-unc calibrate -i results/out_of_fold --reference {_RAW}/labelsTr -o results/cross_validated.json",
+        f"nnunet-unc calibrate -i results/out_of_fold results/held_out --reference {_RAW}/labelsTr {_RAW}/labelsCal "
+        "-o results/calibration.json",
+        f"nnunet-unc audit -i results/out_of_fold --reference {_RAW}/labelsTr -o audit {note}",
     )
     step(
-        "Applying it, and finding the new scans that can be used without looking. One of them is spoiled.",
+        "Applying them, dropping unlikely lesions, and finding the new scans that can be used without looking. One of "
+        "those is spoiled.",
         "nnunet-unc apply -i results/sampled -o results/calibrated --calibration results/calibration.json",
-        "nnunet-unc triage -i results/new --calibration results/calibration.json --min-dice 0.5 --risk 0.3 -o triage "
-        f"{note}",
+        "nnunet-unc apply -i results/new -o results/cleaned --calibration results/cross_validated.json "
+        "--max-false-share 0.2",
+        "nnunet-unc triage -i results/new --calibration results/cross_validated.json --min-dice 0.5 --risk 0.3 "
+        f"-o triage {note}",
     )
     step(
         "Finding what to correct in the rest, checking the calibration, and explaining the uncertainty.",
@@ -113,8 +123,9 @@ def _run_steps(folder: Path, destination: Path) -> None:
 def _write_splits(folder: Path) -> None:
     """Before the folds start, or each would write this file while the other reads it."""
     cases = sorted(path.name.partition(".")[0] for path in (folder / _RAW / "labelsTr").iterdir())
-    held_out = [[cases[fold]] for fold in _FOLDS]  # only one each, since nnU-Net's final validation is slow on a CPU
-    splits = [{"train": [case for case in cases if case not in val], "val": val} for val in held_out]
+    unseen = [cases[fold :: len(_FOLDS)] for fold in _FOLDS]
+    # A fold validates only one of the cases that it does not see, since nnU-Net's final validation is slow on a CPU.
+    splits = [{"train": [case for case in cases if case not in own], "val": own[-1:]} for own in unseen]
     write_json(folder / "nnUNet_preprocessed" / Path(_CORRECTED).name / "splits_final.json", splits)
 
 

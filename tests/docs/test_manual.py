@@ -49,10 +49,13 @@ def test_the_demo_learns_and_runs_every_command(demo, open_page):
     index = open_page(demo / "index.html")
     assert set(re.findall(r"\$ nnunet-unc (\S+)", index.inner_text("body"))) == set(COMMANDS) - {"demo"}
     links = [link.get_attribute("href") for link in index.locator("a").all()]
-    assert ["synthetic" in open_page(demo / link).inner_text("body") for link in links] == [True] * 4
+    assert ["synthetic" in open_page(demo / link).inner_text("body") for link in links] == [True] * 5
     assert b"lesion: doubtful" in (demo / "slicer/new1.seg.nrrd").read_bytes()
     verdicts = fakes.table(demo / "triage/triage.csv").set_index("case")
     assert verdicts.loc["spoiled", "verdict"] == "review" and "field of view" in verdicts.loc["spoiled", "reasons"]
+    assert set(verdicts.query("verdict == 'accept'")["rests_on"]) == {"cross_validation"}
+    assert fakes.table(demo / "audit/audit.csv").loc[0, ["case", "finding"]].tolist() == ["phantom01", "flipped"]
+    assert len(fakes.table(demo / "results/cleaned/lesions.csv")) < len(fakes.table(demo / "results/new/lesions.csv"))
 
 
 @pytest.mark.slow

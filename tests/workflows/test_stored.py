@@ -35,6 +35,9 @@ def test_result_folder_and_calibration(stored, tmp_path):
     nnunet_unc.apply(stored / "result", tmp_path / "again", threshold=0.5)
     nnunet_unc.apply(stored / "result", tmp_path / "calibrated", calibration=stored / "calibration.json")
     pairs = {f"again/{name}.csv": f"result/{name}.csv" for name in ("lesions", "candidates", "cases")}
+    if (stored / "cleaned").is_dir():  # made with --mask and --max-false-share, which a new mask must obey too
+        nnunet_unc.apply(stored / "cleaned", tmp_path / "cleaned", connectivity=18)
+        pairs |= {f"cleaned/{name}.csv": f"cleaned/{name}.csv" for name in ("lesions", "candidates", "cases")}
     for new, old in (pairs | {"calibrated/cases.csv": "calibrated_cases.csv"}).items():
         expected = fakes.table(stored / old)
         pd.testing.assert_frame_equal(fakes.table(tmp_path / new)[list(expected)], expected)
