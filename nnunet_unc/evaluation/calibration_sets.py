@@ -135,13 +135,13 @@ def _open_set(study: Study, cohort: Cohort, *, held_out: bool) -> CalibrationSet
     if result.run.settings.calibration:
         raise UserError(f"{result.folder} is calibrated already. Fit on the raw result that it came from.")
     records = {case: result.record(case) for case in study.cases}
+    rests_on = _check_provenance(result, records, held_out=held_out)
     patients = {case: cohort.patients[case] for case in study.cases}
     if (count := len(set(patients.values()))) < MIN_PATIENTS:
         raise UserError(
             f"Cross-validation needs at least {MIN_PATIENTS} patients with a reference; {result.folder} has {count}. "
             "Add more."
         )
-    rests_on = _check_provenance(result, records, held_out=held_out)
     return CalibrationSet(CalibrationCases(study, patients, out_of_fold=rests_on == "out_of_fold"), records, rests_on)
 
 
