@@ -150,7 +150,7 @@ def outcomes(models: dict[str, CaseModel], new: list[Scan], limits: list[Limit],
         for scan in new
         for label, summary in scan.labels.items()
     ]
-    unfiltered = {label: _Unfiltered.model_construct(**dict(model)) for label, model in models.items()}
+    unfiltered = {label: _Unfiltered.model_construct(**vars(model)) for label, model in models.items()}
     for limit in limits:
         chosen = accepted(AcceptanceRule(models, limit), new)
         bad_share = np.mean(dice[chosen] < limit.min_dice) if chosen.any() else np.nan

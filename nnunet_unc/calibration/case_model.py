@@ -81,7 +81,7 @@ class DiceRegression(Part):
         """Apply the regression to the raw probability, or return the confidence if there is none for such a mask.
 
         The mean of several folds' probabilities is softer where they disagree, which lowers the score. That is the
-        margin by which a threshold from single folds holds for their ensemble.
+        safety margin of a threshold that single folds have set.
         """
         model = self.non_empty if signals.voxels else self.empty
         return float(model(signals.features(of_mean_logits=False))) if model else signals.confidence

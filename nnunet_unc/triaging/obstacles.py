@@ -56,7 +56,7 @@ _OBSTACLES = {
     Limitation.REVIEWED: _OTHER_MASKS,
     Limitation.AVERAGED_LOGITS: Obstacle(
         "These probabilities come from the mean of the folds' logits, which hides where the folds disagree. A "
-        "threshold from cross-validation does not hold for them.",
+        "threshold from cross-validation has no safety margin for them.",
         "Predict with nnunet-unc predict and without --average logits, or calibrate on held-out patients.",
     ),
 }
