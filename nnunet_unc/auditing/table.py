@@ -37,7 +37,7 @@ class Row:
     @property
     def reason(self) -> str:
         """Why the label is suspect, in words. It is empty if it is not."""
-        if self.repair and self.finding == Finding.MISSING_SLICE and not self.evidence.gain(self.finding):
+        if self.repair and self.finding == Finding.MISSING_SLICE and self.evidence.gain(self.finding) < 0.01:
             probability = self.evidence.gap_probability
             return f"{self.repair.action} may be right: the mean probability there is {probability:.2f}."
         if self.repair:

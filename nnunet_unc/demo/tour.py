@@ -23,13 +23,17 @@ _CORRECTED = "nnUNet_raw/Dataset902_Corrected"
 _TRAINER = "-tr nnUNetTrainerCheckpointSampling"
 _FOLDS = (0, 1)
 _SETTINGS = (
-    "epochs=6 iterations_per_epoch=20 validation_iterations=2 snapshots=3 seed=0 "
+    "epochs=6 iterations_per_epoch=20 validation_iterations=1 snapshots=3 seed=0 "
     "optimizer=adam features=8,16,32 patch_size=24,32,32"  # nnU-Net's SGD needs thousands of steps to be reliable
 )
 _NOTE = "These data are synthetic: generated brain phantoms, and a small model that was only briefly trained."
 _ROOTS = ("nnUNet_raw", "nnUNet_preprocessed", "nnUNet_results")
 _KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 """Otherwise glibc gives a network's activations back to the system after every pass, and asks for them again."""
+_SKIP_VALIDATION = (
+    "from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer; "
+    "nnUNetTrainer.perform_actual_validation = lambda *_: None"
+)
 _FAILED_LOGS = "logs_of_failed_demo"
 
 
@@ -70,52 +74,50 @@ def _run_steps(folder: Path, destination: Path) -> None:
     step("Making the training short.", f"nnunet-unc configure -d 902 -c 3d_fullres --name quick --set {_SETTINGS}")
     _write_splits(folder)
     step(
-        "Training two folds.",
+        "Training two folds. The demo skips nnU-Net's final validation, which is slow on a CPU.",
         *(f"nnUNetv2_train 902 quick {fold} {_TRAINER} -device cpu" for fold in _FOLDS),
         nnUNet_n_proc_DA="0",
     )
     model = f"-d 902 -c quick {_TRAINER} -step_size 1 --disable_tta"
     note = f"--note '{_NOTE}'"
+    stock = f"nnUNetv2_predict -i {_CORRECTED}/imagesTs {model} -device cpu -npp 0 -nps 0 --save_probabilities"
     step(
-        "Predicting with their six snapshots. The raw images are corrected as the training images were.",
+        "Predicting with their six snapshots, which corrects raw images as the training images were. For comparison, "
+        "stock nnU-Net with each fold's final checkpoint.",
         f"nnunet-unc predict -i {_RAW}/imagesCal -o results/held_out {model}",
         f"nnunet-unc predict -i {_RAW}/imagesTs -o results/sampled {model}",
         f"nnunet-unc predict -i new_scans -o results/new {model}",
-        f"nnunet-unc predict -i {_RAW}/imagesTr -o results/out_of_fold {model} --out-of-fold",
-    )
-    stock = f"nnUNetv2_predict -i {_CORRECTED}/imagesTs {model} -device cpu -npp 0 -nps 0 --save_probabilities"
-    step(
-        "For comparison, stock nnU-Net with each fold's final checkpoint.",
+        f"nnunet-unc predict -i {_CORRECTED}/imagesTr -o results/out_of_fold {model} --out-of-fold",
         *(f"{stock} -f {fold} -o results/fold{fold}" for fold in _FOLDS),
     )
-    print("\nFlipping the label of the first training case, for `audit` to find.")
-    flip_label(folder / _RAW / "labelsTr/phantom01.nii.gz")
     step(
-        "Combining those. Fitting one calibration on the training cases alone, and one on the held-out cases too. "
-        "Finding the training labels that are wrong.",
+        "Combining stock's folds. Fitting one calibration on the training cases alone, and one on the held-out cases "
+        "too. Explaining the uncertainty.",
         "nnunet-unc combine -i results/fold0 results/fold1 -o results/stock",
         f"nnunet-unc calibrate -i results/out_of_fold --reference {_RAW}/labelsTr -o results/cross_validated.json",
         f"nnunet-unc calibrate -i results/out_of_fold results/held_out --reference {_RAW}/labelsTr {_RAW}/labelsCal "
         "-o results/calibration.json",
-        f"nnunet-unc audit -i results/out_of_fold --reference {_RAW}/labelsTr -o audit {note}",
+        f"nnunet-unc explain --train results/held_out --test results/sampled --images {_RAW}/imagesCal {_RAW}/imagesTs "
+        f"--reference {_RAW}/labelsCal {_RAW}/labelsTs --atlas none --seeds 1 -o explanation {note}",
     )
     step(
-        "Applying them, dropping unlikely lesions, and finding the new scans that can be used without looking. One of "
-        "those is spoiled.",
+        "Applying the calibrations, dropping unlikely lesions, and finding the new scans that can be used without "
+        "looking. One of those is spoiled.",
         "nnunet-unc apply -i results/sampled -o results/calibrated --calibration results/calibration.json",
         "nnunet-unc apply -i results/new -o results/cleaned --calibration results/cross_validated.json "
         "--max-false-share 0.2",
         "nnunet-unc triage -i results/new --calibration results/cross_validated.json --min-dice 0.5 --risk 0.3 "
         f"-o triage {note}",
     )
+    print("\nFlipping the label of the first training case, for `audit` to find.")
+    flip_label(folder / _RAW / "labelsTr/phantom01.nii.gz")
     step(
-        "Finding what to correct in the rest, checking the calibration, and explaining the uncertainty.",
+        "Finding wrong labels and what to correct in the rest, and checking the calibration.",
+        f"nnunet-unc audit -i results/out_of_fold --reference {_RAW}/labelsTr -o audit {note}",
         f"nnunet-unc review -i results/new --images new_scans --triage triage -o review {note}",
         "nnunet-unc export -i results/new --format slicer -o slicer",
         f"nnunet-unc report -i results/stock results/sampled results/calibrated --reference {_RAW}/labelsTs "
         f"--images {_RAW}/imagesTs -o report {note}",
-        f"nnunet-unc explain --train results/held_out --test results/sampled --images {_RAW}/imagesCal {_RAW}/imagesTs "
-        f"--reference {_RAW}/labelsCal {_RAW}/labelsTs --atlas none --seeds 2 -o explanation {note}",
     )
     (folder / "index.html").write_bytes(render_page("demo.html", note=_NOTE, steps=steps))
 
@@ -124,8 +126,7 @@ def _write_splits(folder: Path) -> None:
     """Before the folds start, or each would write this file while the other reads it."""
     cases = sorted(path.name.partition(".")[0] for path in (folder / _RAW / "labelsTr").iterdir())
     unseen = [cases[fold :: len(_FOLDS)] for fold in _FOLDS]
-    # A fold validates only one of the cases that it does not see, since nnU-Net's final validation is slow on a CPU.
-    splits = [{"train": [case for case in cases if case not in own], "val": own[-1:]} for own in unseen]
+    splits = [{"train": [case for case in cases if case not in own], "val": own} for own in unseen]
     write_json(folder / "nnUNet_preprocessed" / Path(_CORRECTED).name / "splits_final.json", splits)
 
 
@@ -140,7 +141,8 @@ def _run_together(commands: Sequence[list[str]], folder: Path, environment: Mapp
             (script, *_) = entry_points(group="console_scripts", name=command[0])
             # nnUNetv2_train takes every core, and folds that compete for them spin instead of working.
             share = f"import multiprocessing; multiprocessing.cpu_count = lambda: {threads}"
-            code = f"{share}; import sys, {script.module} as m; sys.exit(m.{script.attr}())"
+            skip = _SKIP_VALIDATION if command[0] == "nnUNetv2_train" else "pass"
+            code = f"{share}; import sys, {script.module} as m; {skip}; sys.exit(m.{script.attr}())"
             log = folder / "logs" / f"{len(list((folder / 'logs').iterdir())) + 1}_{command[0]}.txt"
             process = subprocess.Popen(
                 [sys.executable, "-c", code, *command[1:]],
