@@ -80,14 +80,16 @@ def _run_steps(folder: Path, destination: Path) -> None:
     )
     model = f"-d 902 -c quick {_TRAINER} -step_size 1 --disable_tta"
     note = f"--note '{_NOTE}'"
-    stock = f"nnUNetv2_predict -i {_CORRECTED}/imagesTs {model} -device cpu -npp 0 -nps 0 --save_probabilities"
     step(
-        "Predicting with their six snapshots, which corrects raw images as the training images were. For comparison, "
-        "stock nnU-Net with each fold's final checkpoint.",
+        "Predicting with their six snapshots. The raw images are corrected as the training images were.",
         f"nnunet-unc predict -i {_RAW}/imagesCal -o results/held_out {model}",
         f"nnunet-unc predict -i {_RAW}/imagesTs -o results/sampled {model}",
         f"nnunet-unc predict -i new_scans -o results/new {model}",
         f"nnunet-unc predict -i {_CORRECTED}/imagesTr -o results/out_of_fold {model} --out-of-fold",
+    )
+    stock = f"nnUNetv2_predict -i {_CORRECTED}/imagesTs {model} -device cpu -npp 0 -nps 0 --save_probabilities"
+    step(
+        "For comparison, stock nnU-Net with each fold's final checkpoint.",
         *(f"{stock} -f {fold} -o results/fold{fold}" for fold in _FOLDS),
     )
     step(
