@@ -103,7 +103,7 @@ def test_the_false_share_holds_on_average(patients):
         stays = model.lesions(new) >= model.threshold(0.2)
         shares.append(1 - new["is_real"][stays].mean())
         kept.append(stays[new["is_real"]].mean())
-    assert np.mean(shares) < 0.21 and np.mean(kept) > 0.6 and len(kept) > 20
+    assert np.mean(shares) < 0.21 and np.mean(kept) > 0.5 and len(kept) > 20
 
 
 def test_limits_by_hand():

@@ -295,7 +295,7 @@ def test_no_command_writes_into_a_folder_that_it_did_not_make(predict, cli, imag
 
 def test_a_later_format_is_refused(predict, out):
     predict()
-    fakes.edit_json(out / "run.json", lambda run: run.update(format=5))
+    fakes.edit_json(out / "run.json", lambda run: run.update(format=6))
     assert "Upgrade nnunet-unc" in predict("--overwrite", status=2)
 
 

@@ -75,6 +75,7 @@ def test_validation_folders_give_p_real_and_the_expected_dice(root):
     assert cases.loc[0, "expected_dice"] == pytest.approx(by_hand, abs=2e-4)
 
 
+@pytest.mark.slow
 def test_triage_says_that_it_rests_on_cross_validation(root, cli, tmp_path):
     flags = ["--calibration", root / "fit.json", "--min-dice", 0.6, "--risk", 0.2, "-o", tmp_path]
     printed = cli("triage", "-i", root / "raw", *flags)
@@ -98,6 +99,7 @@ def test_triage_says_that_it_rests_on_cross_validation(root, cli, tmp_path):
         assert set(fakes.table(tmp_path / "triage.csv")["verdict"]) == {"review"}
 
 
+@pytest.mark.slow
 def test_both_kinds_of_case(root, cli, tmp_path):
     fit = ["calibrate", "-i", root / "model", root / "raw", "--held-out", "--overwrite", "-o", tmp_path / "both.json"]
     references = ["--reference", root / "labelsTs", root / "labelsTr"]
@@ -119,6 +121,7 @@ def test_both_kinds_of_case(root, cli, tmp_path):
     assert "No mask in" in cli(*fit, *references[:2], status=2)
 
 
+@pytest.mark.slow
 def test_a_patient_in_several_folds_is_left_out(root, cli, tmp_path):
     names = [path.name.partition(".")[0] for path in sorted(root.glob("labelsTr/*"))]
     patients = {"t100": "t000", "t201": "t200"}
@@ -136,6 +139,7 @@ def test_a_patient_in_several_folds_is_left_out(root, cli, tmp_path):
         assert (len(model.scores), model.patients) == (30 - 2 * left_out, fitted.training_patients)
 
 
+@pytest.mark.slow
 def test_a_model_is_known_by_its_checkpoints(cli, tmp_path):
     model, cases = fakes.make_model(tmp_path / "model"), list("abcd")
     images = fakes.make_images(tmp_path / "images", cases, shape=(8, 16, 16))
@@ -185,6 +189,7 @@ def test_p_real_stays_in_a_copy_of_a_result_without_probabilities(root, cli, tmp
     pd.testing.assert_series_equal(fakes.table(tmp_path / "copy/lesions.csv")["p_real"], expected)
 
 
+@pytest.mark.slow
 def test_a_false_share_without_support_is_refused(root, cli, tmp_path):
     apply = ["apply", "-o", tmp_path / "out", "--max-false-share"]
     assert "needs a calibration" in cli(*apply, 0.2, "-i", root / "raw", status=2)
@@ -198,6 +203,7 @@ def test_a_false_share_without_support_is_refused(root, cli, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_a_mask_keeps_whole_lesions_and_stays_with_the_result(root, cli, tmp_path):
     roi = shutil.copytree(root / "roi", tmp_path / "roi")
     fakes.save(roi / "n00.nii.gz", (np.indices(SHAPE)[1] < 19).astype(np.uint8))  # which cuts a lesion's edge
