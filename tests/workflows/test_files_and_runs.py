@@ -67,7 +67,7 @@ def test_the_result_folder(predict, out):
     assert fakes.load(out / "probability/lesion/a.nii.gz").dtype == np.float32
     run = json.loads((out / "run.json").read_text())
     assert (run["format"], len({member["sha256"] for member in run["members"]}), set(run["timings"])) == (
-        4,
+        5,
         4,
         set("abc"),
     )
